@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.25)
+project(mxfour VERSION 0.1.0 LANGUAGES CXX)
+
+option(MXFOUR_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(MXFOUR_TORCH "Build the PyTorch binding" ${SKBUILD})
+option(MXFOUR_TESTS "Build the C++ tests" OFF)
+option(MXFOUR_STRICT "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# No contraction: a formula must give the same bits in every kernel that it is inlined into.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-trapping-math>")
+if(MXFOUR_STRICT)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
+endif()
+
+add_library(mxfour STATIC
+  src/format/mxfp4.cpp
+  src/format/tiles.cpp
+  src/cpu/backend.cpp
+  src/cpu/block.cpp
+  src/cpu/kernels.cpp
+  src/cpu/multiplier.cpp
+  src/cpu/portable.cpp
+  src/cuda/plan/plan.cpp
+  src/ops/arguments.cpp
+  src/ops/experts.cpp
+  src/ops/linear.cpp
+  src/ops/qdq.cpp
+  src/ops/quantize.cpp
+  src/ops/tensor.cpp
+  src/ops/weights.cpp)
+target_include_directories(mxfour PUBLIC include PRIVATE src)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(mxfour PRIVATE src/cpu/avx2.cpp src/cpu/avx512.cpp)
+  set_source_files_properties(src/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  # g++ 12 warns about the deliberately undefined vectors in its own intrinsics.
+  set_source_files_properties(src/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mavx512bw;-mavx512bf16;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+endif()
+
+if(MXFOUR_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(MXFOUR_CUDA AND CMAKE_CUDA_COMPILER)
+  include(cmake/cuda.cmake)
+else()
+  message(WARNING "Building for the CPU only: nvcc was not found, or MXFOUR_CUDA is off.")
+endif()
+
+if(MXFOUR_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+
+if(MXFOUR_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,64 @@
+// From PyTorch's stable ABI to the library's views and context.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "mxfour/context.h"
+#include "mxfour/tensor.h"
+
+namespace mxfour::binding {
+
+using TorchTensor = torch::stable::Tensor;
+
+/// `name` is for errors.
+Tensor view(std::string_view name, const TorchTensor& tensor);
+std::optional<Tensor> view(std::string_view name, const std::optional<TorchTensor>& tensor);
+
+/// PyTorch's intra-op threads.
+Threads torch_threads();
+
+/// An input's view, of a copy if the kernels cannot address the original.
+class Input {
+ public:
+  enum Need { kAlignedRows, kContiguous };
+
+  Input(std::string_view name, TorchTensor tensor, Need need = kAlignedRows);
+  [[nodiscard]] const Tensor& operator*() const { return view_; }
+
+ private:
+  TorchTensor tensor_;
+  Tensor view_;
+};
+
+/// An output's view, of a temporary if the kernels cannot address the original.
+class Output {
+ public:
+  Output(std::string_view name, TorchTensor tensor);
+  [[nodiscard]] const Tensor& operator*() const { return view_; }
+
+  /// Copies the temporary, if there is one, to the original.
+  void finish();
+
+ private:
+  TorchTensor tensor_;
+  std::optional<TorchTensor> temporary_;
+  Tensor view_;
+};
+
+/// One op's context on the current stream of `like`'s device.
+class Call {
+ public:
+  /// Allocates `bytes` of workspace unless the caller brought some.
+  Call(const TorchTensor& like, std::string kernels, std::optional<TorchTensor> workspace, int64_t bytes);
+  [[nodiscard]] const Context& operator*() const { return context_; }
+
+ private:
+  std::optional<TorchTensor> workspace_;
+  Context context_;
+};
+
+}  // namespace mxfour::binding

@@ -1,0 +1,168 @@
+// The library's ops as torch.ops.mxfour_native. Each writes into tensors that it is given;
+// allocation and autograd are added in Python.
+#include <torch/csrc/stable/library.h>
+
+#include <vector>
+
+#include "convert.h"
+#include "core/fail.h"
+#include "mxfour/experts.h"
+#include "mxfour/linear.h"
+#include "mxfour/quantize.h"
+
+namespace mxfour::binding {
+namespace {
+
+using In = const TorchTensor&;
+using Maybe = const std::optional<TorchTensor>&;
+
+/// Python passes an enum as its index.
+template <class Enum>
+Enum to_enum(std::string_view name, int64_t index, Enum last) {
+  if (index < 0 || index > static_cast<int64_t>(last)) fail(name, "there is no choice ", index);
+  return static_cast<Enum>(index);
+}
+
+Layout layout_of(bool tiled) { return tiled ? Layout::kTiles : Layout::kRows; }
+
+Device device_at(int64_t cuda_index) { return {static_cast<int>(cuda_index)}; }
+
+Experts experts_of(const Tensor& gate_up, const Tensor& down, int64_t hidden, int64_t intermediate) {
+  Experts experts;
+  experts.gate_up = {gate_up, {2 * intermediate, hidden, true}};
+  experts.down = {down, {hidden, intermediate, false}};
+  return experts;
+}
+
+Experts experts_of(In gate_up, In down, Maybe gate_up_bias, Maybe down_bias, int64_t hidden,
+                   int64_t intermediate, int64_t recipe, double limit) {
+  Experts experts = experts_of(view("gate_up", gate_up), view("down", down), hidden, intermediate);
+  experts.gate_up_bias = view("gate_up_bias", gate_up_bias);
+  experts.down_bias = view("down_bias", down_bias);
+  experts.recipe = to_enum("recipe", recipe, Recipe::kSilu);
+  experts.limit = static_cast<float>(limit);
+  return experts;
+}
+
+std::vector<std::string> kernels_op(int64_t cuda_index) { return available_kernels(device_at(cuda_index)); }
+
+int64_t prepared_bytes_op(int64_t rows, int64_t columns, bool gated, bool tiled) {
+  return prepared_bytes({rows, columns, gated}, layout_of(tiled));
+}
+
+/// {forward workspace, saved} bytes.
+std::vector<int64_t> experts_bytes_op(int64_t cuda_index, int64_t count, int64_t hidden, int64_t intermediate, int64_t slots) {
+  const Tensor data = Tensor::dense(nullptr, DType::kUInt8, {count, 0}, device_at(cuda_index));
+  const Experts experts = experts_of(data, data, hidden, intermediate);
+  return {experts_workspace_bytes(experts, slots, false), experts_saved_bytes(experts, slots)};
+}
+
+int64_t linear_bytes_op(In weight, int64_t rows, int64_t columns, int64_t tokens) {
+  return linear_workspace_bytes({view("weight", weight), {rows, columns, false}}, tokens);
+}
+
+void validate_op(const std::string& name, In codes, In scales) {
+  validate(name, view(name, codes), view(name, scales));
+}
+
+void prepare_op(const std::string& name, In codes, In scales, bool gated, bool tiled, In prepared) {
+  prepare(name, view(name, codes), view(name, scales), gated, layout_of(tiled), view(name, prepared), torch_threads());
+}
+
+void restore_op(In prepared, bool gated, bool tiled, In codes, In scales) {
+  restore(view("prepared", prepared), gated, layout_of(tiled), view("codes", codes), view("scales", scales), torch_threads());
+}
+
+void quantize_op(In values, int64_t rule, In codes, In scales) {
+  quantize(view("values", values), to_enum("rule", rule, ScaleRule::kCeiling), view("codes", codes), view("scales", scales), torch_threads());
+}
+
+void dequantize_op(In codes, In scales, In values) {
+  dequantize(view("codes", codes), view("scales", scales), view("values", values), torch_threads());
+}
+
+void qdq_op(In x, int64_t block, In out) {
+  Output output("out", out);
+  qdq(*Input("x", x), static_cast<int>(block), *output, *Call(x, "", std::nullopt, 0));
+  output.finish();
+}
+
+void linear_op(In x, In weight, Maybe bias, int64_t rows, int64_t columns, bool backward,
+               const std::string& kernels, In out, Maybe workspace) {
+  const Weights weights{view("weight", weight), {rows, columns, false}};
+  const Input input("x", x);
+  Output output("out", out);
+  const Call call(weight, kernels, workspace, linear_workspace_bytes(weights, (*input).shape[0]));
+  if (backward) {
+    linear_backward(weights, *input, *output, *call);
+  } else {
+    linear_forward(weights, *input, view("bias", bias), *output, *call);
+  }
+  output.finish();
+}
+
+void experts_op(In x, In ids, In weights, In gate_up, In down, Maybe gate_up_bias, Maybe down_bias,
+                int64_t hidden, int64_t intermediate, int64_t recipe, double limit,
+                const std::string& kernels, In status, In out, Maybe saved, Maybe workspace) {
+  const Experts experts = experts_of(gate_up, down, gate_up_bias, down_bias, hidden, intermediate, recipe, limit);
+  const Input dense_ids("ids", ids, Input::kContiguous);
+  const Input dense_weights("weights", weights, Input::kContiguous);
+  Output output("out", out);
+  experts_forward(experts, *Input("x", x), {*dense_ids, *dense_weights}, *output, view("status", status), view("saved", saved),
+                  *Call(gate_up, kernels, workspace, experts_workspace_bytes(experts, ids.numel(), false)));
+  output.finish();
+}
+
+void experts_backward_op(In grad_out, In ids, In weights, In gate_up, In down, Maybe gate_up_bias,
+                         Maybe down_bias, int64_t hidden, int64_t intermediate, int64_t recipe,
+                         double limit, const std::string& kernels, In saved, In grad_x, Maybe grad_weights) {
+  const Experts experts = experts_of(gate_up, down, gate_up_bias, down_bias, hidden, intermediate, recipe, limit);
+  const Input dense_ids("ids", ids, Input::kContiguous);
+  const Input dense_weights("weights", weights, Input::kContiguous);
+  experts_backward(experts, *Input("grad_out", grad_out), {*dense_ids, *dense_weights}, view("saved", saved),
+                   view("grad_x", grad_x), view("grad_weights", grad_weights),
+                   *Call(gate_up, kernels, std::nullopt, experts_workspace_bytes(experts, ids.numel(), true)));
+}
+
+}  // namespace
+
+#define MXFOUR_BLOCK_ARGUMENTS                                                                   \
+  "Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "              \
+  "Tensor? down_bias, int hidden, int intermediate, int recipe, float limit, str kernels, "
+
+STABLE_TORCH_LIBRARY(mxfour_native, m) {
+  m.def("kernels(int cuda_index) -> str[]");
+  m.def("prepared_bytes(int rows, int columns, bool gated, bool tiled) -> int");
+  m.def("experts_bytes(int cuda_index, int count, int hidden, int intermediate, int slots) -> int[]");
+  m.def("linear_bytes(Tensor weight, int rows, int columns, int tokens) -> int");
+  m.def("validate(str name, Tensor codes, Tensor scales) -> ()");
+  m.def("prepare(str name, Tensor codes, Tensor scales, bool gated, bool tiled, Tensor(a!) prepared) -> ()");
+  m.def("restore(Tensor prepared, bool gated, bool tiled, Tensor(a!) codes, Tensor(b!) scales) -> ()");
+  m.def("quantize(Tensor values, int rule, Tensor(a!) codes, Tensor(b!) scales) -> ()");
+  m.def("dequantize(Tensor codes, Tensor scales, Tensor(a!) values) -> ()");
+  m.def("qdq(Tensor x, int block, Tensor(a!) out) -> ()");
+  m.def("linear(Tensor x, Tensor weight, Tensor? bias, int rows, int columns, bool backward, str kernels, "
+        "Tensor(a!) out, Tensor(b!)? workspace) -> ()");
+  m.def("experts(Tensor x, " MXFOUR_BLOCK_ARGUMENTS
+        "Tensor(a!) status, Tensor(b!) out, Tensor(c!)? saved, Tensor(d!)? workspace) -> ()");
+  m.def("experts_backward(Tensor grad_out, " MXFOUR_BLOCK_ARGUMENTS
+        "Tensor saved, Tensor(a!) grad_x, Tensor(b!)? grad_weights) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
+  m.impl("kernels", TORCH_BOX(&kernels_op));
+  m.impl("prepared_bytes", TORCH_BOX(&prepared_bytes_op));
+  m.impl("experts_bytes", TORCH_BOX(&experts_bytes_op));
+  m.impl("linear_bytes", TORCH_BOX(&linear_bytes_op));
+  m.impl("validate", TORCH_BOX(&validate_op));
+  m.impl("prepare", TORCH_BOX(&prepare_op));
+  m.impl("restore", TORCH_BOX(&restore_op));
+  m.impl("quantize", TORCH_BOX(&quantize_op));
+  m.impl("dequantize", TORCH_BOX(&dequantize_op));
+  m.impl("qdq", TORCH_BOX(&qdq_op));
+  m.impl("linear", TORCH_BOX(&linear_op));
+  m.impl("experts", TORCH_BOX(&experts_op));
+  m.impl("experts_backward", TORCH_BOX(&experts_backward_op));
+}
+
+}  // namespace mxfour::binding

@@ -1,0 +1,38 @@
+# Adds the CUDA backend to the mxfour target.
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # chosen per file below
+enable_language(CUDA)
+find_package(CUDAToolkit 12.0 REQUIRED)
+
+set(hopper -gencode=arch=compute_90a,code=sm_90a)
+# Machine code for SM80, 86 and 89, and PTX that the driver compiles for cards after Hopper.
+set(others -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+# The SM80 kernels' own PTX assembled for Hopper, where they can be forced.
+set(others_on_hopper -gencode=arch=compute_80,code=sm_90)
+
+set(common_kernels
+  src/cuda/experts/combine.cu
+  src/cuda/experts/gather.cu
+  src/cuda/experts/routing_gradient.cu
+  src/cuda/experts/schedule.cu
+  src/cuda/qdq.cu)
+set(sm90_kernels src/cuda/experts/product_sm90.cu src/cuda/experts/product_a.cu)
+set(sm80_kernels src/cuda/experts/product_sm80.cu)
+set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")
+set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
+set_source_files_properties(${sm80_kernels} PROPERTIES COMPILE_OPTIONS "${others};${others_on_hopper}")
+
+target_sources(mxfour PRIVATE
+  ${sm90_kernels}
+  ${sm80_kernels}
+  ${common_kernels}
+  src/cuda/backend.cpp
+  src/cuda/experts/block.cpp
+  src/cuda/runtime.cpp)
+set_target_properties(mxfour PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
+target_compile_definitions(mxfour PRIVATE MXFOUR_WITH_CUDA)
+target_compile_options(mxfour PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;-Xfatbin=-compress-all>")
+if(MXFOUR_STRICT)
+  target_compile_options(mxfour PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+endif()
+target_link_libraries(mxfour PRIVATE CUDA::cudart_static)

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "mxfour/tensor.h"
+
+namespace mxfour {
+
+/// Threads that the caller lends to host code. `run(work)` calls `work` on each of them and
+/// returns when all have finished. Left empty, the calling thread does everything.
+struct Threads {
+  std::function<void(const std::function<void()>& work)> run;
+};
+
+/// What an op runs with. The library never allocates device memory or synchronises.
+struct Context {
+  std::span<std::byte> workspace;  ///< Scratch on the op's device, 16-byte aligned.
+  void* stream = nullptr;          ///< A cudaStream_t.
+  Threads threads;
+  std::string kernels;  ///< One of available_kernels(); empty picks the fastest.
+};
+
+/// The kernel families that can run on `device`, fastest first. Empty for a CUDA device in a build
+/// without CUDA, and for cards older than SM80.
+std::vector<std::string> available_kernels(Device device);
+
+}  // namespace mxfour

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "mxfour/context.h"
+#include "mxfour/recipe.h"
+#include "mxfour/tensor.h"
+#include "mxfour/weights.h"
+
+namespace mxfour {
+
+/// E gated experts of hidden size H and intermediate size I.
+struct Experts {
+  Weights gate_up;                     ///< E gated matrices [2I, H]
+  Weights down;                        ///< E matrices [H, I]
+  std::optional<Tensor> gate_up_bias;  ///< FP32 [E, 2I], interleaved like the rows
+  std::optional<Tensor> down_bias;     ///< FP32 [E, H]
+  Recipe recipe = Recipe::kSilu;
+  float limit = 0;  ///< Where gate and up are clamped. kSilu has no clamp.
+};
+
+/// Each token's k slots. Id E marks an expert of another rank, and its slot is skipped.
+struct Routing {
+  Tensor ids;      ///< int32 or int64 [T, k]
+  Tensor weights;  ///< BF16 or FP32 [T, k]
+};
+
+/// Scratch for a call in one direction with `slots` = T * k. Enough for any smaller call too.
+int64_t experts_workspace_bytes(const Experts& experts, int64_t slots, bool backward);
+
+/// What the forward pass keeps for the backward pass: about 4I bytes a slot.
+int64_t experts_saved_bytes(const Experts& experts, int64_t slots);
+
+/// Runs BF16 `x` [T, H] through its experts.
+///
+/// `out` is either BF16 [T, H], the weighted sum, or FP32 [T, k, H], each slot's output before its
+/// rounding. An id outside [0, E] makes its row NaN and sets `status` (int32 [1]) to 1; nothing
+/// here clears it. `saved` (uint8 [experts_saved_bytes()]) is filled if given.
+void experts_forward(const Experts& experts, const Tensor& x, const Routing& routing,
+                     const Tensor& out, const Tensor& status, const std::optional<Tensor>& saved,
+                     const Context& context);
+
+/// Gradients of `x` (BF16 [T, H]) and, if given, of the routing weights (FP32 [T, k]).
+///
+/// `grad_out` is BF16, shaped like the forward call's `out`. `saved` comes from that call, which
+/// must have had the same experts, routing and `context.kernels`.
+void experts_backward(const Experts& experts, const Tensor& grad_out, const Routing& routing,
+                      const Tensor& saved, const Tensor& grad_x,
+                      const std::optional<Tensor>& grad_weights, const Context& context);
+
+}  // namespace mxfour

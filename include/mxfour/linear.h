@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "mxfour/context.h"
+#include "mxfour/tensor.h"
+#include "mxfour/weights.h"
+
+namespace mxfour {
+
+/// Scratch for a call in either direction with up to `tokens` rows.
+int64_t linear_workspace_bytes(const Weights& weight, int64_t tokens);
+
+/// out [T, N] = x [T, K] W^T + bias, for one MXFP4 matrix W [N, K]. `x` and `out` are BF16 and
+/// `bias` [N] is FP32. Sums are FP32 and round once.
+void linear_forward(const Weights& weight, const Tensor& x, const std::optional<Tensor>& bias,
+                    const Tensor& out, const Context& context);
+
+/// grad_x [T, K] = grad_out [T, N] W, likewise.
+void linear_backward(const Weights& weight, const Tensor& grad_out, const Tensor& grad_x,
+                     const Context& context);
+
+}  // namespace mxfour

@@ -1,0 +1,3 @@
+from mxfour.cli import main
+
+raise SystemExit(main())

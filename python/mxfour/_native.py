@@ -1,0 +1,29 @@
+"""Loads the compiled library. Its ops are declared in bindings/torch/ops.cpp."""
+
+from pathlib import Path
+
+import torch
+
+import mxfour
+
+_LIBRARY = "libmxfour_torch.so"
+
+# An editable install keeps the library in a second folder of the package.
+_found = [path for folder in mxfour.__path__ if (path := Path(folder, _LIBRARY)).exists()]
+if not _found:
+    raise ImportError(f"{_LIBRARY} is missing: install mxfour with pip, or run `make build`")
+torch.ops.load_library(str(_found[0]))
+
+native = torch.ops.mxfour_native
+
+for _op in (native.qdq, native.linear, native.experts, native.experts_backward):
+    torch.library.register_fake(_op.default)(lambda *_: None)
+
+
+def cuda_index(device: torch.device) -> int:
+    """A device as the library takes it: -1 is the host."""
+    if device.type == "cpu":
+        return -1
+    if device.type != "cuda":
+        raise ValueError(f"device must be the CPU or a CUDA device, got {device}")
+    return torch.cuda.current_device() if device.index is None else device.index

@@ -1,0 +1,1 @@
+"""Benchmarks, with their peers. The method is in docs/performance.md."""

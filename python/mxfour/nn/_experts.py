@@ -1,0 +1,160 @@
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mxfour._native import native
+from mxfour._prepared import Matrices, check_packed
+from mxfour._recipes import LIMITS, resolve_limit
+from mxfour.kernels import forced_kernels
+from mxfour.nn._base import PackedModule, check_bias
+from mxfour.ops._experts import Block, experts, workspace_bytes
+from mxfour.packed import Packed, host_rows
+
+
+class Experts(PackedModule):
+    """E frozen, gated experts: `gate` and `up` [E, I, H] and `down` [E, H, I].
+
+    `recipe` is "gpt-oss", "deepseek-v4", "deepseek-v4.1" or "silu", and `limit` replaces its clamp.
+    The biases are [E, I], [E, I] and [E, H]. The module keeps its own copy of the weights on
+    `device`, by default where they are now.
+    """
+
+    gate_up: Tensor
+    down: Tensor
+    gate_up_bias: Tensor | None  # [E, 2I], gate and up alternating
+    down_bias: Tensor | None
+    status: Tensor
+
+    def __init__(
+        self,
+        gate: Packed,
+        up: Packed,
+        down: Packed,
+        recipe: str = "gpt-oss",
+        *,
+        gate_bias: Tensor | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        limit: float | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        super().__init__()
+        count, intermediate, hidden = _check_shapes(gate, up, down, device)
+        check_bias("gate_bias", gate_bias, (count, intermediate))
+        check_bias("up_bias", up_bias, (count, intermediate))
+        check_bias("down_bias", down_bias, (count, hidden))
+        self.num_experts, self.hidden_size, self.intermediate_size = count, hidden, intermediate
+        self.recipe, self.limit = recipe, resolve_limit(recipe, limit)
+        self._recipe_index = list(LIMITS).index(recipe)
+
+        device = torch.device(device or gate.device)
+        fused = Matrices(count, 2 * intermediate, hidden, gated=True)
+        self._add_weights(
+            "gate_up", fused, fused.prepare("gate_up", _interleaver(fused, gate, up), device)
+        )
+        plain = Matrices(count, hidden, intermediate)
+        self._add_weights("down", plain, plain.prepare("down", down.__getitem__, device))
+        self._add_bias("gate_up_bias", _interleave_biases(gate_bias, up_bias))
+        self._add_bias("down_bias", down_bias)
+        self.register_buffer(
+            "status", torch.zeros(1, dtype=torch.int32, device=device), persistent=False
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        per_slot: bool = False,
+        out: Tensor | None = None,
+        workspace: Tensor | None = None,
+    ) -> Tensor:
+        """Sends BF16 `x` [T, H] to experts `ids` [T, k] and sums their outputs by `weights` [T, k].
+
+        Id E stands for another rank's expert and is skipped. Any other id outside the experts makes
+        its row NaN and is reported by `check()`. With `per_slot`, the result is FP32 [T, k, H]: each
+        expert's output before its rounding and the sum.
+        """
+        return experts(x, ids, weights, self._block(), self.status, per_slot, out, workspace)
+
+    def check(self) -> None:
+        """Raises if any call since the last check had an invalid id. Waits for the device."""
+        if self.status.is_cuda:
+            torch.cuda.synchronize(self.device)  # the call may have been on another stream
+        if self.status.item():
+            self.status.zero_()
+            raise RuntimeError(
+                f"experts: ids held an invalid expert id, and its row is NaN; expected 0 to "
+                f"{self.num_experts - 1}, or {self.num_experts} for another rank's"
+            )
+
+    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+        """The size of a uint8 `workspace=` that serves up to this many tokens."""
+        return workspace_bytes(self._block(), tokens * top_k)
+
+    def packed(self) -> tuple[Packed, Packed]:
+        """The weights on the host: gate and up [E, 2I, H], their rows alternating, and down."""
+        return self._matrices["gate_up"].restore(self.gate_up), self._matrices["down"].restore(
+            self.down
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.num_experts} x {self.hidden_size} x {self.intermediate_size}, recipe={self.recipe!r}"
+
+    def _block(self) -> Block:
+        gate_up = self.gate_up
+        return Block(
+            gate_up,
+            self.down,
+            self.gate_up_bias,
+            self.down_bias,
+            self.hidden_size,
+            self.intermediate_size,
+            self._recipe_index,
+            self.limit,
+            forced_kernels(gate_up.device),
+        )
+
+
+def _check_shapes(
+    gate: Packed, up: Packed, down: Packed, device: str | torch.device | None
+) -> tuple[int, int, int]:
+    check_packed("gate", gate)
+    if len(gate.shape) != 3:
+        raise ValueError(
+            f"gate must have shape [experts, intermediate, hidden], got {list(gate.shape)}"
+        )
+    count, intermediate, hidden = gate.shape
+    for name, weight, shape in (
+        ("up", up, gate.shape),
+        ("down", down, (count, hidden, intermediate)),
+    ):
+        check_packed(name, weight)
+        if weight.shape != shape:
+            raise ValueError(
+                f"{name} must have shape {list(shape)} to match gate, got {list(weight.shape)}"
+            )
+        if device is None and weight.device != gate.device:
+            raise ValueError(f"{name} must be on {gate.device} like gate, got {weight.device}")
+    return count, intermediate, hidden
+
+
+def _interleaver(fused: Matrices, gate: Packed, up: Packed) -> Callable[[int], Packed]:
+    def interleave(expert: int) -> Packed:
+        codes = [host_rows(part.codes[expert]) for part in (gate, up)]
+        scales = [host_rows(part.scales[expert]) for part in (gate, up)]
+        for name, *matrix in zip(("gate", "up"), codes, scales, strict=True):
+            native.validate(fused.label(name, expert), *matrix)  # while errors can still name it
+        return Packed(torch.stack(codes, 1).flatten(0, 1), torch.stack(scales, 1).flatten(0, 1))
+
+    return interleave
+
+
+def _interleave_biases(gate: Tensor | None, up: Tensor | None) -> Tensor | None:
+    given = gate if gate is not None else up
+    if given is None:
+        return None
+    halves = [torch.zeros_like(given) if half is None else half for half in (gate, up)]
+    return torch.stack([half.cpu().float() for half in halves], -1).flatten(1)

@@ -1,0 +1,32 @@
+"""What every op does with its input and its `out=`."""
+
+import torch
+from torch import Tensor
+
+
+def as_bf16(op: str, x: Tensor) -> Tensor:
+    """The kernels read BF16. Like PyTorch's own products, they cast only under autocast."""
+    if x.dtype == torch.bfloat16:
+        return x
+    if x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.bfloat16)
+    raise TypeError(f"{op}: x must be bfloat16 (or run under autocast), got {x.dtype}")
+
+
+def wants_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def check_out(
+    op: str, out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if out.shape != shape or out.dtype != dtype or out.device != device:
+        raise ValueError(
+            f"{op}: out must be {dtype} with shape {list(shape)} on {device}, "
+            f"got {out.dtype} with shape {list(out.shape)} on {out.device}"
+        )
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """Puts a result that could not be written in place into `out`, with its autograd history."""
+    return result if out is None else out.copy_(result)

@@ -1,0 +1,111 @@
+"""A plain MXFP4 linear, from the expert kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxfour._native import native
+from mxfour._prepared import Matrices, check_packed
+from mxfour.kernels import forced_kernels
+from mxfour.ops._common import as_bf16, check_out, deliver, wants_grad
+from mxfour.packed import Packed
+
+
+def linear(
+    x: Tensor,
+    weight: Packed,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """BF16 `x` [..., K] times the transpose of `weight` [N, K], plus `bias` [N], rounded once.
+
+    The weight is validated and reordered on the host in every call. To do that once, as a CUDA
+    graph or `torch.compile` needs, use `mxfour.nn.Linear`.
+    """
+    matrices, data = prepare_linear(weight, None)
+    return prepared_linear(
+        x, data, matrices, None if bias is None else bias.float(), out, workspace
+    )
+
+
+def prepare_linear(weight: Packed, device: str | torch.device | None) -> tuple[Matrices, Tensor]:
+    check_packed("weight", weight)
+    if len(weight.shape) != 2:
+        raise ValueError(f"weight must have shape [N, K], got {list(weight.shape)}")
+    matrices = Matrices(1, weight.shape[0], weight.shape[1])
+    return matrices, matrices.prepare(
+        "weight", lambda _: weight, torch.device(device or weight.device)
+    )
+
+
+def prepared_linear(
+    x: Tensor,
+    weight: Tensor,
+    shape: Matrices,
+    bias: Tensor | None,
+    out: Tensor | None,
+    workspace: Tensor | None,
+) -> Tensor:
+    x = as_bf16("linear", x)
+    if x.dim() == 0 or x.shape[-1] != shape.columns:
+        raise ValueError(f"linear: x must have shape [..., {shape.columns}], got {list(x.shape)}")
+    out_shape = (*x.shape[:-1], shape.rows)
+    if out is not None:
+        check_out("linear", out, out_shape, x.dtype, weight.device)
+    arguments = (weight, bias, shape.rows, shape.columns, False, forced_kernels(weight.device))
+    if wants_grad(x, bias, out) or (out is not None and out.dim() != 2):
+        return deliver(
+            _linear(x.reshape(-1, shape.columns), *arguments, workspace).view(out_shape), out
+        )
+    out = x.new_empty(out_shape) if out is None else out
+    native.linear(x.reshape(-1, shape.columns), *arguments, out.view(-1, shape.rows), workspace)
+    return out
+
+
+# An op with autograd may not declare a mutation, and nobody may read `workspace` afterwards.
+@torch.library.custom_op("mxfour::linear", mutates_args=())
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rows: int,
+    columns: int,
+    transposed: bool,
+    kernels: str,
+    workspace: Tensor | None,
+) -> Tensor:
+    out = _allocate(x, weight, bias, rows, columns, transposed)
+    native.linear(x, weight, bias, rows, columns, transposed, kernels, out, workspace)
+    return out
+
+
+def _allocate(
+    x: Tensor,
+    _weight: Tensor,
+    _bias: Tensor | None,
+    rows: int,
+    columns: int,
+    transposed: bool,
+    *_: Any,
+) -> Tensor:
+    return x.new_empty((x.shape[0], columns if transposed else rows))
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, weight, _, rows, columns, transposed, kernels, _ = inputs
+    ctx.save_for_backward(weight)
+    ctx.arguments = (rows, columns, not transposed, kernels)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (weight,) = ctx.saved_tensors
+    grad_x = _linear(grad, weight, None, *ctx.arguments, None) if ctx.needs_input_grad[0] else None
+    grad_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+    return grad_x, None, grad_bias, None, None, None, None, None
+
+
+_linear.register_fake(_allocate)
+_linear.register_autograd(_backward, setup_context=_keep)

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/problem.h"
+#include "mxfour/context.h"
+
+namespace mxfour {
+
+/// What the CPU and CUDA each provide. A call's workspace is at least the size asked for here, its
+/// `context.kernels` is one of kernels(), and it has at least one token.
+struct Backend {
+  std::vector<std::string> (*kernels)(Device);
+
+  int64_t (*workspace_bytes)(const BlockShape&, int64_t slots, bool backward);
+  int64_t (*saved_bytes)(const BlockShape&, int64_t slots);
+  void (*forward)(const ForwardProblem&, Device, const Context&);
+  void (*backward)(const BackwardProblem&, Device, const Context&);
+
+  int64_t (*linear_workspace_bytes)(const MatrixShape&, int64_t tokens);
+  void (*linear)(const LinearProblem&, Device, const Context&);
+
+  void (*qdq)(const QdqProblem&, Device, const Context&);
+};
+
+namespace cpu {
+const Backend& backend();
+}
+
+namespace cuda {
+const Backend& backend();
+}
+
+}  // namespace mxfour

@@ -1,0 +1,29 @@
+#include "core/backend.h"
+
+#include "core/parallel.h"
+#include "cpu/block.h"
+#include "cpu/kernels.h"
+#include "cpu/qdq.h"
+
+namespace mxfour::cpu {
+namespace {
+
+std::vector<std::string> kernel_names(Device /*device*/) {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
+  return names;
+}
+
+void qdq(const QdqProblem& problem, Device /*device*/, const Context& context) {
+  parallel_for(context.threads, problem.rows,
+               [&](int64_t row) { qdq_row(problem.in[row], problem.columns, problem.block, problem.out[row]); });
+}
+
+}  // namespace
+
+const Backend& backend() {
+  static constexpr Backend kBackend{kernel_names, workspace_bytes, saved_bytes, forward, backward, linear_workspace_bytes, linear, qdq};
+  return kBackend;
+}
+
+}  // namespace mxfour::cpu

@@ -1,0 +1,39 @@
+#include "cpu/kernels.h"
+
+#include "format/e2m1.h"
+#include "format/e8m0.h"
+
+namespace mxfour::cpu {
+
+const std::vector<const Kernels*>& supported_kernels() {
+  static const auto kSupported = [] {
+    std::vector<const Kernels*> supported;
+#ifdef __x86_64__
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+    if (avx512 && __builtin_cpu_supports("avx512bf16")) supported.push_back(&kAvx512Bf16);
+    if (avx512) supported.push_back(&kAvx512);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) supported.push_back(&kAvx2);
+#endif
+    supported.push_back(&kPortable);
+    return supported;
+  }();
+  return kSupported;
+}
+
+const Tables& tables() {
+  static const auto kTables = [] {
+    Tables tables{};
+    for (uint32_t scale = 0; scale < 256; ++scale) {
+      for (uint32_t code = 0; code < 16; ++code) {
+        const float value = e2m1::decode(code) * e8m0::decode(scale);
+        tables.values[scale][code] = value;
+        tables.bf16_values[scale][code] = tables.bf16_values[scale][code + 16] = to_bf16(value);
+        if (code < 8) tables.magnitudes[scale][code] = to_bits(value) ^ code << 28;
+      }
+    }
+    return tables;
+  }();
+  return kTables;
+}
+
+}  // namespace mxfour::cpu

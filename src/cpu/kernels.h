@@ -1,0 +1,51 @@
+// The CPU's two products, once for each instruction set.
+//
+// Both read the checkpoint's own layout and decode in registers. A sum's order depends on the
+// instruction set alone, never on how many rows are multiplied together.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "format/bf16.h"
+#include "format/mxfp4.h"
+
+namespace mxfour::cpu {
+
+using Matrix = mxfp4::View<const uint8_t>;
+
+struct Kernels {
+  const char* name;
+
+  /// Rewrites a row of activations, exactly, as `multiply` reads it.
+  int operand_bytes;
+  void (*arrange)(const Bf16* row, int columns, void* operand);
+
+  /// sums[r * matrix.rows + n] = operands[r] . matrix[n], for `count` operands.
+  void (*multiply)(const Matrix& matrix, const void* const* operands, int count, float* sums);
+
+  /// sums[r * 32 * blocks + k] = sum over n of rows[r][n] * matrix[n][32 * first_block + k].
+  void (*multiply_transposed)(const Matrix& matrix, int first_block, int blocks,
+                              const float* const* rows, int count, float* sums);
+};
+
+extern const Kernels kAvx512Bf16;
+extern const Kernels kAvx512;
+extern const Kernels kAvx2;
+extern const Kernels kPortable;
+
+/// Those that this processor can run, fastest first.
+const std::vector<const Kernels*>& supported_kernels();
+
+/// Each scale byte's sixteen values. Where one overflows, validation has refused the code.
+struct alignas(64) Tables {
+  float values[256][16];
+  Bf16 bf16_values[256][32];   // twice over, so that a fifth index bit does not matter
+  uint32_t magnitudes[256][8];  // as FP32 bits, XORed with their index << 28
+};
+
+const Tables& tables();
+
+}  // namespace mxfour::cpu

@@ -1,0 +1,146 @@
+// The products of kernels.h over a small vector type.
+//
+// An instruction set provides:
+//   Element, Operand, Sums   an activation, a vector of them, and a vector of FP32 sums
+//   kSteps                   vectors in a block of 32
+//   kRows, kTokens           the register tile
+//   column(i)                which of a block's columns decode() puts at position i
+//   decode(tables, codes, scale, step), load(elements), dot(sums, a, b), total(sums)
+// and, for the transposed product, where Operand is Sums: broadcast(x), store(floats, sums).
+//
+// Every function here depends on that type, which has internal linkage, so code for one
+// instruction set cannot be linked into another's. For the same reason nothing here uses std::.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace mxfour::cpu {
+
+template <class Isa>
+class Products {
+  using Element = typename Isa::Element;
+  using Operand = typename Isa::Operand;
+  using Sums = typename Isa::Sums;
+  static constexpr int64_t kBlock = mxfp4::kBlock;
+  static constexpr int64_t kBlockBytes = mxfp4::kBlockBytes;
+  static constexpr int64_t kWidth = kBlock / Isa::kSteps;
+
+ public:
+  static void arrange(const Bf16* row, int columns, void* operand) {
+    auto* out = static_cast<Element*>(operand);
+    for (int first = 0; first < columns; first += kBlock) {
+#pragma GCC unroll 32
+      for (int i = 0; i < kBlock; ++i) convert(row[first + Isa::column(i)], out[first + i]);
+    }
+  }
+
+  static void multiply(const Matrix& matrix, const void* const* operands, int count, float* sums) {
+    for_each_group<Isa::kTokens>(count, [&]<int kTokens>(int64_t first) {
+      for (int64_t row = 0; row < matrix.rows; row += Isa::kRows) {
+        multiply_tile<kTokens>(matrix, row, operands + first, sums + first * matrix.rows + row, first == 0);
+      }
+    });
+  }
+
+  static void multiply_transposed(const Matrix& matrix, int first_block, int blocks,
+                                  const float* const* rows, int count, float* sums) {
+    // Few enough rows of the matrix that their cache lines last from one block to the next.
+    constexpr int64_t kDepth = 32;
+    const int64_t stride = blocks * kBlock;
+    memset(sums, 0, count * stride * sizeof(float));
+    for (int64_t row = 0; row < matrix.rows; row += kDepth) {
+      for_each_group<Isa::kTokens * Isa::kRows / Isa::kSteps>(count, [&]<int kTokens>(int64_t first) {
+        for (int64_t block = 0; block < blocks; ++block) {
+          add_block<kTokens, kDepth>(matrix, row, first_block + block, rows + first,
+                                     sums + first * stride + block * kBlock, stride);
+        }
+      });
+    }
+    for (float* block = sums; block < sums + count * stride; block += kBlock) {
+      float ordered[kBlock];
+#pragma GCC unroll 32
+      for (int i = 0; i < kBlock; ++i) ordered[Isa::column(i)] = block[i];
+      memcpy(block, ordered, sizeof ordered);
+    }
+  }
+
+ private:
+  static void convert(Bf16 from, Bf16& to) { to = from; }
+  static void convert(Bf16 from, float& to) { to = to_float(from); }
+
+  /// Covers `count` with groups of kMost and one smaller, calling visit<size>(first) for each.
+  template <int kMost, class Visit>
+  static void for_each_group(int count, const Visit& visit, int first = 0) {
+    for (; first + kMost <= count; first += kMost) visit.template operator()<kMost>(first);
+    if constexpr (kMost > 1) for_each_group<kMost - 1>(count, visit, first);
+  }
+
+  /// `cold` says that the weights still come from memory.
+  template <int kTokens>
+  static void multiply_tile(const Matrix& matrix, int64_t row, const void* const* operands, float* out, bool cold) {
+    const Tables& table = tables();
+    const int64_t blocks = matrix.blocks;
+    const uint8_t* codes = matrix.codes + row * blocks * kBlockBytes;
+    const uint8_t* scales = matrix.scales + row * blocks;
+    Sums sums[Isa::kRows][kTokens] = {};
+    for (int64_t block = 0; block < blocks; ++block) {
+      // Rows are too short for the hardware to see a stream in each, so fetch the next tile's.
+      if (cold) __builtin_prefetch(codes + (blocks + block) * Isa::kRows * kBlockBytes);
+#pragma GCC unroll 4
+      for (int step = 0; step < Isa::kSteps; ++step) {
+        Operand weights[Isa::kRows];
+#pragma GCC unroll 8
+        for (int r = 0; r < Isa::kRows; ++r) {
+          const int64_t at = r * blocks + block;
+          weights[r] = Isa::decode(table, codes + at * kBlockBytes, scales[at], step);
+        }
+#pragma GCC unroll 8
+        for (int t = 0; t < kTokens; ++t) {
+          const Operand x = Isa::load(static_cast<const Element*>(operands[t]) + block * kBlock + step * kWidth);
+#pragma GCC unroll 8
+          for (int r = 0; r < Isa::kRows; ++r) sums[r][t] = Isa::dot(sums[r][t], weights[r], x);
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int t = 0; t < kTokens; ++t) {
+#pragma GCC unroll 8
+      for (int r = 0; r < Isa::kRows; ++r) out[t * matrix.rows + r] = Isa::total(sums[r][t]);
+    }
+  }
+
+  template <int kTokens, int64_t kDepth>
+  static void add_block(const Matrix& matrix, int64_t first_row, int64_t block, const float* const* rows,
+                        float* out, int64_t stride) {
+    const Tables& table = tables();
+    Sums sums[kTokens][Isa::kSteps];
+    const auto for_each_sum = [&](auto visit) {
+#pragma GCC unroll 16
+      for (int t = 0; t < kTokens; ++t) {
+#pragma GCC unroll 4
+        for (int step = 0; step < Isa::kSteps; ++step) visit(t, step);
+      }
+    };
+    for_each_sum([&](int t, int step) { sums[t][step] = Isa::load(out + t * stride + step * kWidth); });
+    for (int64_t row = first_row; row < first_row + kDepth; ++row) {
+      const int64_t at = row * matrix.blocks + block;
+      Operand weights[Isa::kSteps];
+#pragma GCC unroll 4
+      for (int step = 0; step < Isa::kSteps; ++step) {
+        weights[step] = Isa::decode(table, matrix.codes + at * kBlockBytes, matrix.scales[at], step);
+      }
+      for_each_sum([&](int t, int step) {
+        sums[t][step] = Isa::dot(sums[t][step], weights[step], Isa::broadcast(rows[t][row]));
+      });
+    }
+    for_each_sum([&](int t, int step) { Isa::store(out + t * stride + step * kWidth, sums[t][step]); });
+  }
+};
+
+template <class Forward, class Backward = Forward>
+constexpr Kernels make_kernels(const char* name) {
+  return {name, sizeof(typename Forward::Element), Products<Forward>::arrange, Products<Forward>::multiply,
+          Products<Backward>::multiply_transposed};
+}
+
+}  // namespace mxfour::cpu

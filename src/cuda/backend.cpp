@@ -1,0 +1,14 @@
+#include "core/backend.h"
+
+#include "cuda/experts/block.h"
+#include "cuda/qdq.h"
+#include "cuda/runtime.h"
+
+namespace mxfour::cuda {
+
+const Backend& backend() {
+  static constexpr Backend kBackend{kernels_of, workspace_bytes, saved_bytes, forward, backward, linear_workspace_bytes, linear, qdq};
+  return kBackend;
+}
+
+}  // namespace mxfour::cuda

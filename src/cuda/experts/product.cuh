@@ -1,0 +1,305 @@
+// The product kernel: persistent blocks, each with one producer warp and several consumer groups.
+//
+// A work item is one run of rows times a few tiles of outputs, over the whole of K. The weights are
+// the A operand, decoded in registers, and the rows are N, so one row costs no more than eight.
+// A stage holds as many chunks (steps of 64 along K) as fit: their tiles, then their activations.
+#pragma once
+
+#include <type_traits>
+
+#include "core/fail.h"
+#include "cuda/experts/decode.cuh"
+#include "cuda/experts/epilogues.cuh"
+#include "cuda/experts/ring.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace mxfour::cuda {
+int knob(const char*, int);  // TUNE
+
+/// Travels with an item's first stage. A run without octets ends the kernel.
+struct Item {
+  tiles::Scaling scaling;
+  int expert;
+  int first_octet;
+  int octets;
+  int first_tile;
+};
+
+template <class Epilogue>
+struct ProductParameters {
+  Product product;
+  Epilogue epilogue;
+  int out_tiles;
+  int chunks;
+  int stages;
+  int stage_bytes;
+  int ahead;
+};
+
+template <Kernel kKernel, class Epilogue>
+class ProductBlock {
+  static constexpr KernelShape kShape = shape_of(kKernel);
+  static constexpr bool kBackward = Epilogue::kBackward;
+  static constexpr int kGroups = kShape.groups;
+  static constexpr int kGroupTiles = kShape.tiles_per_group;
+  static constexpr int kItemTiles = kShape.tiles();
+  static constexpr int kMaxOctets = kShape.octets;
+  static constexpr int kConsumers = kShape.consumers();
+  static constexpr bool kWgmma = kShape.wgmma;
+  static constexpr int kOctetChunkBytes = 8 * Panel::kMatrixBytes;
+
+  using Copier = std::conditional_t<kShape.bulk_copies, ptx::BulkCopier, ptx::LaneCopier>;
+  using Sums = float[kGroupTiles][kMaxOctets][4];
+
+ public:
+  struct alignas(128) Shared {
+    Ring::Barriers barriers;
+    Item items[kMaxStages];
+    Maxima<kMaxOctets> maxima;
+  };
+  static_assert(sizeof(Shared) <= fixed_shared_bytes(kShape));
+
+  __device__ __forceinline__ ProductBlock(const ProductParameters<Epilogue>& p, Shared& shared)
+      : p_(p), shared_(shared), ring_(shared.barriers, &shared + 1, p.stages, p.stage_bytes) {}
+
+  __device__ __forceinline__ void run() {
+    // With wgmma, the producer's warp group hands its registers to the accumulators.
+    constexpr int kThreads = kConsumers + 128;
+    constexpr int kPool = 65536 / kThreads / 8 * 8 * kThreads;
+    constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+    constexpr int kConsumerRegisters = (kPool - 128 * kProducerRegisters) / kConsumers / 8 * 8;
+
+    ring_.template init<Copier>(kConsumers / 32);
+    const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+    if (warp >= kConsumers / 32) {
+      if constexpr (kWgmma) ptx::give_up_registers<kProducerRegisters>();
+      if (warp == kConsumers / 32) produce();
+    } else {
+      if constexpr (kWgmma) ptx::claim_registers<kConsumerRegisters>();
+      consume(warp / 4, warp % 4);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int chunks_per_stage(int octets) const {
+    return static_cast<uint32_t>(p_.stage_bytes) / (kItemTiles * tiles::kBytes + octets * kOctetChunkBytes);
+  }
+
+  /// Where a tile lies in a stage. Tiles keep the order that they have in memory, to copy in few pieces.
+  static __device__ __forceinline__ uint32_t tile_offset(int tile, int chunk, int depth) {
+    return (kBackward ? chunk * kItemTiles + tile : tile * depth + chunk) * tiles::kBytes;
+  }
+
+  // ---- Producer ----
+
+  __device__ __forceinline__ void produce() {
+    const Product& product = p_.product;
+    const int slabs = ceil_div(p_.out_tiles, kItemTiles);
+    const auto load_run = [&](int item) {
+      const int4 run = __ldcg(reinterpret_cast<const int4*>(product.schedule.runs + item / slabs));
+      return Run{run.x, run.y, run.z};
+    };
+
+    // The schedule is at least two kernels old, so weights can start moving before the panel is ready.
+    int item = blockIdx.x;
+    Run run = load_run(item);
+    const int items = __ldcg(&product.schedule.totals->runs) * slabs;
+    if (!kBackward && item < items && p_.ahead > 0) {
+      const int tile = item % slabs * kItemTiles + ptx::lane_id();
+      if (ptx::lane_id() < kItemTiles && tile < p_.out_tiles) {
+        ptx::prefetch(matrix(run) + int64_t{tile} * p_.chunks * tiles::kBytes, min(p_.ahead, p_.chunks) * tiles::kBytes);
+      }
+    }
+    ptx::follow_previous_kernel();
+
+    while (item < items) {
+      stream_item(run, item % slabs * kItemTiles);
+      if (items <= gridDim.x) break;
+      if (ptx::lane_id() == 0) item = gridDim.x + atomicAdd(product.queue, 1);
+      item = __shfl_sync(~0U, item, 0);
+      if (item < items) run = load_run(item);
+    }
+    const Copier copier = ring_.template acquire<Copier>();
+    if (ptx::lane_id() == 0) shared_.items[ring_.stage()].octets = 0;
+    ring_.publish(copier);
+    Copier::drain();
+  }
+
+  __device__ __forceinline__ const uint8_t* matrix(const Run& run) const {
+    return p_.product.weights.data + run.expert * p_.product.weights.stride;
+  }
+
+  __device__ __forceinline__ void stream_item(const Run& run, int first_tile) {
+    const int count = min(kItemTiles, p_.out_tiles - first_tile);
+    const int depth = chunks_per_stage(run.octets);
+    const auto tile_at = [&](int64_t row, int columns, int column) {
+      return matrix(run) + (row * columns + column) * tiles::kBytes;
+    };
+    for (int first = 0; first < p_.chunks; first += depth) {
+      const int chunks = min(depth, p_.chunks - first);
+      Copier copier = ring_.template acquire<Copier>();
+      const uint32_t stage = ring_.address();
+#pragma unroll 1
+      for (int i = 0; i < (kBackward ? chunks : count); ++i) {
+        if constexpr (kBackward) {
+          copier.copy(stage + tile_offset(0, i, depth), tile_at(first + i, p_.out_tiles, first_tile), count * tiles::kBytes);
+        } else {
+          copier.copy(stage + tile_offset(i, 0, depth), tile_at(first_tile + i, p_.chunks, first), chunks * tiles::kBytes);
+        }
+      }
+      copier.copy(stage + depth * kItemTiles * tiles::kBytes, p_.product.in.matrices(run, first * 8),
+                  chunks * run.octets * kOctetChunkBytes);
+      if (first == 0) {
+        Item& item = shared_.items[ring_.stage()];
+        copier.copy(ptx::shared_address(&item.scaling), tile_at(p_.out_tiles, p_.chunks, 0), sizeof item.scaling);
+        if (ptx::lane_id() == 0) *reinterpret_cast<int4*>(&item.expert) = {run.expert, run.first_octet, run.octets, first_tile};
+      }
+      if constexpr (std::is_same_v<Epilogue, GateUpGradient>) {
+        if (first + depth >= p_.chunks && ptx::lane_id() == 0) {  // what the epilogue is about to read
+          ptx::prefetch(p_.epilogue.saved.matrices(run, first_tile * 16), count * 16 * run.octets * Panel::kMatrixBytes);
+        }
+      }
+      ring_.publish(copier);
+    }
+  }
+
+  // ---- Consumers ----
+
+  __device__ __forceinline__ void consume(int group, int warp) {
+    while (true) {
+      ring_.wait();
+      const Item item = shared_.items[ring_.stage()];
+      if (item.octets == 0) return;
+
+      Sums sums = {};
+      const int tiles = p_.out_tiles - item.first_tile;
+      accumulate_any<1, kMaxOctets>(item.octets, sums, Decoder<kBackward>(warp, item.scaling.wide != 0), group, tiles);
+
+      Strip strips[kGroupTiles];
+#pragma unroll
+      for (int t = 0; t < kGroupTiles; ++t) {
+        const int tile = t * kGroups + group;
+        strips[t] = {.run = {item.expert, item.first_octet, item.octets},
+                     .rows = p_.product.schedule.rows + int64_t{item.first_octet} * kOctet,
+                     .gain = item.scaling.gain,
+                     .index = (item.first_tile + tile) * tiles::kStrips + warp,
+                     .exists = tile < tiles};
+      }
+      finish<kConsumers>(p_.epilogue, strips, sums, shared_.maxima);
+    }
+  }
+
+  /// Each run length has its own loop, so no tensor-core time goes to padding beyond an octet.
+  template <int kLow, int kHigh, class... Arguments>
+  __device__ __forceinline__ void accumulate_any(int octets, Sums& sums, const Arguments&... arguments) {
+    constexpr int kMiddle = (kLow + kHigh) / 2;
+    if constexpr (kLow == kHigh) {
+      accumulate<kLow>(sums, arguments...);
+    } else if (octets <= kMiddle) {
+      accumulate_any<kLow, kMiddle>(octets, sums, arguments...);
+    } else {
+      accumulate_any<kMiddle + 1, kHigh>(octets, sums, arguments...);
+    }
+  }
+
+  template <int kOctets>
+  __device__ __forceinline__ void accumulate(Sums& sums, const Decoder<kBackward>& decode, int group, int tiles) {
+    const int depth = chunks_per_stage(kOctets);
+#pragma unroll 1
+    for (int left = p_.chunks; left > 0; left -= depth) {
+      ring_.wait();
+      uint32_t weights = ring_.address() + tile_offset(group, 0, depth);
+      uint32_t rows = ring_.address() + depth * kItemTiles * tiles::kBytes;
+#pragma unroll 1
+      for (int chunks = group < tiles ? min(left, depth) : 0; chunks > 0; --chunks) {
+        if constexpr (kWgmma) {
+#pragma unroll
+          for (int t = 0; t < kGroupTiles; ++t) {
+            if (t > 0 && t * kGroups + group >= tiles) break;
+            Fragments a;
+            decode(weights + tile_offset(t * kGroups, 0, depth), a);
+            multiply_group<kOctets>(sums[t], a, rows);
+          }
+        } else {
+          Fragments a[kGroupTiles];  // a tile past the edge decodes leftovers, and its sums go unused
+#pragma unroll
+          for (int t = 0; t < kGroupTiles; ++t) decode(weights + tile_offset(t * kGroups, 0, depth), a[t]);
+          multiply_warp<kOctets>(sums, a, rows);
+        }
+        weights += tile_offset(0, 1, depth);
+        rows += kOctets * kOctetChunkBytes;
+      }
+      ring_.release();
+    }
+  }
+
+  /// One chunk with wgmma. It waits for the result: meanwhile the other groups decode, and while
+  /// this one decodes they keep the tensor cores busy.
+  template <int kOctets>
+  static __device__ __forceinline__ void multiply_group(float (&sums)[kMaxOctets][4], Fragments& a, uint32_t rows) {
+    constexpr int kGroupBytes = kOctets * Panel::kMatrixBytes;
+    const uint64_t b = ptx::describe(rows, kGroupBytes);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) ptx::pin(a[i / 4][i % 4]);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) ptx::wgmma<kOctets>(sums, a[step], b + step * 2 * kGroupBytes / 16);
+    ptx::wgmma_finish();
+#pragma unroll
+    for (int i = 0; i < kOctets * 4; ++i) ptx::pin(sums[i / 4][i % 4]);
+  }
+
+  /// One chunk with mma.sync.
+  template <int kOctets>
+  static __device__ __forceinline__ void multiply_warp(Sums& sums, const Fragments (&a)[kGroupTiles], uint32_t rows) {
+    constexpr int kGroupBytes = kOctets * Panel::kMatrixBytes;
+    rows += ptx::lane_id() / 8 * kGroupBytes + ptx::lane_id() % 8 * 16;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j) {
+        uint32_t b[4];
+        ptx::load_matrices<false>(rows + half * 4 * kGroupBytes + j * Panel::kMatrixBytes, b);
+#pragma unroll
+        for (int t = 0; t < kGroupTiles; ++t) {
+          ptx::mma(sums[t][j], a[t][2 * half], b[0], b[1]);
+          ptx::mma(sums[t][j], a[t][2 * half + 1], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  const ProductParameters<Epilogue>& p_;
+  Shared& shared_;
+  Ring ring_;
+};
+
+template <Kernel kKernel, class Epilogue>
+__global__ void __launch_bounds__(shape_of(kKernel).threads(), shape_of(kKernel).residents)
+    product_kernel(const __grid_constant__ ProductParameters<Epilogue> p) {
+  extern __shared__ __align__(128) char memory[];
+  using Block = ProductBlock<kKernel, Epilogue>;
+  Block(p, *reinterpret_cast<typename Block::Shared*>(memory)).run();
+}
+
+template <Kernel kKernel>
+void launch_product(const Stream& stream, const Launch& launch, const Product& product, const Epilogue& epilogue) {
+  constexpr KernelShape kShape = shape_of(kKernel);
+  const auto launch_with = [&]<class E>(const E& e) {
+    if constexpr (E::kBackward && !shape_of(kKernel).backward) {
+      fail("experts", "the planned kernel has no backward product");
+    } else {
+      const tiles::Grid grid = tiles::grid_of(product.weights.shape);
+      stream.launch(product_kernel<kKernel, E>,
+                    {.x = launch.blocks,
+                     .threads = kShape.threads(),
+                     .shared_bytes = fixed_shared_bytes(kShape) + launch.stages * launch.stage_bytes},
+                    ProductParameters<E>{product, e, static_cast<int>(E::kBackward ? grid.columns : grid.rows),
+                                         static_cast<int>(E::kBackward ? grid.rows : grid.columns),
+                                         launch.stages, launch.stage_bytes, knob(std::is_same_v<E, GateUp> ? "K_AHEAD1" : "K_AHEAD2", 12)});
+    }
+  };
+  std::visit(launch_with, epilogue);
+}
+
+}  // namespace mxfour::cuda

@@ -1,0 +1,78 @@
+// The ring of shared-memory stages between a block's producer warp and its consumers.
+#pragma once
+
+#include "cuda/plan/kernels.h"
+#include "cuda/ptx/copy.cuh"
+
+namespace mxfour::cuda {
+
+/// Every thread has its own Ring, and all of them step through the stages in the same order.
+class Ring {
+ public:
+  struct Barriers {
+    uint64_t full[kMaxStages];
+    uint64_t empty[kMaxStages];
+  };
+
+  __device__ __forceinline__ Ring(Barriers& barriers, const void* memory, int stages, int stage_bytes)
+      : barriers_(ptx::shared_address(&barriers)),
+        memory_(ptx::shared_address(memory)),
+        stages_(stages),
+        stage_bytes_(stage_bytes) {}
+
+  /// Called by the whole block.
+  template <class Copier>
+  __device__ __forceinline__ void init(int consumer_warps) const {
+    if (threadIdx.x < stages_) {
+      full(threadIdx.x).init(Copier::kArrivals);
+      empty(threadIdx.x).init(consumer_warps);
+      Copier::publish_barriers();
+    }
+    __syncthreads();
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int stage() const { return stage_; }
+  [[nodiscard]] __device__ __forceinline__ uint32_t address() const { return memory_ + stage_ * stage_bytes_; }
+
+  /// The producer waits for the stage to be free, fills it through the copier, and publishes it.
+  template <class Copier>
+  [[nodiscard]] __device__ __forceinline__ Copier acquire() const {
+    empty(stage_).wait(parity_ ^ 1);
+    __syncwarp();  // no lane may still be waiting when the stage comes round again
+    return Copier(full(stage_));
+  }
+
+  template <class Copier>
+  __device__ __forceinline__ void publish(const Copier& copier) {
+    copier.commit();
+    advance();
+  }
+
+  /// A consumer warp waits for the stage to be full, reads it, and releases it.
+  __device__ __forceinline__ void wait() const { full(stage_).wait(parity_); }
+
+  __device__ __forceinline__ void release() {
+    __syncwarp();
+    if (ptx::lane_id() == 0) empty(stage_).arrive();
+    advance();
+  }
+
+ private:
+  __device__ __forceinline__ ptx::Barrier full(int stage) const { return {barriers_ + stage * 8}; }
+  __device__ __forceinline__ ptx::Barrier empty(int stage) const { return full(kMaxStages + stage); }
+
+  __device__ __forceinline__ void advance() {
+    if (++stage_ < stages_) return;
+    stage_ = 0;
+    parity_ ^= 1;
+  }
+
+  uint32_t barriers_;
+  uint32_t memory_;
+  int stages_;
+  int stage_bytes_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace mxfour::cuda

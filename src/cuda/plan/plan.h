@@ -1,0 +1,45 @@
+// From shapes and a card to launch choices. Pure functions, so they are tested without a GPU.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cuda/plan/kernels.h"
+
+namespace mxfour::cuda {
+
+struct Card {
+  int multiprocessors;
+  int shared_bytes;  // the most that one thread block may have
+  bool sm90;         // use Hopper's instructions
+};
+
+struct Launch {
+  Kernel kernel;
+  int blocks;
+  int stages;
+  int stage_bytes;
+};
+
+/// What the host knows of the routing.
+struct Load {
+  int tokens;
+  int slots;
+  int experts;
+};
+
+/// The most octets that a schedule can have, each expert's rows being padded to a whole one.
+int64_t max_octets(int64_t slots, int experts);
+
+/// The longest run that the schedule may make. Every product planned for this load can take it.
+int run_octets(const Card& card, const Load& load);
+
+struct ProductShape {
+  int out_tiles;
+  bool backward;
+  bool spans_128_outputs;  // a gated product whose epilogue needs 128 activations in one block
+};
+
+Launch plan_product(const Card& card, const Load& load, const ProductShape& product);
+
+}  // namespace mxfour::cuda

@@ -1,0 +1,56 @@
+// Barriers within a thread block, and ordering between kernels.
+#pragma once
+
+#include <cstdint>
+
+namespace mxfour::cuda::ptx {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// An mbarrier, by its shared-memory address.
+struct Barrier {
+  uint32_t address;
+
+  __device__ __forceinline__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
+  }
+
+  /// Returns once the phase with this parity has completed.
+  __device__ __forceinline__ void wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry:\n"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done nanosleep.u32 32;\n"  // test_wait does not yield the scheduler by itself
+#endif
+        "@!done bra retry; }" ::"r"(address), "r"(parity)
+        : "memory");
+  }
+};
+
+/// __syncthreads() for the block's first kThreads threads only.
+template <int kThreads>
+__device__ __forceinline__ void sync_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+/// Waits until the previous kernel's writes are visible, then lets the next kernel start.
+///
+/// On Hopper our kernels start while their predecessor still runs. As each of them calls this, the
+/// code before the call may read whatever was written two or more kernels ago, and nothing newer.
+__device__ __forceinline__ void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace mxfour::cuda::ptx

@@ -1,0 +1,43 @@
+#include "mxfour/linear.h"
+
+#include "ops/arguments.h"
+
+namespace mxfour {
+namespace {
+
+void run(const Weights& weight, bool backward, const Tensor& in, const std::optional<Tensor>& bias,
+         const Tensor& out, const Context& context) {
+  const Arguments arguments("linear", weight.data.device);
+  if (weight.shape.gated) fail("linear", "weight must not be prepared as a gated matrix");
+  LinearProblem problem{};
+  problem.weight = arguments.prepared("weight", weight, 1);
+  problem.backward = backward;
+  problem.in = arguments.rows<const Bf16>(backward ? "grad_out" : "x", in, DType::kBFloat16, {kAny, problem.inputs()});
+  const int64_t tokens = in.shape[0];
+  const Context resolved = arguments.resolve(context, linear_workspace_bytes(weight, tokens));
+  problem.tokens = static_cast<int>(tokens);
+  problem.bias = arguments.bias("bias", bias, {problem.outputs()});
+  problem.out = arguments.rows<Bf16>(backward ? "grad_x" : "out", out, DType::kBFloat16, {tokens, problem.outputs()});
+  if (tokens > 0) arguments.backend().linear(problem, arguments.device(), resolved);
+}
+
+}  // namespace
+
+int64_t linear_workspace_bytes(const Weights& weight, int64_t tokens) {
+  const Arguments arguments("linear", weight.data.device);
+  check_shape("linear", weight.shape);
+  arguments.at_most("the number of tokens", tokens, kMaxSlots);
+  return arguments.backend().linear_workspace_bytes(weight.shape, tokens);
+}
+
+void linear_forward(const Weights& weight, const Tensor& x, const std::optional<Tensor>& bias,
+                    const Tensor& out, const Context& context) {
+  run(weight, false, x, bias, out, context);
+}
+
+void linear_backward(const Weights& weight, const Tensor& grad_out, const Tensor& grad_x,
+                     const Context& context) {
+  run(weight, true, grad_out, std::nullopt, grad_x, context);
+}
+
+}  // namespace mxfour

@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import mxfour
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DATA = Path(os.environ.get("MXFOUR_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(NO_GPU)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each device, with its default kernels."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(
+    params=[
+        "avx512bf16",
+        "avx512",
+        "avx2",
+        "portable",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")),
+    ]
+)
+def path(request):
+    """Forces each family of kernels in turn, and gives its device."""
+    device = torch.device("cuda" if request.param.startswith("sm") else "cpu")
+    if request.param not in mxfour.available_kernels(device):
+        pytest.skip(f"this machine cannot run {request.param}")
+    with mxfour.use_kernels(request.param):
+        yield device
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not DATA.is_dir():
+        pytest.skip("needs the reference data; set MXFOUR_TEST_DATA")
+    return DATA

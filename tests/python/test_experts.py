@@ -1,0 +1,229 @@
+"""The expert block's numbers, on every family of kernels."""
+
+import functools
+import random
+
+import pytest
+import torch
+from support import (
+    CASES,
+    RECIPES,
+    TOLERANCE,
+    Case,
+    on,
+    relative_error,
+    same_bits,
+    seeded,
+    with_gradients,
+)
+
+import mxfour
+from mxfour.generated import ExpertWeights, random_normal
+
+
+def reference_results(block, x, ids, weights, grad, **options):
+    return with_gradients(block.reference, x.double(), ids, weights.double(), grad, **options)
+
+
+@functools.cache
+def solved(name, recipe):
+    block, inputs = CASES[name].make(recipe)
+    return block, inputs, reference_results(block, *inputs)
+
+
+def assert_close(actual, expected):
+    for name, a, e in zip(("output", "grad x", "grad weights"), actual, expected, strict=True):
+        assert relative_error(a, e) <= TOLERANCE if e.any() else not a.any(), name
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("name", CASES)
+def test_matches_fp64(path, name, recipe):
+    block, inputs, expected = solved(name, recipe)
+    experts, inputs = block.module(path), on(path, inputs)
+    actual = with_gradients(experts, *inputs)
+    assert_close(actual, expected)
+    assert same_bits(experts(*inputs[:3]), actual[0]), (
+        "the result depends on whether gradients are on"
+    )
+    experts.check()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_shapes_match_fp64(path, seed):
+    draw = random.Random(seed)
+    experts = draw.randint(1, 20)
+    case = Case(
+        experts,
+        32 * draw.randint(1, 12),
+        32 * draw.randint(1, 12),
+        draw.randint(1, experts),
+        draw.randint(1, 150),
+    )
+    block, inputs = case.make(RECIPES[seed % 4], seed)
+    assert_close(
+        with_gradients(block.module(path), *on(path, inputs)), reference_results(block, *inputs)
+    )
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_rounds_where_the_recipe_says(path, recipe):
+    """A misplaced rounding stays within 1e-2, but changes the last bit of a great many outputs."""
+    block, inputs, expected = solved("outliers", recipe)
+    out = block.module(path)(*on(path, inputs[:3])).cpu()
+    assert (out == expected[0].bfloat16()).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("recipe", ["deepseek-v4", "deepseek-v4.1"])
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_activations_are_quantised_in_blocks_of_the_recipe(path, recipe, tokens):
+    """One huge activation flushes the rest of its block, and down reads only that rest."""
+    block, (x, ids, weights, _) = Case(experts=2, intermediate=288, tokens=tokens).make(recipe)
+    block.gate_bias, block.up_bias = torch.full((2, 288), -14.0), torch.ones(2, 288)
+    block.gate_bias[:, 3::128] = block.up_bias[:, 3::128] = 10
+    block.down.codes[..., 1::64] = 0
+    weights = weights * 1000
+    expected = block.reference(x, ids, weights)
+    assert relative_error(block.module(path)(*on(path, (x, ids, weights))), expected) <= TOLERANCE
+    block.recipe = "deepseek-v4.1" if recipe == "deepseek-v4" else "deepseek-v4"
+    assert relative_error(block.reference(x, ids, weights), expected) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_per_slot_output(path, recipe):
+    block, (x, ids, weights, _) = CASES["other rank"].make(recipe)
+    inputs = (x, ids, weights, random_normal((*ids.shape, x.shape[1]), seeded(1)))
+    actual = with_gradients(block.module(path), *on(path, inputs), per_slot=True)
+    assert_close(actual, reference_results(block, *inputs, per_slot=True))
+    out = actual[0].cpu()
+    assert out.dtype == torch.float32
+    assert not torch.equal(out, out.bfloat16().float())
+    assert not out[ids == 6].any()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_row_has_the_same_bits_in_any_batch(path, recipe):
+    case = (
+        Case(experts=8, hidden=544, intermediate=288, top_k=3, tokens=4096)
+        if path.type == "cuda"
+        else Case(tokens=4096)
+    )
+    block, inputs = case.make(recipe)
+    experts, inputs = block.module(path), on(path, inputs)
+    whole = with_gradients(experts, *inputs)
+    for size in (1, 2, 3, 8, 9, 16, 17, 22, 33, 64, 129, 255, 400, 1000, 4096):
+        rows = torch.randperm(4096, generator=seeded(size))[:size]
+        part = with_gradients(experts, *(tensor[rows] for tensor in inputs))
+        assert all(same_bits(a, b[rows]) for a, b in zip(part, whole, strict=True)), size
+
+
+def test_every_run_length_has_the_same_bits(path):
+    """The GPU has a loop of its own for each multiple of eight rows."""
+    block, inputs = Case(experts=1, hidden=160, top_k=1, tokens=216).make("gpt-oss")
+    experts, inputs = block.module(path), on(path, inputs)
+    whole = with_gradients(experts, *inputs)
+    for size in range(5, 216, 8):
+        part = with_gradients(experts, *(tensor[:size] for tensor in inputs))
+        assert all(same_bits(a, b[:size]) for a, b in zip(part, whole, strict=True)), size
+
+
+def test_the_order_of_a_tokens_slots_does_not_matter(path):
+    block, inputs = CASES["every expert"].make("deepseek-v4")
+    block.down.scales[::2] += 20  # so that the order of an FP32 sum shows
+    experts, (x, ids, weights, _) = block.module(path), on(path, inputs)
+    assert same_bits(experts(x, ids, weights), experts(x, ids.flip(1), weights.flip(1)))
+
+
+@pytest.mark.parametrize("bad", [-1, 7, 2**31 + 2, 2**32, -(2**40)])
+@pytest.mark.parametrize("per_slot", [False, True])
+def test_an_invalid_id_spoils_its_row_alone(path, bad, per_slot):
+    block, inputs = Case().make("gpt-oss")
+    experts, (x, ids, weights, grad) = block.module(path), on(path, inputs)
+    grad = torch.stack([grad, grad], 1) if per_slot else grad
+    clean = with_gradients(experts, x, ids, weights, grad, per_slot=per_slot)
+    spoilt_ids = ids.clone()
+    spoilt_ids[4, 1] = bad
+    spoilt = with_gradients(experts, x, spoilt_ids, weights, grad, per_slot=per_slot)
+    others = torch.arange(len(x)) != 4
+    assert all(same_bits(a[others], b[others]) for a, b in zip(spoilt, clean, strict=True))
+    assert (spoilt[0][4, 1] if per_slot else spoilt[0][4]).isnan().all()
+    assert spoilt[1][4].isnan().all()
+    experts(x, ids, weights)  # a good call does not clear the status
+    with pytest.raises(RuntimeError, match="invalid expert id"):
+        experts.check()
+    experts.check()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_nan_input_spoils_its_row_alone(path, recipe):
+    block, inputs = Case().make(recipe)
+    experts, (x, ids, weights, _) = block.module(path), on(path, inputs)
+    clean = experts(x, ids, weights)
+    x[0, 3] = torch.nan
+    out = experts(x, ids, weights)
+    assert out[0].isnan().all()
+    assert same_bits(out[1:], clean[1:])
+
+
+def test_all_slots_on_other_ranks(path):
+    block, inputs = Case(change=lambda x, ids: ids.fill_(6)).make("gpt-oss")
+    assert not any(result.any() for result in with_gradients(block.module(path), *on(path, inputs)))
+
+
+def test_no_tokens(path):
+    block, inputs = Case(tokens=0).make("gpt-oss")
+    results = with_gradients(block.module(path), *on(path, inputs))
+    assert [tuple(result.shape) for result in results] == [(0, 96), (0, 96), (0, 2)]
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "value"),
+    [(1, 0, 0.8457957659), (8, 8, 55.99962503), (-8, -8, 5.859857319e-5), (-1, 2, -0.4626127022)],
+)
+def test_gpt_oss_activation_check_values(path, gate, up, value):
+    zero, identity = mxfour.quantize(torch.zeros(1, 32, 32)), mxfour.quantize(torch.eye(32)[None])
+    block = ExpertWeights(
+        zero,
+        zero,
+        identity,
+        "gpt-oss",
+        torch.full((1, 32), float(gate)),
+        torch.full((1, 32), float(up)),
+    )
+    inputs = torch.zeros(1, 32).bfloat16(), torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1)
+    g, u = torch.tensor(gate).bfloat16().clamp(max=7), torch.tensor(up).bfloat16().clamp(-7, 7)
+    in_bf16 = g * torch.sigmoid(1.702 * g) * (u + 1)  # as the published model runs it
+    assert in_bf16.item() == pytest.approx(value, rel=2**-6)
+    for out in (block.reference(*inputs), block.module(path)(*on(path, inputs))):
+        assert out[0, 0].item() == in_bf16.item()
+
+
+def test_a_custom_limit(device):
+    block, (x, ids, weights, _) = Case().make("gpt-oss")
+    out = mxfour.nn.Experts(**vars(block), limit=0.5, device=device)(*on(device, (x, ids, weights)))
+    assert (
+        relative_error(out, mxfour.reference.experts(x, ids, weights, **vars(block), limit=0.5))
+        <= TOLERANCE
+    )
+    assert relative_error(out, block.reference(x, ids, weights)) > 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["sm90", "sm80"])
+@pytest.mark.parametrize(
+    ("case", "recipe"),
+    [(Case(32, 2880, 2880, 4, 4096), "gpt-oss"), (Case(24, 4096, 2048, 6, 1024), "deepseek-v4")],
+    ids=["gpt-oss", "v4"],
+)
+def test_published_sizes(kernels, case, recipe):
+    """Only at this size does each thread block work through many items."""
+    if kernels not in mxfour.available_kernels("cuda"):
+        pytest.skip(f"this card cannot run {kernels}")
+    block, inputs = case.make(recipe, device="cuda")
+    experts = block.module()
+    with mxfour.use_kernels(kernels):
+        whole = with_gradients(experts, *inputs)
+        assert_close(whole, reference_results(block, *inputs))
+        for size in (1, 4, 16, 64, 256):
+            part = with_gradients(experts, *(tensor[-size:] for tensor in inputs))
+            assert all(same_bits(a, b[-size:]) for a, b in zip(part, whole, strict=True)), size
