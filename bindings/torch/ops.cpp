@@ -83,7 +83,7 @@ void dequantize_op(In codes, In scales, In values) {
 
 void qdq_op(In x, int64_t block, In out) {
   Output output("out", out);
-  qdq(*Input("x", x), static_cast<int>(block), *output, *Call(x, "", std::nullopt, 0));
+  qdq(*Input("x", x), block, *output, *Call(x, "", std::nullopt, 0));
   output.finish();
 }
 

@@ -24,6 +24,6 @@ void dequantize(const Tensor& codes, const Tensor& scales, const Tensor& values,
 /// DeepSeek's activation quantisation: rounds each `block` (32, 64 or 128) of a row of BF16
 /// `x` [T, K] to E4M3 under a power-of-two scale, and back. K is a multiple of 32, and a shorter
 /// last block has its own scale. A block with an infinity or a NaN becomes all NaN.
-void qdq(const Tensor& x, int block, const Tensor& out, const Context& context);
+void qdq(const Tensor& x, int64_t block, const Tensor& out, const Context& context);
 
 }  // namespace mxfour

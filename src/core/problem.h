@@ -38,12 +38,29 @@ struct Slots {
 
   [[nodiscard]] MXFOUR_INLINE int count() const { return tokens * top_k; }
 
-  /// The slot's expert, `experts` for another rank's, or kInvalid.
+  /// The experts of slots first, first + step, ...: each an index, `experts` for another rank's, or
+  /// kInvalid. Slots past the end repeat the last. The type is settled first, so the loads overlap.
+  template <int kCount>
+  MXFOUR_INLINE void load_experts(int first, int step, int (&out)[kCount]) const {
+    const auto load = [&](const auto* typed) {
+      for (int i = 0; i < kCount; ++i) {
+        const int64_t id = typed[first + i * step < count() ? first + i * step : count() - 1];
+        out[i] = id < 0 || id > experts ? kInvalid : static_cast<int>(id);
+      }
+    };
+    if (ids == nullptr) {
+      for (int& expert : out) expert = 0;
+    } else if (ids_are_int64) {
+      load(static_cast<const int64_t*>(ids));
+    } else {
+      load(static_cast<const int32_t*>(ids));
+    }
+  }
+
   [[nodiscard]] MXFOUR_INLINE int expert(int slot) const {
-    if (ids == nullptr) return 0;
-    const int64_t id = ids_are_int64 ? static_cast<const int64_t*>(ids)[slot]
-                                     : static_cast<const int32_t*>(ids)[slot];
-    return id < 0 || id > experts ? kInvalid : static_cast<int>(id);
+    int one[1];
+    load_experts(slot, 0, one);
+    return one[0];
   }
 
   [[nodiscard]] MXFOUR_INLINE bool is_local(int expert) const {

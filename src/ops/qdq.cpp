@@ -3,7 +3,7 @@
 
 namespace mxfour {
 
-void qdq(const Tensor& x, int block, const Tensor& out, const Context& context) {
+void qdq(const Tensor& x, int64_t block, const Tensor& out, const Context& context) {
   const Arguments arguments("qdq", x.device);
   if (block != 32 && block != 64 && block != 128) fail("qdq", "block must be 32, 64 or 128, got ", block);
   const auto in = arguments.rows<const Bf16>("x", x, DType::kBFloat16, {kAny, kAny});
@@ -12,7 +12,7 @@ void qdq(const Tensor& x, int block, const Tensor& out, const Context& context) 
   arguments.at_most("the length of a row of x", columns, kMaxSide);
   if (columns % 32 != 0) fail("qdq", "a row of x must be a multiple of 32 long, got ", columns);
   const QdqProblem problem{in, arguments.rows<Bf16>("out", out, DType::kBFloat16, {rows, columns}),
-                           rows, static_cast<int>(columns), block};
+                           rows, static_cast<int>(columns), static_cast<int>(block)};
   const Context resolved = arguments.resolve(context, 0);
   if (x.size() > 0) arguments.backend().qdq(problem, x.device, resolved);
 }

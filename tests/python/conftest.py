@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,18 @@ def data():
     if not DATA.is_dir():
         pytest.skip("needs the reference data; set MXFOUR_TEST_DATA")
     return DATA
+
+
+@pytest.fixture(scope="session")
+def small_gpt_oss(tmp_path_factory):
+    """A generated checkpoint. Tests that change it take `scratch_gpt_oss`."""
+    from mxfour.models.generated import write_small_gpt_oss
+
+    folder = tmp_path_factory.mktemp("small-gpt-oss")
+    write_small_gpt_oss(folder)
+    return folder
+
+
+@pytest.fixture
+def scratch_gpt_oss(small_gpt_oss, tmp_path):
+    return Path(shutil.copytree(small_gpt_oss, tmp_path / "model"))

@@ -69,7 +69,7 @@ CASES = {
     "square": Case(hidden=320, intermediate=320, top_k=4, tokens=12),
     "smallest": Case(experts=1, hidden=32, intermediate=32, top_k=1, tokens=9),
     "every expert": Case(experts=7, top_k=7),
-    "many experts": Case(experts=1100, hidden=32, intermediate=32, top_k=3, tokens=60),
+    "many experts": Case(experts=2100, hidden=32, intermediate=32, top_k=3, tokens=60),
     "many tokens": Case(experts=3, hidden=288, intermediate=288, tokens=700),
     "long rows": Case(experts=2, hidden=2080, intermediate=1056, tokens=11),
     "outliers": Case(hidden=256, change=lambda x, ids: x[:, 5::50].mul_(30)),

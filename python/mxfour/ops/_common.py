@@ -25,6 +25,22 @@ def check_out(
             f"{op}: out must be {dtype} with shape {list(shape)} on {device}, "
             f"got {out.dtype} with shape {list(out.shape)} on {out.device}"
         )
+    if any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)):
+        raise ValueError(f"{op}: out must not overlap itself, got strides {list(out.stride())}")
+
+
+def check_device(op: str, device: torch.device, **tensors: Tensor) -> None:
+    """The library checks too, but a call with a meta tensor would never reach it."""
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{op}: {name} must be on {device}, got {tensor.device}")
+
+
+def written(out: Tensor) -> Tensor:
+    """Tells autograd that a kernel has overwritten `out`, in case it had saved the old values."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(out)
+    return out
 
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mxfour._native import cuda_index, native
-from mxfour.ops._common import as_bf16, check_out, deliver, wants_grad
+from mxfour.ops._common import as_bf16, check_device, check_out, deliver, wants_grad, written
 
 
 class Block(NamedTuple):
@@ -40,16 +40,20 @@ def experts(
         )
     if ids.dim() != 2:
         raise ValueError(f"experts: ids must have shape [tokens, top-k], got {list(ids.shape)}")
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"experts: ids must be int32 or int64, got {ids.dtype}")
+    check_device("experts", block.gate_up.device, x=x, ids=ids, weights=weights)
     if weights.dtype in (torch.float16, torch.float64):
         weights = weights.float()
     shape, dtype = _result(x, ids, per_slot)
     if out is not None:
         check_out("experts", out, shape, dtype, block.gate_up.device)
     if wants_grad(x, weights, out):
-        return deliver(_forward(x, ids, weights, *block, status, per_slot, workspace)[0], out)
+        result = torch.ops.mxfour.experts(x, ids, weights, *block, status, per_slot, workspace)
+        return deliver(result, out)
     out = x.new_empty(shape, dtype=dtype) if out is None else out
     native.experts(x, ids, weights, *block, status, out, None, workspace)
-    return out
+    return written(out)
 
 
 def workspace_bytes(block: Block, slots: int) -> int:
@@ -82,7 +86,7 @@ def _saved_bytes(block: Block, slots: Any) -> Any:
 
 # An op with autograd may not declare a mutation. No traced code depends on these two: `status` is
 # only read by `check()`, and `workspace` by nobody.
-@torch.library.custom_op("mxfour::experts", mutates_args=())
+@torch.library.custom_op("mxfour::experts_forward", mutates_args=())
 def _forward(
     x: Tensor,
     ids: Tensor,
@@ -172,3 +176,8 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
 _forward.register_fake(_allocate_forward)
 _backward.register_fake(_allocate_backward)
 _forward.register_autograd(_differentiate, setup_context=_keep)
+
+# The op that callers see leaves out `saved`, whose bytes, unlike any result, vary from run to run.
+_schema = str(torch.ops.mxfour.experts_forward.default._schema)
+torch.library.define("mxfour::experts", _schema[_schema.index("(") : _schema.index(" -> ")] + " -> Tensor")
+torch.library.impl("mxfour::experts", "CompositeImplicitAutograd", lambda *arguments: _forward(*arguments)[0])

@@ -8,7 +8,7 @@ from torch import Tensor
 from mxfour._native import native
 from mxfour._prepared import Matrices, check_packed
 from mxfour.kernels import forced_kernels
-from mxfour.ops._common import as_bf16, check_out, deliver, wants_grad
+from mxfour.ops._common import as_bf16, check_device, check_out, deliver, wants_grad, written
 from mxfour.packed import Packed
 
 
@@ -52,6 +52,7 @@ def prepared_linear(
     x = as_bf16("linear", x)
     if x.dim() == 0 or x.shape[-1] != shape.columns:
         raise ValueError(f"linear: x must have shape [..., {shape.columns}], got {list(x.shape)}")
+    check_device("linear", weight.device, x=x)
     out_shape = (*x.shape[:-1], shape.rows)
     if out is not None:
         check_out("linear", out, out_shape, x.dtype, weight.device)
@@ -62,7 +63,7 @@ def prepared_linear(
         )
     out = x.new_empty(out_shape) if out is None else out
     native.linear(x.reshape(-1, shape.columns), *arguments, out.view(-1, shape.rows), workspace)
-    return out
+    return written(out)
 
 
 # An op with autograd may not declare a mutation, and nobody may read `workspace` afterwards.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mxfour._native import native
-from mxfour.ops._common import as_bf16, check_out, deliver, wants_grad
+from mxfour.ops._common import as_bf16, check_out, deliver, wants_grad, written
 
 
 def qdq(x: Tensor, block: int = 32, *, out: Tensor | None = None) -> Tensor:
@@ -21,7 +21,7 @@ def qdq(x: Tensor, block: int = 32, *, out: Tensor | None = None) -> Tensor:
         check_out("qdq", out, x.shape, x.dtype, x.device)
         if x.dim() == 2 and not wants_grad(x, out):
             native.qdq(x, block, out)
-            return out
+            return written(out)
     return deliver(_qdq(x.unsqueeze(0).flatten(0, -2), block).view(x.shape), out)
 
 

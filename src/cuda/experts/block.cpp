@@ -80,6 +80,9 @@ void multiply(const Stream& stream, const Slots& slots, const Product& product, 
     case Kernel::kSm90Many: return launch_product<Kernel::kSm90Many>(stream, launch, product, epilogue);
     case Kernel::kSm90A: return launch_product<Kernel::kSm90A>(stream, launch, product, epilogue);
     case Kernel::kSm90B: return launch_product<Kernel::kSm90B>(stream, launch, product, epilogue);
+    case Kernel::kSm90C: return launch_product<Kernel::kSm90C>(stream, launch, product, epilogue);
+    case Kernel::kSm90D: return launch_product<Kernel::kSm90D>(stream, launch, product, epilogue);
+    case Kernel::kSm90E: return launch_product<Kernel::kSm90E>(stream, launch, product, epilogue);
     case Kernel::kSm80Few: return launch_product<Kernel::kSm80Few>(stream, launch, product, epilogue);
     case Kernel::kSm80Many: return launch_product<Kernel::kSm80Many>(stream, launch, product, epilogue);
   }

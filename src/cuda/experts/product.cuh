@@ -31,6 +31,7 @@ struct ProductParameters {
   Epilogue epilogue;
   int out_tiles;
   int chunks;
+  int64_t scaling_offset;
   int stages;
   int stage_bytes;
   int ahead;
@@ -46,6 +47,7 @@ class ProductBlock {
   static constexpr int kMaxOctets = kShape.octets;
   static constexpr int kConsumers = kShape.consumers();
   static constexpr bool kWgmma = kShape.wgmma;
+  static constexpr int kUnroll = kShape.unroll;
   static constexpr int kOctetChunkBytes = 8 * Panel::kMatrixBytes;
 
   using Copier = std::conditional_t<kShape.bulk_copies, ptx::BulkCopier, ptx::LaneCopier>;
@@ -129,37 +131,45 @@ class ProductBlock {
     return p_.product.weights.data + run.expert * p_.product.weights.stride;
   }
 
+  /// A lone warp runs this with nothing to hide its latencies, so addresses only ever step.
   __device__ __forceinline__ void stream_item(const Run& run, int first_tile) {
     const int count = min(kItemTiles, p_.out_tiles - first_tile);
     const int depth = chunks_per_stage(run.octets);
-    const auto tile_at = [&](int64_t row, int columns, int column) {
-      return matrix(run) + (row * columns + column) * tiles::kBytes;
-    };
-    for (int first = 0; first < p_.chunks; first += depth) {
-      const int chunks = min(depth, p_.chunks - first);
-      Copier copier = ring_.template acquire<Copier>();
+    const int chunk_bytes = run.octets * kOctetChunkBytes;
+    const int64_t tile_row_bytes = int64_t{kBackward ? p_.out_tiles : p_.chunks} * tiles::kBytes;
+    const uint8_t* weights = matrix(run) + first_tile * (kBackward ? tiles::kBytes : tile_row_bytes);
+    const int64_t weights_step = depth * (kBackward ? tile_row_bytes : tiles::kBytes);
+    const auto* rows = reinterpret_cast<const uint8_t*>(p_.product.in.matrices(run, 0));
+
+    Copier copier = ring_.template acquire<Copier>();
+    Item& item = shared_.items[ring_.stage()];
+    if (ptx::lane_id() == 0) *reinterpret_cast<int4*>(&item.expert) = {run.expert, run.first_octet, run.octets, first_tile};
+    copier.copy(ptx::shared_address(&item.scaling), matrix(run) + p_.scaling_offset, sizeof item.scaling);
+
+    for (int left = p_.chunks;;) {
+      const int chunks = min(depth, left);
       const uint32_t stage = ring_.address();
+      if constexpr (kBackward) {
+        const uint8_t* from = weights;
 #pragma unroll 1
-      for (int i = 0; i < (kBackward ? chunks : count); ++i) {
-        if constexpr (kBackward) {
-          copier.copy(stage + tile_offset(0, i, depth), tile_at(first + i, p_.out_tiles, first_tile), count * tiles::kBytes);
-        } else {
-          copier.copy(stage + tile_offset(i, 0, depth), tile_at(first_tile + i, p_.chunks, first), chunks * tiles::kBytes);
+        for (int chunk = 0; chunk < chunks; ++chunk, from += tile_row_bytes) {
+          copier.copy(stage + tile_offset(0, chunk, depth), from, count * tiles::kBytes);
+        }
+      } else {
+#pragma unroll
+        for (int tile = 0; tile < kItemTiles; ++tile) {
+          if (tile < count) copier.copy(stage + tile_offset(tile, 0, depth), weights + tile * tile_row_bytes, chunks * tiles::kBytes);
         }
       }
-      copier.copy(stage + depth * kItemTiles * tiles::kBytes, p_.product.in.matrices(run, first * 8),
-                  chunks * run.octets * kOctetChunkBytes);
-      if (first == 0) {
-        Item& item = shared_.items[ring_.stage()];
-        copier.copy(ptx::shared_address(&item.scaling), tile_at(p_.out_tiles, p_.chunks, 0), sizeof item.scaling);
-        if (ptx::lane_id() == 0) *reinterpret_cast<int4*>(&item.expert) = {run.expert, run.first_octet, run.octets, first_tile};
-      }
-      if constexpr (std::is_same_v<Epilogue, GateUpGradient>) {
-        if (first + depth >= p_.chunks && ptx::lane_id() == 0) {  // what the epilogue is about to read
-          ptx::prefetch(p_.epilogue.saved.matrices(run, first_tile * 16), count * 16 * run.octets * Panel::kMatrixBytes);
-        }
-      }
+      copier.copy(stage + depth * kItemTiles * tiles::kBytes, rows, chunks * chunk_bytes);
       ring_.publish(copier);
+      if ((left -= depth) <= 0) break;
+      weights += weights_step;
+      rows += depth * chunk_bytes;
+      copier = ring_.template acquire<Copier>();
+    }
+    if constexpr (std::is_same_v<Epilogue, GateUpGradient>) {  // what the epilogue is about to read
+      if (ptx::lane_id() == 0) ptx::prefetch(p_.epilogue.saved.matrices(run, first_tile * 16), count * 2 * chunk_bytes);
     }
   }
 
@@ -173,7 +183,14 @@ class ProductBlock {
 
       Sums sums = {};
       const int tiles = p_.out_tiles - item.first_tile;
-      accumulate_any<1, kMaxOctets>(item.octets, sums, Decoder<kBackward>(warp, item.scaling.wide != 0), group, tiles);
+      const bool wide = item.scaling.wide != 0;
+      if constexpr (kUnroll == 1) {
+        accumulate_any<1, kMaxOctets>(item.octets, sums, Decoder<kBackward>(warp, wide), group, tiles);
+      } else if (wide) {  // a branch inside an unrolled loop would keep its chunks from overlapping
+        accumulate_any<1, kMaxOctets>(item.octets, sums, Decoder<kBackward>(warp, true), group, tiles);
+      } else {
+        accumulate_any<1, kMaxOctets>(item.octets, sums, Decoder<kBackward>(warp, false), group, tiles);
+      }
 
       Strip strips[kGroupTiles];
 #pragma unroll
@@ -210,7 +227,7 @@ class ProductBlock {
       ring_.wait();
       uint32_t weights = ring_.address() + tile_offset(group, 0, depth);
       uint32_t rows = ring_.address() + depth * kItemTiles * tiles::kBytes;
-#pragma unroll 1
+#pragma unroll kUnroll
       for (int chunks = group < tiles ? min(left, depth) : 0; chunks > 0; --chunks) {
         if constexpr (kWgmma) {
 #pragma unroll
@@ -296,7 +313,7 @@ void launch_product(const Stream& stream, const Launch& launch, const Product& p
                      .shared_bytes = fixed_shared_bytes(kShape) + launch.stages * launch.stage_bytes},
                     ProductParameters<E>{product, e, static_cast<int>(E::kBackward ? grid.columns : grid.rows),
                                          static_cast<int>(E::kBackward ? grid.rows : grid.columns),
-                                         launch.stages, launch.stage_bytes, knob(std::is_same_v<E, GateUp> ? "K_AHEAD1" : "K_AHEAD2", 12)});
+                                         grid.rows * grid.columns * tiles::kBytes, launch.stages, launch.stage_bytes, knob(std::is_same_v<E, GateUp> ? "K_AHEAD1" : "K_AHEAD2", 12)});
     }
   };
   std::visit(launch_with, epilogue);

@@ -1,4 +1,7 @@
-// A counting sort in one thread block: count, scan, place.
+// A counting sort: count, scan, place.
+//
+// Every thread block counts all the slots, which is cheap, and so needs nothing from the others to
+// place its own share of them.
 #include "cuda/experts/schedule.h"
 #include "cuda/ptx/copy.cuh"
 
@@ -6,27 +9,38 @@ namespace mxfour::cuda {
 int knob(const char*, int);  // TUNE
 namespace {
 
-constexpr int kMaxSharedTallies = 1024;
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxBlocks = 64;
+constexpr int kMaxSharedExperts = 2048;
 
 using Totals = Schedule::Totals;
-using Tally = Schedule::Tally;
 
 struct Parameters {
   Slots slots;
   Schedule schedule;
   int run_octets;
+  int share;  // slots a block
   int32_t* status;
   Matrices first;
   int ahead;
 };
 
-__device__ Totals totals_of(int rows, int run_octets) {
-  const int octets = ceil_div(rows, kOctet);
-  return {ceil_div(octets, run_octets), octets};
+/// Arrays with an entry for each expert.
+struct Tallies {
+  int* placed;  // counts the slots before this block's share, then the rows given out
+  int* rows;    // counts the other slots, then holds the total
+  int* first_run;
+  int* first_octet;
+};
+
+__device__ Totals totals_of(uint32_t rows, uint32_t run_octets) {
+  const uint32_t octets = ceil_div(rows, kOctet);
+  return {static_cast<int>(octets <= run_octets ? min(octets, 1) : ceil_div(octets, run_octets)), static_cast<int>(octets)};
 }
 
 /// The sum of `own` over the lanes up to and including this one.
 __device__ Totals scan_warp(Totals own) {
+#pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const int runs = __shfl_up_sync(~0U, own.runs, distance);
     const int octets = __shfl_up_sync(~0U, own.octets, distance);
@@ -35,103 +49,112 @@ __device__ Totals scan_warp(Totals own) {
   return own;
 }
 
-/// One warp gives each expert its first run and octet. Each lane takes a range of experts.
-__device__ void scan(const Parameters& p, Tally* tallies) {
-  const int share = ceil_div(p.slots.experts, 32);
-  const int begin = ptx::lane_id() * share;
-  const int end = min(begin + share, p.slots.experts);
-  Totals own{};
-  for (int expert = begin; expert < end; ++expert) {
-    const Totals totals = totals_of(tallies[expert].rows, p.run_octets);
-    tallies[expert].before = own;
-    own = {own.runs + totals.runs, own.octets + totals.octets};
+/// Gives each expert its first run and octet, a block's worth of experts at a time.
+__device__ void scan(const Parameters& p, const Tallies& tallies) {
+  __shared__ Totals warp_totals[32];
+  const int warp = threadIdx.x / 32;
+  Totals done{};
+  for (int first = 0; first < p.slots.experts; first += blockDim.x) {
+    const int expert = first + threadIdx.x;
+    const bool exists = expert < p.slots.experts;
+    const Totals own = totals_of(exists ? tallies.rows[expert] += tallies.placed[expert] : 0, p.run_octets);
+    const Totals through = scan_warp(own);
+    if (ptx::lane_id() == 31) warp_totals[warp] = through;
+    __syncthreads();
+    const Totals other = ptx::lane_id() < blockDim.x / 32 ? warp_totals[ptx::lane_id()] : Totals{};
+    const auto sum_below = [](int value, int warps) { return __reduce_add_sync(~0U, ptx::lane_id() < warps ? value : 0); };
+    const int first_run = done.runs + sum_below(other.runs, warp) + through.runs - own.runs;
+    const int first_octet = done.octets + sum_below(other.octets, warp) + through.octets - own.octets;
+    if (exists) {
+      tallies.first_run[expert] = first_run;
+      tallies.first_octet[expert] = first_octet;
+    }
+    done = {done.runs + sum_below(other.runs, 32), done.octets + sum_below(other.octets, 32)};
+    __syncthreads();
   }
-  const Totals through = scan_warp(own);
-  for (int expert = begin; expert < end; ++expert) {
-    tallies[expert].before.runs += through.runs - own.runs;
-    tallies[expert].before.octets += through.octets - own.octets;
-  }
-  if (ptx::lane_id() == 31) *p.schedule.totals = through;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *p.schedule.totals = done;
 }
 
 /// Gives a slot its row. The first row of an octet also writes the run, and the last row the padding.
-__device__ void place(const Parameters& p, int slot, float weight, int expert, Tally& tally) {
-  const int rank = atomicAdd(&tally.placed, 1);
-  Row* rows = p.schedule.rows + int64_t{tally.before.octets} * kOctet;
+__device__ void place(const Parameters& p, const Tallies& tallies, int slot, int expert, float weight) {
+  const uint32_t rank = atomicAdd(&tallies.placed[expert], 1);
+  const int first_octet = tallies.first_octet[expert];
+  Row* rows = p.schedule.rows + int64_t{first_octet} * kOctet;
   rows[rank] = {slot, weight};
-  if (rank == tally.rows - 1) {
-    for (int row = rank + 1; row % kOctet != 0; ++row) rows[row] = {Row::kPadding, 0};
+  if (rank == tallies.rows[expert] - 1) {
+#pragma unroll 1
+    for (uint32_t row = rank + 1; row % kOctet != 0; ++row) rows[row] = {Row::kPadding, 0};
   }
   if (rank % kOctet != 0) return;
-  const Totals totals = totals_of(tally.rows, p.run_octets);
-  const int length = ceil_div(totals.octets, totals.runs);
+  const Totals totals = totals_of(tallies.rows[expert], p.run_octets);
   const int octet = rank / kOctet;
-  const int index = octet / length;
-  const Run run{expert, tally.before.octets + index * length, min(length, totals.octets - index * length)};
-  p.schedule.run_of_octet[tally.before.octets + octet] = run;
-  if (octet == index * length) p.schedule.runs[tally.before.runs + index] = run;
+  const int length = totals.runs == 1 ? totals.octets : ceil_div(totals.octets, totals.runs);
+  const int index = totals.runs == 1 ? 0 : octet / length;
+  const Run run{expert, first_octet + index * length, min(length, totals.octets - index * length)};
+  p.schedule.run_of_octet[first_octet + octet] = run;
+  if (octet == index * length) p.schedule.runs[tallies.first_run[expert] + index] = run;
 }
 
-__global__ void __launch_bounds__(1024) schedule_kernel(const Parameters p) {
-  extern __shared__ Tally shared_tallies[];
-  ptx::follow_previous_kernel();
+template <bool kShared>
+__global__ void __launch_bounds__(kMaxThreads) schedule_kernel(const Parameters p) {
+  extern __shared__ int shared_tallies[];
   const Slots& slots = p.slots;
-  if (blockIdx.x > 0) {  // TUNE
-    const tiles::Grid grid{ceil_div(p.first.shape.rows, 64), ceil_div(p.first.shape.columns, 64)};
-    const int rows = grid.rows;
+  const int experts = slots.experts;
+  if (p.ahead > 0 && blockIdx.x > 0) {  // TUNE
+    ptx::follow_previous_kernel();
+    const int rows = ceil_div<int>(p.first.shape.rows, 64), columns = ceil_div<int>(p.first.shape.columns, 64);
     for (int i = blockIdx.x - 1 + threadIdx.x * (gridDim.x - 1); i < slots.count() * rows; i += blockDim.x * (gridDim.x - 1)) {
       const int expert = slots.expert(i / rows);
-      if (slots.is_local(expert)) ptx::prefetch(p.first.data + expert * p.first.stride + i % rows * grid.columns * tiles::kBytes, p.ahead);
+      if (slots.is_local(expert)) ptx::prefetch(p.first.data + expert * p.first.stride + i % rows * columns * tiles::kBytes, p.ahead);
     }
     return;
   }
-  Tally* tallies = slots.experts <= kMaxSharedTallies ? shared_tallies : p.schedule.tallies;
-
-  for (int expert = threadIdx.x; expert < slots.experts; expert += blockDim.x) tallies[expert] = {};
+  int* memory = kShared ? shared_tallies : p.schedule.tallies;
+  const Tallies tallies{memory, memory + experts, memory + 2 * experts, memory + 3 * experts};
+  if constexpr (!kShared) ptx::follow_previous_kernel();
+  for (int i = threadIdx.x; i < 2 * experts; i += blockDim.x) memory[i] = 0;
   __syncthreads();
+  if constexpr (kShared) ptx::follow_previous_kernel();
 
-  constexpr int kBatch = 4;  // loads in flight
-  const auto for_each_slot = [&](auto visit) {
-    for (int first = threadIdx.x; first < slots.count(); first += kBatch * blockDim.x) {
-      int experts[kBatch];
-      float weights[kBatch];
+  const int begin = blockIdx.x * p.share;
+  const int end = min(begin + p.share, slots.count());
+  float weight = slots.weight(min(begin + threadIdx.x, slots.count() - 1));  // wanted only after the scan
+
+  constexpr int kBatch = 8;  // loads in flight
+  for (int first = threadIdx.x; first < slots.count(); first += kBatch * blockDim.x) {
+    int batch[kBatch];
+    slots.load_experts(first, blockDim.x, batch);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int slot = min(first + i * blockDim.x, slots.count() - 1);
-        experts[i] = slots.expert(slot);
-        weights[i] = slots.weight(slot);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int slot = first + i * blockDim.x;
-        if (slot < slots.count()) visit(slot, experts[i], weights[i]);
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      const int slot = first + i * blockDim.x;
+      if (slot >= slots.count()) break;
+      if (slots.is_local(batch[i])) atomicAdd((slot < begin ? tallies.placed : tallies.rows) + batch[i], 1);
+      if (batch[i] == Slots::kInvalid) *p.status = 1;
     }
-  };
-
-  for_each_slot([&](int, int expert, float) {
-    if (slots.is_local(expert)) atomicAdd(&tallies[expert].rows, 1);
-    if (expert == Slots::kInvalid) *p.status = 1;
-  });
+  }
   __syncthreads();
 
-  if (threadIdx.x < 32) scan(p, tallies);
-  __syncthreads();
+  scan(p, tallies);
 
-  for_each_slot([&](int slot, int expert, float weight) {
-    if (slots.is_local(expert)) place(p, slot, weight, expert, tallies[expert]);
-  });
+  for (int slot = begin + threadIdx.x; slot < end; slot += blockDim.x) {
+    const int expert = slots.expert(slot);
+    if (slots.is_local(expert)) place(p, tallies, slot, expert, weight);
+    if (slot + blockDim.x < end) weight = slots.weight(slot + blockDim.x);
+  }
 }
 
 }  // namespace
 
 void build_schedule(const Stream& stream, const Slots& slots, int run_octets, const Matrices& first,
                     const Schedule& schedule, int32_t* status) {
-  const int threads = std::min(round_up(std::max(slots.count(), slots.experts), 32), 1024);
-  const int shared_bytes = std::min(slots.experts, kMaxSharedTallies) * sizeof(Tally);
-  const int64_t ahead = std::min<int64_t>(ceil_div(first.shape.columns, 64) * tiles::kBytes, (int64_t{knob("K_PF", 0)} << 20) / (slots.count() * ceil_div(first.shape.rows, 64)) / 128 * 128);
-  stream.launch(schedule_kernel, {.x = ahead > 0 && slots.count() <= 32 ? 132 : 1, .threads = threads, .shared_bytes = shared_bytes},
-                Parameters{slots, schedule, run_octets, status, first, int(ahead)});
+  const bool shared = slots.experts <= kMaxSharedExperts;
+  const int threads = std::min(round_up(std::max(slots.count(), slots.experts), 32), kMaxThreads);
+  const int blocks = shared ? std::min(ceil_div(slots.count(), threads), kMaxBlocks) : 1;
+  const int shared_bytes = shared ? slots.experts * Schedule::kTallies * sizeof(int) : 0;
+  const int64_t ahead = slots.count() > 32 ? 0 : std::min<int64_t>(ceil_div(first.shape.columns, 64) * tiles::kBytes, (int64_t{knob("K_PF", 0)} << 20) / (slots.count() * ceil_div(first.shape.rows, 64)) / 128 * 128);
+  stream.launch(shared ? schedule_kernel<true> : schedule_kernel<false>,
+                {.x = ahead > 0 ? 132 : blocks, .threads = threads, .shared_bytes = shared_bytes},
+                Parameters{slots, schedule, run_octets, ceil_div(slots.count(), blocks), status, first, int(ahead)});
 }
 
 }  // namespace mxfour::cuda

@@ -31,18 +31,14 @@ struct Schedule {
     int octets;
   };
 
-  /// What the schedule kernel keeps for an expert.
-  struct Tally {
-    int rows;
-    int placed;
-    Totals before;
-  };
+  /// How many ints the schedule kernel keeps for each expert.
+  static constexpr int kTallies = 4;
 
   Totals* totals;
   Run* runs;
   Run* run_of_octet;
   Row* rows;
-  Tally* tallies;  // used when there are too many experts for shared memory
+  int* tallies;  // used when there are too many experts for shared memory
   int64_t max_octets;
 
   Schedule(Arena& arena, int64_t slots, int experts) : max_octets(cuda::max_octets(slots, experts)) {
@@ -50,7 +46,7 @@ struct Schedule {
     runs = arena.take<Run>(max_octets);
     run_of_octet = arena.take<Run>(max_octets);
     rows = arena.take<Row>(max_octets * kOctet);
-    tallies = arena.take<Tally>(experts);
+    tallies = arena.take<int>(int64_t{kTallies} * experts);
   }
 };
 

@@ -10,7 +10,7 @@ namespace mxfour::cuda {
 /// Eight rows of activations: the N of one mma, and the unit in which rows are scheduled.
 constexpr int kOctet = 8;
 
-enum class Kernel { kSm90Narrow, kSm90Few, kSm90Many, kSm90A, kSm90B, kSm80Few, kSm80Many };
+enum class Kernel { kSm90Narrow, kSm90Few, kSm90Many, kSm90A, kSm90B, kSm90C, kSm90D, kSm90E, kSm80Few, kSm80Many };
 
 struct KernelShape {
   bool bulk_copies;
@@ -20,6 +20,7 @@ struct KernelShape {
   int octets;           // the longest run of rows
   int residents;        // thread blocks that fit an SM
   bool backward;        // whether the transposed products are compiled
+  int unroll = 1;
 
   [[nodiscard]] MXFOUR_INLINE constexpr int tiles() const { return groups * tiles_per_group; }
   [[nodiscard]] MXFOUR_INLINE constexpr int consumers() const { return groups * 128; }
@@ -35,13 +36,16 @@ struct KernelShape {
 
 MXFOUR_INLINE constexpr KernelShape shape_of(Kernel kernel) {
   switch (kernel) {
-    case Kernel::kSm90Narrow: return {true, false, 2, 1, 2, 3, false};
-    case Kernel::kSm90Few: return {true, false, 4, 1, 2, 2, false};
+    case Kernel::kSm90Narrow: return {true, false, 2, 1, 2, 3, false, 3};
+    case Kernel::kSm90Few: return {true, false, 4, 1, 2, 1, false, 3};
     case Kernel::kSm90Many: return {true, true, 4, 1, 16, 1, true};
-    case Kernel::kSm90A: return {true, true, 2, 2, 22, 1, true};
+    case Kernel::kSm90A: return {true, true, 2, 1, 32, 1, false};
     case Kernel::kSm90B: return {true, true, 3, 1, 24, 1, true};
+    case Kernel::kSm90C: return {true, false, 2, 2, 5, 2, false, 2};
+    case Kernel::kSm90D: return {true, false, 3, 1, 2, 2, false, 3};
+    case Kernel::kSm90E: return {true, false, 1, 1, 2, 4, false, 4};
     case Kernel::kSm80Few: return {false, false, 4, 1, 2, 1, false};
-    default: return {false, false, 2, 2, 12, 1, true};
+    default: return {false, false, 2, 2, 10, 1, true};
   }
 }
 

@@ -20,7 +20,8 @@ Kernel choose_kernel(const Card& card, const Load& load, const ProductShape& pro
   const bool few = has_few_rows(load) && !product.backward;
   if (!card.sm90) return few ? Kernel::kSm80Few : Kernel::kSm80Many;
   if (!few) return static_cast<Kernel>(knob("K_MANY", 2));
-  return product.spans_128_outputs || knob("K_NARROW", 1) == 0 ? Kernel::kSm90Few : Kernel::kSm90Narrow;
+  const auto kernel = static_cast<Kernel>(knob("K_K", 0));
+  return product.spans_128_outputs && shape_of(kernel).tiles() != 4 ? Kernel::kSm90Few : kernel;
 }
 
 }  // namespace

@@ -19,9 +19,10 @@ class BulkCopier {
 
   __device__ __forceinline__ void copy(uint32_t to, const void* from, int bytes) {
     bytes_ += bytes;
-    if (lane_id() != 0) return;
+    // Under any other condition than `elect`, ptxas wraps the copy in a loop over the lanes.
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
+        "@chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }" ::"r"(to),
         "l"(from), "r"(bytes), "r"(barrier_.address)
         : "memory");
   }

@@ -28,11 +28,16 @@ def missing() -> str | None:
 
 
 def contenders(weights: ExpertWeights, copies: int) -> Iterator[Contender]:
-    for warps in (4, 8):
+    # The newer interface's kernels refuse weights laid out for four warps.
+    for warps in (4, 8) if _is_old() else (8,):
         blocks = [_Block(weights, warps) for _ in range(copies)]
         yield Contender(
             "triton_kernels", f"{warps} warps", partial(_bind, blocks), as_gpt_oss(weights)
         )
+
+
+def _is_old() -> bool:
+    return find_spec("triton_kernels.matmul_ogs") is not None
 
 
 def _bind(blocks: list["_Block"], copy: int, x: Tensor, ids: Tensor, weights: Tensor) -> Call:
@@ -43,7 +48,7 @@ class _Block:
     def __init__(self, weights: ExpertWeights, warps: int) -> None:
         from triton_kernels.swiglu import swiglu_fn
 
-        self.is_old = find_spec("triton_kernels.matmul_ogs") is not None
+        self.is_old = _is_old()
         self.api = import_module(
             "triton_kernels.matmul_ogs" if self.is_old else "triton_kernels.matmul"
         )

@@ -1,0 +1,95 @@
+"""From what the user names to a local folder that transformers can read."""
+
+import codecs
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+MAX_TEXT_BYTES = 256 * 2**20
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_FILES = [
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+    "model*.safetensors",
+    "adapter_model.safetensors",
+]
+_TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The folder itself, or a Hub model's safetensors and settings, downloaded."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise NotADirectoryError(f"{source} is a file; name the folder that holds the model")
+    if not _HUB_ID.fullmatch(str(source)):
+        raise FileNotFoundError(
+            f"{source} is neither a folder nor a Hub id such as openai/gpt-oss-20b"
+        )
+    try:
+        return Path(
+            snapshot_download(str(source), allow_patterns=_HUB_FILES, ignore_patterns="*/*")
+        )
+    except Exception as error:  # the Hub's client passes on whatever its HTTP library raises
+        reason = str(error).partition("\n")[0]
+        raise FileNotFoundError(
+            f"{source} is not a folder, and the Hub did not supply it: {reason}"
+        ) from error
+
+
+@contextmanager
+def readable(folder: Path, needs: str) -> Iterator[Path]:
+    """`folder`, or a stand-in for it if an editor has saved some settings with a byte-order mark.
+
+    Malformed settings are an error here, because transformers would skip some of them in silence.
+    """
+    if not (folder / needs).is_file():
+        raise FileNotFoundError(f"{folder} has no {needs}")
+    mended = {name: text for name in _TEXT_FILES if (text := _mend(folder / name)) is not None}
+    if not mended:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as stand_in:
+        for path in folder.iterdir():
+            if path.name in mended:
+                Path(stand_in, path.name).write_bytes(mended[path.name])
+            else:
+                Path(stand_in, path.name).symlink_to(path.absolute())
+        yield Path(stand_in)
+
+
+def _mend(path: Path) -> bytes | None:
+    """The file as plain UTF-8, or None if it is that already, or absent."""
+    if not path.is_file():
+        return None
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    raw = path.read_bytes()
+    try:
+        text = raw.decode(
+            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+        if path.suffix == ".json" and not isinstance(json.loads(text), dict):
+            raise ValueError("expected a JSON object")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} cannot be read: {error}") from error
+    return None if (clean := text.encode()) == raw else clean

@@ -1,0 +1,115 @@
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from mxfour.kernels import choose_device
+from mxfour.models import _gpt_oss
+from mxfour.models._checkpoint import Checkpoint
+from mxfour.models._folder import locate, readable
+from mxfour.models._quantizer import Config
+
+
+def load(
+    model: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    *,
+    quantize: bool = False,
+    attn_implementation: str | None = None,
+) -> PreTrainedModel:
+    """Loads a folder or a Hub id as a BF16 transformers model whose experts stay packed.
+
+    `device` defaults to a GPU if there is one. With `quantize`, the experts of an unquantised
+    model, or else its gated MLPs, are packed on the way in. Only safetensors are read, and a
+    model's own code is never run.
+    """
+    device = choose_device(device)
+    with readable(locate(model), "config.json") as folder:
+        config = _read_config(folder)
+        checkpoint = Checkpoint(folder)
+        loaded, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            quantization_config=_take_quantization(config, checkpoint, quantize),
+            dtype=torch.bfloat16,
+            attn_implementation=attn_implementation,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        _check_tensors(loaded, checkpoint, report)
+        _install_experts(loaded, checkpoint, device)
+    loaded.name_or_path = loaded.config.name_or_path = str(model)
+    return loaded.to(device).eval()
+
+
+def _read_config(folder: Path) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each field's validator has an error type of its own
+        raise ValueError(f"config.json cannot be used: {' '.join(str(error).split())}") from error
+
+
+def _take_quantization(config: Any, checkpoint: Checkpoint, quantize: bool) -> Config:
+    """Removes the config's own entry, which would select another quantizer. The tensors decide."""
+    declared = vars(config).pop("quantization_config", None)
+    if declared and (method := declared.get("quant_method")) != "mxfp4":
+        raise ValueError(
+            f"the model is quantised with {method}; mxfour loads MXFP4 gpt-oss and unquantised models"
+        )
+    is_gpt_oss = config.model_type == _gpt_oss.MODEL_TYPE
+    is_packed = is_gpt_oss and any(
+        name.endswith(_gpt_oss.PACKED_SUFFIXES) for name in checkpoint.files
+    )
+    if not is_packed and not quantize:
+        raise ValueError(
+            f"this {config.model_type} model has no MXFP4 experts; quantize=True (or --quantize) packs it while loading"
+        )
+    return Config(
+        declared or (_gpt_oss.QUANTIZATION_CONFIG if is_gpt_oss else {"quant_method": "mxfour"}),
+        is_packed,
+    )
+
+
+def _check_tensors(model: Any, checkpoint: Checkpoint, report: dict[str, Any]) -> None:
+    shapes = model.hf_quantizer.shapes
+    problems = [
+        *model.hf_quantizer.errors,
+        *(
+            f"the checkpoint has no {name}; expected shape {list(shapes[name])}"
+            for name in sorted(report["missing_keys"])
+        ),
+        *(
+            f"the checkpoint has {name}, for which the model has no place"
+            for name in sorted(report["unexpected_keys"])
+        ),
+        *(
+            f"{name} must have shape {list(shapes[name])}, got {list(tensor.shape)}"
+            for name, tensor in model.state_dict().items()
+            if tensor.shape != shapes[name]
+        ),
+        *(
+            f"{name} must be floating-point, got {stored}"
+            for name, _ in model.named_parameters()
+            if not (stored := checkpoint.types.get(name, "F32")).startswith(("F", "BF"))
+        ),
+    ]
+    if problems:
+        raise ValueError(
+            "; ".join(problems[:3]) + (f"; and {len(problems) - 3} more" if problems[3:] else "")
+        )
+
+
+def _install_experts(model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
+    quantizer = model.hf_quantizer
+    quantizer.owners.clear()
+    while quantizer.sites:  # dropping each site frees its copy of the weights
+        site = quantizer.sites.pop(0)
+        if quantizer.quantization_config.is_packed:
+            model.set_submodule(
+                site.name, _gpt_oss.read(checkpoint, site.name, model.config, device)
+            )
+        else:
+            model.set_submodule(site.name, site.build(device))

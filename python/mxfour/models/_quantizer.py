@@ -1,0 +1,112 @@
+"""Our place in transformers' loading and saving. It loads the dense tensors, and we the experts."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from mxfour.models import _gpt_oss
+from mxfour.models._sites import Site, find_sites
+
+METHOD = "mxfour"  # "mxfp4" is taken by transformers' own quantizer, which cannot train
+
+
+@register_quantization_config(METHOD)
+class Config(QuantizationConfigMixin):
+    def __init__(self, saved_as: dict[str, Any], is_packed: bool) -> None:
+        self.quant_method = METHOD
+        self.saved_as = saved_as
+        self.is_packed = is_packed  # in the checkpoint
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.saved_as)
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    """Between loading and `load()`'s last steps, `sites` are the modules that await replacement."""
+
+    def __init__(self, quantization_config: Config, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        self.sites: list[Site] = []
+        self.owners: dict[str, Site] = {}  # of the weights to quantise
+        self.shapes: dict[
+            str, torch.Size
+        ] = {}  # transformers checks none once there is a quantizer
+        self.errors: list[str] = []  # transformers would bury an exception in its report
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        self.sites = find_sites(model)
+        if self.quantization_config.is_packed:
+            for site in self.sites:
+                model.set_submodule(site.name, torch.nn.Identity())
+            ours = {
+                f"^{re.escape(name)}$"
+                for site in self.sites
+                for name in _gpt_oss.tensor_names(site.name)
+            }
+            model._keys_to_ignore_on_load_unexpected = {
+                *(model._keys_to_ignore_on_load_unexpected or ()),
+                *ours,
+            }
+        else:
+            self.owners = {
+                f"{site.name}.{weight}": site for site in self.sites for weight in site.weights
+            }
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.owners
+
+    def get_quantize_ops(self) -> "_Pack":
+        return _Pack(self)
+
+    def get_state_dict_and_metadata(
+        self, model: Any
+    ) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is being saved
+            return None, {}
+        if model.config.model_type != _gpt_oss.MODEL_TYPE:
+            raise ValueError(
+                f"{model.config.model_type} has no published MXFP4 layout to save in; "
+                "save adapters alone, and load the original again with quantize=True"
+            )
+        return _gpt_oss.published_state(model), {}
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+class _Pack(ConversionOps):
+    """Takes a weight as soon as transformers has assembled it, so few are unpacked at a time."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.quantizer = quantizer
+
+    def convert(
+        self, tensors: dict[str, Any], missing_keys: set[str], **_: Any
+    ) -> dict[str, Tensor]:
+        for name, values in tensors.items():
+            site = self.quantizer.owners[name]
+            missing_keys.discard(name)
+            try:
+                site.pack(
+                    name.removeprefix(f"{site.name}."),
+                    values[0] if isinstance(values, list) else values,
+                )
+            except (RuntimeError, ValueError) as error:
+                self.quantizer.errors.append(f"{name}: {error}")
+        return {}

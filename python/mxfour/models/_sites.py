@@ -1,0 +1,135 @@
+"""Finds the modules of an unquantised model that can be packed, and rebuilds them from packed weights."""
+
+import inspect
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from mxfour.models import _gpt_oss
+from mxfour.models._modules import GatedMlp, ModelExperts
+from mxfour.packed import Packed, quantize
+
+
+class Site(ABC):
+    """One module to replace. Its weights are packed one by one as they arrive."""
+
+    weights: tuple[str, ...]
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name, self.module = name, module
+        self.packed: dict[str, Packed] = {}
+
+    def pack(self, weight: str, values: Tensor) -> None:
+        expected = self.module.get_parameter(weight).shape
+        if values.shape != expected:
+            raise ValueError(f"must have shape {list(expected)}, got {list(values.shape)}")
+        self.packed[weight] = quantize(
+            values.mT if getattr(self.module, "is_transposed", False) else values
+        )
+
+    @abstractmethod
+    def build(self, device: torch.device) -> torch.nn.Module: ...
+
+    def _refuse(self) -> ValueError:
+        return ValueError(
+            f"{self.name} ({type(self.module).__name__}) cannot be packed: it does not compute down(silu(gate) * up)"
+        )
+
+
+class GptOssSite(Site):
+    weights = ("gate_up_proj", "down_proj")
+
+    def build(self, device: torch.device) -> torch.nn.Module:
+        gate_up, down = (self.packed[weight] for weight in self.weights)
+        module = self.module
+        return _gpt_oss.build(
+            module.config, gate_up, module.gate_up_proj_bias, down, module.down_proj_bias, device
+        )
+
+
+class ExpertsSite(Site):
+    """transformers' standard experts: gate's rows, then up's."""
+
+    weights = ("gate_up_proj", "down_proj")
+
+    def __init__(self, name: str, module: Any) -> None:
+        super().__init__(name, module)
+        gate, up = _probe(2, 8, 8)
+        if module.has_bias or not torch.allclose(
+            module._apply_gate(torch.cat([gate, up], -1)), silu(gate) * up
+        ):
+            raise self._refuse()
+
+    def build(self, device: torch.device) -> torch.nn.Module:
+        gate_up, down = (self.packed[weight] for weight in self.weights)
+        half = down.shape[-1]
+        return ModelExperts(gate_up[:, :half], gate_up[:, half:], down, "silu", device=device)
+
+
+class MlpSite(Site):
+    layers = ("gate_proj", "up_proj", "down_proj")
+    weights = tuple(f"{layer}.weight" for layer in layers)
+
+    def __init__(self, name: str, module: Any) -> None:
+        super().__init__(name, module)
+        # The names say little: some such modules add a clamp, a multiplier or another activation.
+        x, gate, up, down = _probe(4, 8, 8)
+        stand_ins = {key: x.new_zeros(8) for key, _ in module.named_parameters()}
+        stand_ins.update(zip(self.weights, (gate, up, down), strict=True))
+        if (
+            len(inspect.signature(module.forward).parameters) != 1
+            or any(not key.startswith(self.layers) for key in stand_ins)
+            or not torch.allclose(
+                torch.func.functional_call(module, stand_ins, x),
+                (silu(x @ gate.T) * (x @ up.T)) @ down.T,
+            )
+        ):
+            raise self._refuse()
+
+    def build(self, device: torch.device) -> torch.nn.Module:
+        gate, up, down = (self.packed[weight][None] for weight in self.weights)
+        biases = (getattr(self.module, layer).bias for layer in self.layers)
+        gate_bias, up_bias, down_bias = (None if bias is None else bias[None] for bias in biases)
+        return GatedMlp(
+            ModelExperts(
+                gate,
+                up,
+                down,
+                "silu",
+                gate_bias=gate_bias,
+                up_bias=up_bias,
+                down_bias=down_bias,
+                device=device,
+            )
+        )
+
+
+def find_sites(model: Any) -> list[Site]:
+    """The model's experts or, if it has none, its gated MLPs."""
+    modules = list(model.named_modules())
+    kind = GptOssSite if model.config.model_type == _gpt_oss.MODEL_TYPE else ExpertsSite
+    sites: list[Site] = [
+        kind(name, module) for name, module in modules if getattr(module, "has_gate", False)
+    ]
+    sites = sites or [
+        MlpSite(name, module)
+        for name, module in modules
+        if all(
+            isinstance(getattr(module, layer, None), torch.nn.Linear) for layer in MlpSite.layers
+        )
+    ]
+    if not sites:
+        raise ValueError(
+            f"{type(model).__name__} has neither transformers' standard experts nor a gated MLP to pack"
+        )
+    return sites
+
+
+def _probe(*shape: int) -> Tensor:
+    """Values large enough to meet any clamp."""
+    return 30 * torch.randn(
+        shape, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0)
+    )

@@ -1,0 +1,101 @@
+"""A gpt-oss of any size in the published layout, with random weights."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GptOssConfig, PreTrainedTokenizerFast
+
+from mxfour.generated import random_normal, random_packed
+from mxfour.models import _gpt_oss
+
+_SPECIAL_TOKENS = ["<|start|>", "<|message|>", "<|end|>"]
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}<|message|>{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant<|message|>{% endif %}"
+)
+
+
+def write_small_gpt_oss(folder: Path, seed: int = 0) -> None:
+    """Two small layers, and a tokenizer of single bytes."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(_SPECIAL_TOKENS)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=_SPECIAL_TOKENS[-1], chat_template=_CHAT_TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+    config = GptOssConfig(
+        num_hidden_layers=2,
+        num_local_experts=8,
+        hidden_size=128,
+        intermediate_size=96,
+        head_dim=32,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=len(tokenizer),
+        eos_token_id=tokenizer.eos_token_id,
+        architectures=["GptOssForCausalLM"],
+        quantization_config=_gpt_oss.QUANTIZATION_CONFIG,
+    )
+    config.save_pretrained(folder)
+    write_gpt_oss_weights(folder, torch.Generator().manual_seed(seed))
+
+
+def write_gpt_oss_weights(folder: Path, generator: torch.Generator) -> None:
+    """Weights for the config.json in `folder`: a shard for each layer's experts, and one for the rest."""
+    config = GptOssConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    files: dict[str, str] = {}
+    size = 0
+    for shard in range(config.num_hidden_layers + 1):
+        tensors = (
+            _random_experts(config, shard, generator)
+            if shard < config.num_hidden_layers
+            else _random_dense(model, generator)
+        )
+        name = f"model-{shard:05}.safetensors"
+        save_file(tensors, folder / name, {"format": "pt"})
+        files |= dict.fromkeys(tensors, name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _random_experts(config: Any, layer: int, generator: torch.Generator) -> dict[str, Tensor]:
+    count, hidden, intermediate = (
+        config.num_local_experts,
+        config.hidden_size,
+        config.intermediate_size,
+    )
+    gate_up, down = (count, 2 * intermediate, hidden), (count, hidden, intermediate)
+    return _gpt_oss.publish(
+        f"model.layers.{layer}.mlp.experts",
+        random_packed(gate_up, generator),
+        random_normal(gate_up[:2], generator, 0.1),
+        random_packed(down, generator),
+        random_normal(down[:2], generator, 0.1),
+    )
+
+
+def _random_dense(model: Any, generator: torch.Generator) -> dict[str, Tensor]:
+    def draw(name: str, shape: torch.Size) -> Tensor:
+        if name.endswith("norm.weight"):
+            return 1 + random_normal(shape, generator, 0.1)
+        if "embed_tokens" in name:
+            return random_normal(shape, generator)
+        return random_normal(shape, generator, 1 / math.sqrt(shape[1]) if len(shape) == 2 else 0.1)
+
+    return {
+        name: draw(name, tensor.shape)
+        for name, tensor in model.state_dict().items()
+        if ".experts." not in name
+    }
