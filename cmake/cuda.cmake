@@ -15,7 +15,7 @@ set(common_kernels
   src/cuda/experts/routing_gradient.cu
   src/cuda/experts/schedule.cu
   src/cuda/qdq.cu)
-set(sm90_kernels src/cuda/experts/product_sm90.cu src/cuda/experts/product_a.cu)
+set(sm90_kernels src/cuda/experts/product_sm90.cu)
 set(sm80_kernels src/cuda/experts/product_sm80.cu)
 set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")

@@ -19,7 +19,8 @@ DType dtype_of(std::string_view name, const TorchTensor& tensor) {
     case ScalarType::Long: return DType::kInt64;
     case ScalarType::BFloat16: return DType::kBFloat16;
     case ScalarType::Float: return DType::kFloat32;
-    default: fail(name, "no kernel takes the type ", torch::headeronly::toString(tensor.scalar_type()));
+    default:
+      fail(name, "no kernel takes the type ", torch::headeronly::toString(tensor.scalar_type()));
   }
 }
 
@@ -34,7 +35,8 @@ void* current_stream(Device device) {
   using Getter = AOTITorchError (*)(int32_t, void**);
   static const auto kGetter = [] {
     void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-    return reinterpret_cast<Getter>(library == nullptr ? nullptr : dlsym(library, "aoti_torch_get_current_cuda_stream"));
+    return reinterpret_cast<Getter>(
+        library == nullptr ? nullptr : dlsym(library, "aoti_torch_get_current_cuda_stream"));
   }();
   void* stream = nullptr;
   if (kGetter == nullptr || kGetter(device.cuda_index, &stream) != 0) {
@@ -43,12 +45,17 @@ void* current_stream(Device device) {
   return stream;
 }
 
-TorchTensor dense_like(const TorchTensor& tensor) { return torch::stable::new_empty(tensor, tensor.sizes()); }
+TorchTensor dense_like(const TorchTensor& tensor) {
+  return torch::stable::new_empty(tensor, tensor.sizes());
+}
 
 }  // namespace
 
 Tensor view(std::string_view name, const TorchTensor& tensor) {
-  Tensor view{.data = tensor.data_ptr(), .dtype = dtype_of(name, tensor), .device = device_of(name, tensor), .rank = static_cast<int>(tensor.dim())};
+  Tensor view{.data = tensor.data_ptr(),
+              .dtype = dtype_of(name, tensor),
+              .device = device_of(name, tensor),
+              .rank = static_cast<int>(tensor.dim())};
   if (view.rank > Tensor::kMaxRank) fail(name, "must have at most 4 dimensions, got ", view.rank);
   std::copy_n(tensor.sizes().begin(), view.rank, view.shape.begin());
   std::copy_n(tensor.strides().begin(), view.rank, view.strides.begin());
@@ -61,7 +68,8 @@ std::optional<Tensor> view(std::string_view name, const std::optional<TorchTenso
 
 Threads torch_threads() {
   return {[](const std::function<void()>& work) {
-    torch::stable::parallel_for(0, torch::stable::get_num_threads(), 1, [&](int64_t, int64_t) { work(); });
+    torch::stable::parallel_for(0, torch::stable::get_num_threads(), 1,
+                                [&](int64_t, int64_t) { work(); });
   }};
 }
 
@@ -73,7 +81,8 @@ Input::Input(std::string_view name, TorchTensor tensor, Need need)
   view_ = view(name, tensor_);
 }
 
-Output::Output(std::string_view name, TorchTensor tensor) : tensor_(std::move(tensor)), view_(view(name, tensor_)) {
+Output::Output(std::string_view name, TorchTensor tensor)
+    : tensor_(std::move(tensor)), view_(view(name, tensor_)) {
   if (view_.has_aligned_rows()) return;
   temporary_ = dense_like(tensor_);
   view_ = view(name, *temporary_);
@@ -83,7 +92,8 @@ void Output::finish() {
   if (temporary_) torch::stable::copy_(tensor_, *temporary_);
 }
 
-Call::Call(const TorchTensor& like, std::string kernels, std::optional<TorchTensor> workspace, int64_t bytes)
+Call::Call(const TorchTensor& like, std::string kernels, std::optional<TorchTensor> workspace,
+           int64_t bytes)
     : workspace_(std::move(workspace)) {
   const Device device = device_of("weights", like);
   context_.kernels = std::move(kernels);

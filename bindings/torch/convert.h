@@ -53,7 +53,8 @@ class Output {
 class Call {
  public:
   /// Allocates `bytes` of workspace unless the caller brought some.
-  Call(const TorchTensor& like, std::string kernels, std::optional<TorchTensor> workspace, int64_t bytes);
+  Call(const TorchTensor& like, std::string kernels, std::optional<TorchTensor> workspace,
+       int64_t bytes);
   [[nodiscard]] const Context& operator*() const { return context_; }
 
  private:

@@ -27,7 +27,8 @@ Layout layout_of(bool tiled) { return tiled ? Layout::kTiles : Layout::kRows; }
 
 Device device_at(int64_t cuda_index) { return {static_cast<int>(cuda_index)}; }
 
-Experts experts_of(const Tensor& gate_up, const Tensor& down, int64_t hidden, int64_t intermediate) {
+Experts experts_of(const Tensor& gate_up, const Tensor& down, int64_t hidden,
+                   int64_t intermediate) {
   Experts experts;
   experts.gate_up = {gate_up, {2 * intermediate, hidden, true}};
   experts.down = {down, {hidden, intermediate, false}};
@@ -44,14 +45,17 @@ Experts experts_of(In gate_up, In down, Maybe gate_up_bias, Maybe down_bias, int
   return experts;
 }
 
-std::vector<std::string> kernels_op(int64_t cuda_index) { return available_kernels(device_at(cuda_index)); }
+std::vector<std::string> kernels_op(int64_t cuda_index) {
+  return available_kernels(device_at(cuda_index));
+}
 
 int64_t prepared_bytes_op(int64_t rows, int64_t columns, bool gated, bool tiled) {
   return prepared_bytes({rows, columns, gated}, layout_of(tiled));
 }
 
 /// {forward workspace, saved} bytes.
-std::vector<int64_t> experts_bytes_op(int64_t cuda_index, int64_t count, int64_t hidden, int64_t intermediate, int64_t slots) {
+std::vector<int64_t> experts_bytes_op(int64_t cuda_index, int64_t count, int64_t hidden,
+                                      int64_t intermediate, int64_t slots) {
   const Tensor data = Tensor::dense(nullptr, DType::kUInt8, {count, 0}, device_at(cuda_index));
   const Experts experts = experts_of(data, data, hidden, intermediate);
   return {experts_workspace_bytes(experts, slots, false), experts_saved_bytes(experts, slots)};
@@ -66,15 +70,18 @@ void validate_op(const std::string& name, In codes, In scales) {
 }
 
 void prepare_op(const std::string& name, In codes, In scales, bool gated, bool tiled, In prepared) {
-  prepare(name, view(name, codes), view(name, scales), gated, layout_of(tiled), view(name, prepared), torch_threads());
+  prepare(name, view(name, codes), view(name, scales), gated, layout_of(tiled),
+          view(name, prepared), torch_threads());
 }
 
 void restore_op(In prepared, bool gated, bool tiled, In codes, In scales) {
-  restore(view("prepared", prepared), gated, layout_of(tiled), view("codes", codes), view("scales", scales), torch_threads());
+  restore(view("prepared", prepared), gated, layout_of(tiled), view("codes", codes),
+          view("scales", scales), torch_threads());
 }
 
 void quantize_op(In values, int64_t rule, In codes, In scales) {
-  quantize(view("values", values), to_enum("rule", rule, ScaleRule::kCeiling), view("codes", codes), view("scales", scales), torch_threads());
+  quantize(view("values", values), to_enum("rule", rule, ScaleRule::kCeiling), view("codes", codes),
+           view("scales", scales), torch_threads());
 }
 
 void dequantize_op(In codes, In scales, In values) {
@@ -104,45 +111,58 @@ void linear_op(In x, In weight, Maybe bias, int64_t rows, int64_t columns, bool 
 void experts_op(In x, In ids, In weights, In gate_up, In down, Maybe gate_up_bias, Maybe down_bias,
                 int64_t hidden, int64_t intermediate, int64_t recipe, double limit,
                 const std::string& kernels, In status, In out, Maybe saved, Maybe workspace) {
-  const Experts experts = experts_of(gate_up, down, gate_up_bias, down_bias, hidden, intermediate, recipe, limit);
+  const Experts experts =
+      experts_of(gate_up, down, gate_up_bias, down_bias, hidden, intermediate, recipe, limit);
   const Input dense_ids("ids", ids, Input::kContiguous);
   const Input dense_weights("weights", weights, Input::kContiguous);
   Output output("out", out);
-  experts_forward(experts, *Input("x", x), {*dense_ids, *dense_weights}, *output, view("status", status), view("saved", saved),
-                  *Call(gate_up, kernels, workspace, experts_workspace_bytes(experts, ids.numel(), false)));
+  experts_forward(
+      experts, *Input("x", x), {*dense_ids, *dense_weights}, *output, view("status", status),
+      view("saved", saved),
+      *Call(gate_up, kernels, workspace, experts_workspace_bytes(experts, ids.numel(), false)));
   output.finish();
 }
 
 void experts_backward_op(In grad_out, In ids, In weights, In gate_up, In down, Maybe gate_up_bias,
                          Maybe down_bias, int64_t hidden, int64_t intermediate, int64_t recipe,
-                         double limit, const std::string& kernels, In saved, In grad_x, Maybe grad_weights) {
-  const Experts experts = experts_of(gate_up, down, gate_up_bias, down_bias, hidden, intermediate, recipe, limit);
+                         double limit, const std::string& kernels, In saved, In grad_x,
+                         Maybe grad_weights) {
+  const Experts experts =
+      experts_of(gate_up, down, gate_up_bias, down_bias, hidden, intermediate, recipe, limit);
   const Input dense_ids("ids", ids, Input::kContiguous);
   const Input dense_weights("weights", weights, Input::kContiguous);
-  experts_backward(experts, *Input("grad_out", grad_out), {*dense_ids, *dense_weights}, view("saved", saved),
-                   view("grad_x", grad_x), view("grad_weights", grad_weights),
-                   *Call(gate_up, kernels, std::nullopt, experts_workspace_bytes(experts, ids.numel(), true)));
+  experts_backward(
+      experts, *Input("grad_out", grad_out), {*dense_ids, *dense_weights}, view("saved", saved),
+      view("grad_x", grad_x), view("grad_weights", grad_weights),
+      *Call(gate_up, kernels, std::nullopt, experts_workspace_bytes(experts, ids.numel(), true)));
 }
 
 }  // namespace
 
-#define MXFOUR_BLOCK_ARGUMENTS                                                                   \
-  "Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "              \
+#define MXFOUR_BLOCK_ARGUMENTS                                                      \
+  "Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, " \
   "Tensor? down_bias, int hidden, int intermediate, int recipe, float limit, str kernels, "
 
 STABLE_TORCH_LIBRARY(mxfour_native, m) {
   m.def("kernels(int cuda_index) -> str[]");
   m.def("prepared_bytes(int rows, int columns, bool gated, bool tiled) -> int");
-  m.def("experts_bytes(int cuda_index, int count, int hidden, int intermediate, int slots) -> int[]");
+  m.def(
+      "experts_bytes(int cuda_index, int count, int hidden, int intermediate, int slots) -> int[]");
   m.def("linear_bytes(Tensor weight, int rows, int columns, int tokens) -> int");
   m.def("validate(str name, Tensor codes, Tensor scales) -> ()");
-  m.def("prepare(str name, Tensor codes, Tensor scales, bool gated, bool tiled, Tensor(a!) prepared) -> ()");
-  m.def("restore(Tensor prepared, bool gated, bool tiled, Tensor(a!) codes, Tensor(b!) scales) -> ()");
+  m.def(
+      "prepare(str name, Tensor codes, Tensor scales, bool gated, bool tiled, Tensor(a!) prepared) "
+      "-> ()");
+  m.def(
+      "restore(Tensor prepared, bool gated, bool tiled, Tensor(a!) codes, Tensor(b!) scales) -> "
+      "()");
   m.def("quantize(Tensor values, int rule, Tensor(a!) codes, Tensor(b!) scales) -> ()");
   m.def("dequantize(Tensor codes, Tensor scales, Tensor(a!) values) -> ()");
   m.def("qdq(Tensor x, int block, Tensor(a!) out) -> ()");
-  m.def("linear(Tensor x, Tensor weight, Tensor? bias, int rows, int columns, bool backward, str kernels, "
-        "Tensor(a!) out, Tensor(b!)? workspace) -> ()");
+  m.def(
+      "linear(Tensor x, Tensor weight, Tensor? bias, int rows, int columns, bool backward, str "
+      "kernels, "
+      "Tensor(a!) out, Tensor(b!)? workspace) -> ()");
   m.def("experts(Tensor x, " MXFOUR_BLOCK_ARGUMENTS
         "Tensor(a!) status, Tensor(b!) out, Tensor(c!)? saved, Tensor(d!)? workspace) -> ()");
   m.def("experts_backward(Tensor grad_out, " MXFOUR_BLOCK_ARGUMENTS

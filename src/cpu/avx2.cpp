@@ -20,9 +20,12 @@ struct Avx2 {
   static Operand decode(const Tables& tables, const uint8_t* codes, uint8_t scale, int64_t step) {
     int32_t word = 0;
     memcpy(&word, codes + 4 * step, sizeof word);
-    const __m256i code = _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-    const __m256i table = _mm256_load_si256(reinterpret_cast<const __m256i*>(tables.magnitudes[scale]));
-    return _mm256_castsi256_ps(_mm256_xor_si256(_mm256_permutevar8x32_epi32(table, code), _mm256_slli_epi32(code, 28)));
+    const __m256i code =
+        _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+    const __m256i table =
+        _mm256_load_si256(reinterpret_cast<const __m256i*>(tables.magnitudes[scale]));
+    return _mm256_castsi256_ps(
+        _mm256_xor_si256(_mm256_permutevar8x32_epi32(table, code), _mm256_slli_epi32(code, 28)));
   }
 
   static Operand load(const float* x) { return _mm256_loadu_ps(x); }

@@ -10,7 +10,8 @@ namespace {
 __m512i spread(const uint8_t* codes, int nibble) {
   const __m512i quarters = _mm512_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12);
   const __m128i block = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes));
-  return _mm512_srlv_epi32(_mm512_broadcast_i32x4(block), _mm512_add_epi32(quarters, _mm512_set1_epi32(4 * nibble)));
+  return _mm512_srlv_epi32(_mm512_broadcast_i32x4(block),
+                           _mm512_add_epi32(quarters, _mm512_set1_epi32(4 * nibble)));
 }
 
 struct Avx512 {

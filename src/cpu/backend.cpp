@@ -15,14 +15,16 @@ std::vector<std::string> kernel_names(Device /*device*/) {
 }
 
 void qdq(const QdqProblem& problem, Device /*device*/, const Context& context) {
-  parallel_for(context.threads, problem.rows,
-               [&](int64_t row) { qdq_row(problem.in[row], problem.columns, problem.block, problem.out[row]); });
+  parallel_for(context.threads, problem.rows, [&](int64_t row) {
+    qdq_row(problem.in[row], problem.columns, problem.block, problem.out[row]);
+  });
 }
 
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend kBackend{kernel_names, workspace_bytes, saved_bytes, forward, backward, linear_workspace_bytes, linear, qdq};
+  static constexpr Backend kBackend{kernel_names, workspace_bytes,        saved_bytes, forward,
+                                    backward,     linear_workspace_bytes, linear,      qdq};
   return kBackend;
 }
 

@@ -43,7 +43,8 @@ void widen(Rows<const Bf16> in, int rows, int columns, Rows<float> out, const Th
 }
 
 /// Quantises `values` in place if the recipe does, and makes them part of an operand.
-void to_operand(const Multiplier& multiplier, Recipe recipe, Bf16* values, int first, int count, float* operand) {
+void to_operand(const Multiplier& multiplier, Recipe recipe, Bf16* values, int first, int count,
+                float* operand) {
   if (qdq_block(recipe) != 0) qdq_row(values, count, qdq_block(recipe), values);
   multiplier.arrange(values, first, count, operand);
 }
@@ -51,19 +52,23 @@ void to_operand(const Multiplier& multiplier, Recipe recipe, Bf16* values, int f
 void activate_piece(const ForwardProblem& problem, const Piece& piece, Bf16* out) {
   const Block& block = problem.block;
   Bf16 local[kOutputs];
-  Bf16* gate_up = problem.saved == nullptr ? local : saved_rows(problem.saved, block.shape)[piece.slot] + piece.first;
+  Bf16* gate_up = problem.saved == nullptr
+                      ? local
+                      : saved_rows(problem.saved, block.shape)[piece.slot] + piece.first;
   for (int i = 0; i < piece.count; ++i) {
     const float bias = bias_at(block.gate_up_bias, piece, block.gate_up.shape.rows, i);
     gate_up[i] = to_bf16(add_bias(piece.sums[i], bias, rounds_before_bias(block.recipe)));
   }
   const float weight = problem.slots.weight(piece.slot);
   for (int i = 0; i + 1 < piece.count; i += 2) {
-    out[i / 2] = to_bf16(activate(block.recipe, to_float(gate_up[i]), to_float(gate_up[i + 1]), block.limit, weight));
+    out[i / 2] = to_bf16(activate(block.recipe, to_float(gate_up[i]), to_float(gate_up[i + 1]),
+                                  block.limit, weight));
   }
 }
 
 /// Sums each token's local slots in FP32, by ascending expert. An invalid id makes the row NaN.
-void combine(const Slots& slots, Rows<float> parts, bool weighted, int columns, Rows<Bf16> out, const Threads& threads) {
+void combine(const Slots& slots, Rows<float> parts, bool weighted, int columns, Rows<Bf16> out,
+             const Threads& threads) {
   parallel_for(threads, slots.tokens, [&](int64_t token) {
     std::vector<int> order(slots.top_k);
     const int first = static_cast<int>(token) * slots.top_k;
@@ -87,7 +92,8 @@ float differentiate_piece(const BackwardProblem& problem, const Piece& piece, fl
   float dot = 0;
   for (int i = 0; i < piece.count; ++i) {
     const int at = 2 * (piece.first + i);
-    const Slopes slopes = differentiate(block.recipe, to_float(gate_up[at]), to_float(gate_up[at + 1]), block.limit);
+    const Slopes slopes =
+        differentiate(block.recipe, to_float(gate_up[at]), to_float(gate_up[at + 1]), block.limit);
     dot += piece.sums[i] * slopes.value;
     out[at] = weight * piece.sums[i] * slopes.gate;
     out[at + 1] = weight * piece.sums[i] * slopes.up;
@@ -140,25 +146,31 @@ void forward(const ForwardProblem& problem, Device /*device*/, const Context& co
     to_operand(multiplier, block.recipe, row.data(), 0, hidden, workspace.ends[token]);
   });
 
-  multiplier.forward(block.gate_up, [&](int slot) { return workspace.ends[slot / slots.top_k]; },
+  multiplier.forward(
+      block.gate_up, [&](int slot) { return workspace.ends[slot / slots.top_k]; },
       [&](const Piece& piece) {
         Bf16 activations[kOutputs / 2];
         activate_piece(problem, piece, activations);
-        to_operand(multiplier, block.recipe, activations, piece.first / 2, piece.count / 2, workspace.middle[piece.slot]);
+        to_operand(multiplier, block.recipe, activations, piece.first / 2, piece.count / 2,
+                   workspace.middle[piece.slot]);
       });
 
   const bool per_slot = problem.out.data == nullptr;
   const Rows<float> slot_out = per_slot ? problem.slot_out : workspace.ends;
   const bool round_first = !per_slot && rounds_before_bias(block.recipe);
-  multiplier.forward(block.down, [&](int slot) { return workspace.middle[slot]; },
+  multiplier.forward(
+      block.down, [&](int slot) { return workspace.middle[slot]; },
       [&](const Piece& piece) {
         for (int i = 0; i < piece.count; ++i) {
-          const float value = add_bias(piece.sums[i], bias_at(block.down_bias, piece, hidden, i), round_first);
+          const float value =
+              add_bias(piece.sums[i], bias_at(block.down_bias, piece, hidden, i), round_first);
           slot_out[piece.slot][piece.first + i] = per_slot ? value : round_bf16(value);
         }
       });
 
-  if (!per_slot) return combine(slots, slot_out, !weighs_activation(block.recipe), hidden, problem.out, context.threads);
+  if (!per_slot)
+    return combine(slots, slot_out, !weighs_activation(block.recipe), hidden, problem.out,
+                   context.threads);
   for (int slot = 0; slot < slots.count(); ++slot) {
     const int expert = slots.expert(slot);
     if (!slots.is_local(expert)) std::fill_n(slot_out[slot], hidden, Slots::filler(expert));
@@ -173,17 +185,24 @@ void backward(const BackwardProblem& problem, Device /*device*/, const Context& 
   const Multiplier multiplier(slots, nullptr, context);
   const int slots_per_row = problem.per_slot ? 1 : slots.top_k;
 
-  widen(problem.grad_out, slots.count() / slots_per_row, block.shape.hidden, workspace.ends, context.threads);
-  multiplier.backward(block.down, [&](int slot) { return workspace.ends[slot / slots_per_row]; },
+  widen(problem.grad_out, slots.count() / slots_per_row, block.shape.hidden, workspace.ends,
+        context.threads);
+  multiplier.backward(
+      block.down, [&](int slot) { return workspace.ends[slot / slots_per_row]; },
       [&](const Piece& piece) {
-        workspace.partials[piece.slot][piece.first / kOutputs] = differentiate_piece(problem, piece, workspace.middle[piece.slot]);
+        workspace.partials[piece.slot][piece.first / kOutputs] =
+            differentiate_piece(problem, piece, workspace.middle[piece.slot]);
       });
-  multiplier.backward(block.gate_up, [&](int slot) { return workspace.middle[slot]; },
-      [&](const Piece& piece) { std::copy_n(piece.sums, piece.count, workspace.ends[piece.slot] + piece.first); });
+  multiplier.backward(
+      block.gate_up, [&](int slot) { return workspace.middle[slot]; },
+      [&](const Piece& piece) {
+        std::copy_n(piece.sums, piece.count, workspace.ends[piece.slot] + piece.first);
+      });
 
   if (problem.grad_weights != nullptr) {
     parallel_for(context.threads, slots.count(), [&](int64_t slot) {
-      problem.grad_weights[slot] = routing_gradient(problem, static_cast<int>(slot), workspace.partials[slot]);
+      problem.grad_weights[slot] =
+          routing_gradient(problem, static_cast<int>(slot), workspace.partials[slot]);
     });
   }
   combine(slots, workspace.ends, false, block.shape.hidden, problem.grad_x, context.threads);
@@ -196,15 +215,17 @@ void linear(const LinearProblem& problem, Device /*device*/, const Context& cont
   const auto row_of = [&](int token) { return in[token]; };
   const auto finish = [&](const Piece& piece) {
     for (int i = 0; i < piece.count; ++i) {
-      problem.out[piece.slot][piece.first + i] = to_bf16(piece.sums[i] + bias_at(problem.bias, piece, 0, i));
+      problem.out[piece.slot][piece.first + i] =
+          to_bf16(piece.sums[i] + bias_at(problem.bias, piece, 0, i));
     }
   };
   if (problem.backward) {
     widen(problem.in, problem.tokens, problem.inputs(), in, context.threads);
     multiplier.backward(problem.weight, row_of, finish);
   } else {
-    parallel_for(context.threads, problem.tokens,
-                 [&](int64_t token) { multiplier.arrange(problem.in[token], 0, problem.inputs(), in[token]); });
+    parallel_for(context.threads, problem.tokens, [&](int64_t token) {
+      multiplier.arrange(problem.in[token], 0, problem.inputs(), in[token]);
+    });
     multiplier.forward(problem.weight, row_of, finish);
   }
 }

@@ -42,7 +42,7 @@ const std::vector<const Kernels*>& supported_kernels();
 /// Each scale byte's sixteen values. Where one overflows, validation has refused the code.
 struct alignas(64) Tables {
   float values[256][16];
-  Bf16 bf16_values[256][32];   // twice over, so that a fifth index bit does not matter
+  Bf16 bf16_values[256][32];    // twice over, so that a fifth index bit does not matter
   uint32_t magnitudes[256][8];  // as FP32 bits, XORed with their index << 28
 };
 

@@ -5,7 +5,8 @@ namespace {
 
 const Kernels* kernels_named(const std::string& name) {
   const auto& supported = supported_kernels();
-  return *std::find_if(supported.begin(), supported.end(), [&](const Kernels* k) { return name == k->name; });
+  return *std::find_if(supported.begin(), supported.end(),
+                       [&](const Kernels* k) { return name == k->name; });
 }
 
 }  // namespace
@@ -17,7 +18,8 @@ Multiplier::Multiplier(const Slots& slots, int32_t* status, const Context& conte
     if (slots.is_local(expert)) sorted_.push_back(slot);
     if (expert == Slots::kInvalid && status != nullptr) *status = 1;
   }
-  std::stable_sort(sorted_.begin(), sorted_.end(), [&](int a, int b) { return slots.expert(a) < slots.expert(b); });
+  std::stable_sort(sorted_.begin(), sorted_.end(),
+                   [&](int a, int b) { return slots.expert(a) < slots.expert(b); });
   for (int row = 0; row < std::ssize(sorted_); ++row) {
     const int expert = slots.expert(sorted_[row]);
     if (runs_.empty() || runs_.back().expert != expert || runs_.back().rows == kRunRows) {

@@ -31,27 +31,32 @@ class Multiplier {
   /// Calls finish(piece) for all of each local slot's operand_of(slot) times its expert's matrix.
   template <class OperandOf, class Finish>
   void forward(const Matrices& weights, const OperandOf& operand_of, const Finish& finish) const {
-    run<const void*>(weights, weights.shape.rows, operand_of, finish,
-                     [&](Matrix matrix, int first, int count, const void* const* in, int rows, float* sums) {
-                       matrix.codes += first * matrix.blocks * mxfp4::kBlockBytes;
-                       matrix.scales += first * matrix.blocks;
-                       matrix.rows = count;
-                       kernels_->multiply(matrix, in, rows, sums);
-                     });
+    run<const void*>(
+        weights, weights.shape.rows, operand_of, finish,
+        [&](Matrix matrix, int first, int count, const void* const* in, int rows, float* sums) {
+          matrix.codes += first * matrix.blocks * mxfp4::kBlockBytes;
+          matrix.scales += first * matrix.blocks;
+          matrix.rows = count;
+          kernels_->multiply(matrix, in, rows, sums);
+        });
   }
 
   /// Likewise with the transposed matrix, and rows of plain FP32.
   template <class RowOf, class Finish>
   void backward(const Matrices& weights, const RowOf& row_of, const Finish& finish) const {
     run<const float*>(weights, weights.shape.columns, row_of, finish,
-                      [&](const Matrix& matrix, int first, int count, const float* const* in, int rows, float* sums) {
-                        kernels_->multiply_transposed(matrix, first / mxfp4::kBlock, count / mxfp4::kBlock, in, rows, sums);
+                      [&](const Matrix& matrix, int first, int count, const float* const* in,
+                          int rows, float* sums) {
+                        kernels_->multiply_transposed(matrix, first / mxfp4::kBlock,
+                                                      count / mxfp4::kBlock, in, rows, sums);
                       });
   }
 
   /// Writes columns [first, first + count) of an operand. Its row has room for FP32.
   void arrange(const Bf16* values, int first, int count, float* operand) const {
-    kernels_->arrange(values, count, reinterpret_cast<char*>(operand) + ptrdiff_t{first} * kernels_->operand_bytes);
+    kernels_->arrange(
+        values, count,
+        reinterpret_cast<char*>(operand) + ptrdiff_t{first} * kernels_->operand_bytes);
   }
 
  private:
@@ -73,7 +78,8 @@ class Multiplier {
       const auto first = static_cast<int>(task % slabs * kOutputs);
       const auto count = static_cast<int>(std::min<int64_t>(kOutputs, outputs - first));
       const uint8_t* codes = weights.data + run.expert * weights.stride;
-      const Matrix matrix{codes, codes + weights.shape.rows * blocks * mxfp4::kBlockBytes, weights.shape.rows, blocks};
+      const Matrix matrix{codes, codes + weights.shape.rows * blocks * mxfp4::kBlockBytes,
+                          weights.shape.rows, blocks};
 
       std::array<Input, kRunRows> inputs{};
       for (int i = 0; i < run.rows; ++i) inputs[i] = input_of(sorted_[run.first + i]);

@@ -37,7 +37,8 @@ class Products {
   static void multiply(const Matrix& matrix, const void* const* operands, int count, float* sums) {
     for_each_group<Isa::kTokens>(count, [&]<int kTokens>(int64_t first) {
       for (int64_t row = 0; row < matrix.rows; row += Isa::kRows) {
-        multiply_tile<kTokens>(matrix, row, operands + first, sums + first * matrix.rows + row, first == 0);
+        multiply_tile<kTokens>(matrix, row, operands + first, sums + first * matrix.rows + row,
+                               first == 0);
       }
     });
   }
@@ -49,12 +50,13 @@ class Products {
     const int64_t stride = blocks * kBlock;
     memset(sums, 0, count * stride * sizeof(float));
     for (int64_t row = 0; row < matrix.rows; row += kDepth) {
-      for_each_group<Isa::kTokens * Isa::kRows / Isa::kSteps>(count, [&]<int kTokens>(int64_t first) {
-        for (int64_t block = 0; block < blocks; ++block) {
-          add_block<kTokens, kDepth>(matrix, row, first_block + block, rows + first,
-                                     sums + first * stride + block * kBlock, stride);
-        }
-      });
+      for_each_group<Isa::kTokens * Isa::kRows / Isa::kSteps>(
+          count, [&]<int kTokens>(int64_t first) {
+            for (int64_t block = 0; block < blocks; ++block) {
+              add_block<kTokens, kDepth>(matrix, row, first_block + block, rows + first,
+                                         sums + first * stride + block * kBlock, stride);
+            }
+          });
     }
     for (float* block = sums; block < sums + count * stride; block += kBlock) {
       float ordered[kBlock];
@@ -77,7 +79,8 @@ class Products {
 
   /// `cold` says that the weights still come from memory.
   template <int kTokens>
-  static void multiply_tile(const Matrix& matrix, int64_t row, const void* const* operands, float* out, bool cold) {
+  static void multiply_tile(const Matrix& matrix, int64_t row, const void* const* operands,
+                            float* out, bool cold) {
     const Tables& table = tables();
     const int64_t blocks = matrix.blocks;
     const uint8_t* codes = matrix.codes + row * blocks * kBlockBytes;
@@ -96,7 +99,8 @@ class Products {
         }
 #pragma GCC unroll 8
         for (int t = 0; t < kTokens; ++t) {
-          const Operand x = Isa::load(static_cast<const Element*>(operands[t]) + block * kBlock + step * kWidth);
+          const Operand x =
+              Isa::load(static_cast<const Element*>(operands[t]) + block * kBlock + step * kWidth);
 #pragma GCC unroll 8
           for (int r = 0; r < Isa::kRows; ++r) sums[r][t] = Isa::dot(sums[r][t], weights[r], x);
         }
@@ -110,8 +114,8 @@ class Products {
   }
 
   template <int kTokens, int64_t kDepth>
-  static void add_block(const Matrix& matrix, int64_t first_row, int64_t block, const float* const* rows,
-                        float* out, int64_t stride) {
+  static void add_block(const Matrix& matrix, int64_t first_row, int64_t block,
+                        const float* const* rows, float* out, int64_t stride) {
     const Tables& table = tables();
     Sums sums[kTokens][Isa::kSteps];
     const auto for_each_sum = [&](auto visit) {
@@ -121,26 +125,29 @@ class Products {
         for (int step = 0; step < Isa::kSteps; ++step) visit(t, step);
       }
     };
-    for_each_sum([&](int t, int step) { sums[t][step] = Isa::load(out + t * stride + step * kWidth); });
+    for_each_sum(
+        [&](int t, int step) { sums[t][step] = Isa::load(out + t * stride + step * kWidth); });
     for (int64_t row = first_row; row < first_row + kDepth; ++row) {
       const int64_t at = row * matrix.blocks + block;
       Operand weights[Isa::kSteps];
 #pragma GCC unroll 4
       for (int step = 0; step < Isa::kSteps; ++step) {
-        weights[step] = Isa::decode(table, matrix.codes + at * kBlockBytes, matrix.scales[at], step);
+        weights[step] =
+            Isa::decode(table, matrix.codes + at * kBlockBytes, matrix.scales[at], step);
       }
       for_each_sum([&](int t, int step) {
         sums[t][step] = Isa::dot(sums[t][step], weights[step], Isa::broadcast(rows[t][row]));
       });
     }
-    for_each_sum([&](int t, int step) { Isa::store(out + t * stride + step * kWidth, sums[t][step]); });
+    for_each_sum(
+        [&](int t, int step) { Isa::store(out + t * stride + step * kWidth, sums[t][step]); });
   }
 };
 
 template <class Forward, class Backward = Forward>
 constexpr Kernels make_kernels(const char* name) {
-  return {name, sizeof(typename Forward::Element), Products<Forward>::arrange, Products<Forward>::multiply,
-          Products<Backward>::multiply_transposed};
+  return {name, sizeof(typename Forward::Element), Products<Forward>::arrange,
+          Products<Forward>::multiply, Products<Backward>::multiply_transposed};
 }
 
 }  // namespace mxfour::cpu

@@ -24,7 +24,10 @@ __global__ void __launch_bounds__(kThreads) qdq_kernel(const QdqProblem p) {
 
 void qdq(const QdqProblem& problem, Device device, const Context& context) {
   const int64_t blocks = problem.rows < 65536 ? problem.rows : 65536;
-  Stream(device, context).launch(qdq_kernel, {.x = blocks, .y = ceil_div(problem.columns, kColumns), .threads = kThreads}, problem);
+  Stream(device, context)
+      .launch(qdq_kernel,
+              {.x = blocks, .y = ceil_div(problem.columns, kColumns), .threads = kThreads},
+              problem);
 }
 
 }  // namespace mxfour::cuda

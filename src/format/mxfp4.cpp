@@ -63,7 +63,8 @@ uint8_t encode_block(Values values, ScaleRule rule, uint8_t* codes) {
   const int scale = choose_scale(values, rule);
   const float inverse = inverse_scale(scale);
   for (size_t i = 0; i < kBlockBytes; ++i) {
-    codes[i] = e2m1::encode(values[2 * i] * inverse) | e2m1::encode(values[2 * i + 1] * inverse) << 4;
+    codes[i] = e2m1::encode(values[2 * i] * inverse) | e2m1::encode(values[2 * i + 1] * inverse)
+                                                           << 4;
   }
   return scale;
 }
@@ -78,7 +79,8 @@ void decode_block(const uint8_t* codes, uint8_t scale, std::span<float, kBlock> 
 
 float largest_code(const uint8_t* codes) {
   int largest = 0;
-  for (int i = 0; i < kBlockBytes; ++i) largest = std::max({largest, codes[i] & 7, codes[i] >> 4 & 7});
+  for (int i = 0; i < kBlockBytes; ++i)
+    largest = std::max({largest, codes[i] & 7, codes[i] >> 4 & 7});
   return e2m1::decode(largest);
 }
 

@@ -8,8 +8,8 @@ namespace {
 
 /// The inverse of spread(), for one half of a word.
 constexpr uint32_t shuffle(const std::array<uint32_t, 4>& codes) {
-  uint32_t half = (codes[0] & 8) << 12 | (codes[0] & 7) << 6 | (codes[2] & 8) << 6 | (codes[2] & 7) |
-                  (codes[3] & 8) << 11 | (codes[3] & 7) << 10;
+  uint32_t half = (codes[0] & 8) << 12 | (codes[0] & 7) << 6 | (codes[2] & 8) << 6 |
+                  (codes[2] & 7) | (codes[3] & 8) << 11 | (codes[3] & 7) << 10;
   half |= (codes[1] << 10 ^ half << 1) & 1U << 13;
   for (int bit = 5; bit >= 3; --bit) half |= (codes[1] << 3 ^ half >> 1) & 1U << bit;
   return half;

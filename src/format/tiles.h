@@ -49,9 +49,10 @@ constexpr uint32_t kMagnitudes = 0x01C001C0;
 /// Moves the four codes in each half of a word to the sign bit and bits 8 to 6 of four BF16 pairs:
 /// {row g, row g + 8} of the first eight columns, then of the last eight.
 ///
-/// Code 0 lies in place. Code 2 is in bits 9 and 2..0, and code 3 in bits 14 and 12..10. That leaves
-/// bits 13 and 5..3 for code 1, too far apart for one shift; storing each XORed with its neighbour
-/// lets a single three-input instruction merge and mask two shifts. Ten instructions in all.
+/// Code 0 lies in place. Code 2 is in bits 9 and 2..0, and code 3 in bits 14 and 12..10. That
+/// leaves bits 13 and 5..3 for code 1, too far apart for one shift; storing each XORed with its
+/// neighbour lets a single three-input instruction merge and mask two shifts. Ten instructions in
+/// all.
 MXFOUR_INLINE void spread(uint32_t word, uint32_t (&pairs)[4]) {
   pairs[0] = word & (kSigns | kMagnitudes);
   pairs[1] = (word << 3 ^ word << 2) & (kSigns | kMagnitudes);

@@ -44,12 +44,13 @@ void check_shape(std::string_view where, const MatrixShape& shape) {
   const int64_t outputs = shape.gated ? shape.rows / 2 : shape.rows;
   const auto is_valid = [](int64_t side) { return side > 0 && side <= kMaxSide && side % 32 == 0; };
   if (!is_valid(outputs) || !is_valid(shape.columns) || shape.rows % 2 != 0) {
-    fail(where, "a matrix's sides must be multiples of 32, from 32 to ", kMaxSide, ", got ", outputs,
-         " x ", shape.columns);
+    fail(where, "a matrix's sides must be multiples of 32, from 32 to ", kMaxSide, ", got ",
+         outputs, " x ", shape.columns);
   }
 }
 
-void Arguments::expect(std::string_view name, const Tensor& tensor, Types types, Shape shape) const {
+void Arguments::expect(std::string_view name, const Tensor& tensor, Types types,
+                       Shape shape) const {
   if (tensor.device != device_) {
     fail(op_, name, " must be on ", name_of(device_), ", got ", name_of(tensor.device));
   }
@@ -57,14 +58,17 @@ void Arguments::expect(std::string_view name, const Tensor& tensor, Types types,
     fail(op_, name, " must be ", join(types, " or "), ", got ", name_of(tensor.dtype));
   }
   const std::span<const int64_t> actual(tensor.shape.data(), tensor.rank);
-  const auto fits = [](int64_t expected, int64_t size) { return expected == kAny || expected == size; };
+  const auto fits = [](int64_t expected, int64_t size) {
+    return expected == kAny || expected == size;
+  };
   if (!std::equal(shape.begin(), shape.end(), actual.begin(), actual.end(), fits)) {
     fail(op_, name, " must have shape [", join(shape, ", "), "], got [", join(actual, ", "), "]");
   }
 }
 
 Matrices Arguments::prepared(std::string_view name, const Weights& weights, int64_t count) const {
-  const int64_t bytes = prepared_bytes(weights.shape, device_.is_cuda() ? Layout::kTiles : Layout::kRows);
+  const int64_t bytes =
+      prepared_bytes(weights.shape, device_.is_cuda() ? Layout::kTiles : Layout::kRows);
   const auto matrices = rows<const uint8_t>(name, weights.data, DType::kUInt8, {count, bytes});
   return {matrices.data, matrices.stride, weights.shape};
 }
@@ -75,7 +79,8 @@ void Arguments::at_most(std::string_view what, int64_t value, int64_t limit) con
 
 Context Arguments::resolve(const Context& context, int64_t workspace_bytes) const {
   if (std::ssize(context.workspace) < workspace_bytes) {
-    fail(op_, "workspace must have at least ", workspace_bytes, " bytes, got ", context.workspace.size());
+    fail(op_, "workspace must have at least ", workspace_bytes, " bytes, got ",
+         context.workspace.size());
   }
   if (reinterpret_cast<uintptr_t>(context.workspace.data()) % 16 != 0) {
     fail(op_, "workspace must start on a 16-byte boundary");
@@ -86,14 +91,16 @@ Context Arguments::resolve(const Context& context, int64_t workspace_bytes) cons
   if (context.kernels.empty()) {
     resolved.kernels = available.front();
   } else if (std::find(available.begin(), available.end(), context.kernels) == available.end()) {
-    fail(op_, "kernels on ", name_of(device_), " must be ", join(available, " or "), ", got ", context.kernels);
+    fail(op_, "kernels on ", name_of(device_), " must be ", join(available, " or "), ", got ",
+         context.kernels);
   }
   return resolved;
 }
 
 const Backend& Arguments::backend() const {
   const Backend* backend = backend_of(device_);
-  if (backend == nullptr) fail(op_, "this build has no CUDA kernels; reinstall with nvcc on the PATH");
+  if (backend == nullptr)
+    fail(op_, "this build has no CUDA kernels; reinstall with nvcc on the PATH");
   return *backend;
 }
 

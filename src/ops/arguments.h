@@ -12,7 +12,7 @@
 
 namespace mxfour {
 
-/// Limits that keep every index of rows, columns and work items within 32 bits.
+/// Limits that keep every index of a row or a column within 32 bits.
 constexpr int64_t kMaxSlots = int64_t{1} << 26;
 constexpr int64_t kMaxSide = int64_t{1} << 20;
 
@@ -37,16 +37,19 @@ class Arguments {
 
   /// Checks a tensor that kernels address by rows.
   template <class T>
-  [[nodiscard]] Rows<T> rows(std::string_view name, const Tensor& tensor, DType type, Shape shape) const {
+  [[nodiscard]] Rows<T> rows(std::string_view name, const Tensor& tensor, DType type,
+                             Shape shape) const {
     expect(name, tensor, {type}, shape);
     if (!tensor.has_aligned_rows()) {
       fail(op_, name, " must have contiguous rows that start on 16-byte boundaries");
     }
-    return {tensor.as<T>(), tensor.is_contiguous() ? tensor.shape[tensor.rank - 1] : tensor.strides[0]};
+    return {tensor.as<T>(),
+            tensor.is_contiguous() ? tensor.shape[tensor.rank - 1] : tensor.strides[0]};
   }
 
   /// Checks an FP32 bias, if there is one.
-  [[nodiscard]] const float* bias(std::string_view name, const std::optional<Tensor>& bias, Shape shape) const {
+  [[nodiscard]] const float* bias(std::string_view name, const std::optional<Tensor>& bias,
+                                  Shape shape) const {
     return bias ? dense<float>(name, *bias, {DType::kFloat32}, shape) : nullptr;
   }
 
@@ -58,11 +61,13 @@ class Arguments {
       fail(op_, "a row of codes must be a multiple of 16 bytes (32 values), got ", codes.shape[1]);
     }
     const int64_t blocks = codes.shape[1] / mxfp4::kBlockBytes;
-    return {codes.as<Byte>(), dense<Byte>("scales", scales, {DType::kUInt8}, {codes.shape[0], blocks}),
+    return {codes.as<Byte>(),
+            dense<Byte>("scales", scales, {DType::kUInt8}, {codes.shape[0], blocks}),
             codes.shape[0], blocks};
   }
 
-  [[nodiscard]] Matrices prepared(std::string_view name, const Weights& weights, int64_t count) const;
+  [[nodiscard]] Matrices prepared(std::string_view name, const Weights& weights,
+                                  int64_t count) const;
 
   void at_most(std::string_view what, int64_t value, int64_t limit) const;
 

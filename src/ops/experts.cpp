@@ -11,7 +11,9 @@ constexpr std::string_view kOp = "experts";
 constexpr int64_t kMaxExperts = int64_t{1} << 20;
 constexpr int64_t kMaxTopK = 4096;
 
-Arguments arguments_of(const Experts& experts) { return Arguments(kOp, experts.gate_up.data.device); }
+Arguments arguments_of(const Experts& experts) {
+  return Arguments(kOp, experts.gate_up.data.device);
+}
 
 BlockShape check_sizes(const Experts& experts, int64_t slots) {
   const MatrixShape& gate_up = experts.gate_up.shape;
@@ -23,7 +25,8 @@ BlockShape check_sizes(const Experts& experts, int64_t slots) {
          down.rows, " x ", down.columns);
   }
   const int64_t count = experts.gate_up.data.shape[0];
-  if (count < 1 || count > kMaxExperts) fail(kOp, "there must be 1 to ", kMaxExperts, " experts, got ", count);
+  if (count < 1 || count > kMaxExperts)
+    fail(kOp, "there must be 1 to ", kMaxExperts, " experts, got ", count);
   arguments_of(experts).at_most("tokens times top-k", slots, kMaxSlots);
   return {static_cast<int>(count), static_cast<int>(down.rows), static_cast<int>(down.columns)};
 }
@@ -32,22 +35,28 @@ Block check_block(const Arguments& arguments, const Experts& experts) {
   const BlockShape shape = check_sizes(experts, 0);
   const bool clamps = experts.recipe != Recipe::kSilu;
   if (clamps && !(experts.limit > 0)) fail(kOp, "limit must be positive, got ", experts.limit);
-  return {.shape = shape,
-          .gate_up = arguments.prepared("gate_up", experts.gate_up, shape.experts),
-          .down = arguments.prepared("down", experts.down, shape.experts),
-          .gate_up_bias = arguments.bias("gate_up_bias", experts.gate_up_bias, {shape.experts, experts.gate_up.shape.rows}),
-          .down_bias = arguments.bias("down_bias", experts.down_bias, {shape.experts, shape.hidden}),
-          .recipe = experts.recipe,
-          .limit = clamps ? experts.limit : std::numeric_limits<float>::infinity()};
+  return {
+      .shape = shape,
+      .gate_up = arguments.prepared("gate_up", experts.gate_up, shape.experts),
+      .down = arguments.prepared("down", experts.down, shape.experts),
+      .gate_up_bias = arguments.bias("gate_up_bias", experts.gate_up_bias,
+                                     {shape.experts, experts.gate_up.shape.rows}),
+      .down_bias = arguments.bias("down_bias", experts.down_bias, {shape.experts, shape.hidden}),
+      .recipe = experts.recipe,
+      .limit = clamps ? experts.limit : std::numeric_limits<float>::infinity()};
 }
 
-Slots check_routing(const Arguments& arguments, const Routing& routing, int64_t tokens, int experts) {
-  const void* ids = arguments.dense("ids", routing.ids, {DType::kInt32, DType::kInt64}, {tokens, kAny});
+Slots check_routing(const Arguments& arguments, const Routing& routing, int64_t tokens,
+                    int experts) {
+  const void* ids =
+      arguments.dense("ids", routing.ids, {DType::kInt32, DType::kInt64}, {tokens, kAny});
   const int64_t top_k = routing.ids.shape[1];
-  if (top_k < 1 || top_k > kMaxTopK) fail(kOp, "ids must have 1 to ", kMaxTopK, " columns, got ", top_k);
+  if (top_k < 1 || top_k > kMaxTopK)
+    fail(kOp, "ids must have 1 to ", kMaxTopK, " columns, got ", top_k);
   arguments.at_most("tokens times top-k", tokens * top_k, kMaxSlots);
   return {.ids = ids,
-          .weights = arguments.dense("weights", routing.weights, {DType::kBFloat16, DType::kFloat32}, {tokens, top_k}),
+          .weights = arguments.dense("weights", routing.weights,
+                                     {DType::kBFloat16, DType::kFloat32}, {tokens, top_k}),
           .ids_are_int64 = routing.ids.dtype == DType::kInt64,
           .weights_are_bf16 = routing.weights.dtype == DType::kBFloat16,
           .tokens = static_cast<int>(tokens),
@@ -57,7 +66,8 @@ Slots check_routing(const Arguments& arguments, const Routing& routing, int64_t 
 
 void* check_saved(const Arguments& arguments, const Tensor& saved, int64_t bytes) {
   void* data = arguments.dense("saved", saved, {DType::kUInt8}, {kAny});
-  if (saved.size() < bytes) fail(kOp, "saved must have at least ", bytes, " bytes, got ", saved.size());
+  if (saved.size() < bytes)
+    fail(kOp, "saved must have at least ", bytes, " bytes, got ", saved.size());
   if (!saved.has_aligned_rows()) fail(kOp, "saved must start on a 16-byte boundary");
   return data;
 }
@@ -65,7 +75,8 @@ void* check_saved(const Arguments& arguments, const Tensor& saved, int64_t bytes
 }  // namespace
 
 int64_t experts_workspace_bytes(const Experts& experts, int64_t slots, bool backward) {
-  return arguments_of(experts).backend().workspace_bytes(check_sizes(experts, slots), slots, backward);
+  return arguments_of(experts).backend().workspace_bytes(check_sizes(experts, slots), slots,
+                                                         backward);
 }
 
 int64_t experts_saved_bytes(const Experts& experts, int64_t slots) {
@@ -83,13 +94,16 @@ void experts_forward(const Experts& experts, const Tensor& x, const Routing& rou
   const Slots slots = check_routing(arguments, routing, x.shape[0], problem.block.shape.experts);
   problem.slots = slots;
   if (out.rank == 3) {
-    problem.slot_out = arguments.rows<float>("out", out, DType::kFloat32, {slots.tokens, slots.top_k, hidden});
+    problem.slot_out =
+        arguments.rows<float>("out", out, DType::kFloat32, {slots.tokens, slots.top_k, hidden});
   } else {
     problem.out = arguments.rows<Bf16>("out", out, DType::kBFloat16, {slots.tokens, hidden});
   }
   problem.status = arguments.dense<int32_t>("status", status, {DType::kInt32}, {1});
-  if (saved) problem.saved = check_saved(arguments, *saved, experts_saved_bytes(experts, slots.count()));
-  const Context resolved = arguments.resolve(context, experts_workspace_bytes(experts, slots.count(), false));
+  if (saved)
+    problem.saved = check_saved(arguments, *saved, experts_saved_bytes(experts, slots.count()));
+  const Context resolved =
+      arguments.resolve(context, experts_workspace_bytes(experts, slots.count(), false));
   if (slots.tokens > 0) arguments.backend().forward(problem, arguments.device(), resolved);
 }
 
@@ -101,17 +115,22 @@ void experts_backward(const Experts& experts, const Tensor& grad_out, const Rout
   problem.block = check_block(arguments, experts);
   const int hidden = problem.block.shape.hidden;
   problem.grad_x = arguments.rows<Bf16>("grad_x", grad_x, DType::kBFloat16, {kAny, hidden});
-  const Slots slots = check_routing(arguments, routing, grad_x.shape[0], problem.block.shape.experts);
+  const Slots slots =
+      check_routing(arguments, routing, grad_x.shape[0], problem.block.shape.experts);
   problem.slots = slots;
   problem.per_slot = grad_out.rank == 3;
   problem.grad_out = problem.per_slot
-          ? arguments.rows<const Bf16>("grad_out", grad_out, DType::kBFloat16, {slots.tokens, slots.top_k, hidden})
-          : arguments.rows<const Bf16>("grad_out", grad_out, DType::kBFloat16, {slots.tokens, hidden});
+                         ? arguments.rows<const Bf16>("grad_out", grad_out, DType::kBFloat16,
+                                                      {slots.tokens, slots.top_k, hidden})
+                         : arguments.rows<const Bf16>("grad_out", grad_out, DType::kBFloat16,
+                                                      {slots.tokens, hidden});
   problem.saved = check_saved(arguments, saved, experts_saved_bytes(experts, slots.count()));
   if (grad_weights) {
-    problem.grad_weights = arguments.dense<float>("grad_weights", *grad_weights, {DType::kFloat32}, {slots.tokens, slots.top_k});
+    problem.grad_weights = arguments.dense<float>("grad_weights", *grad_weights, {DType::kFloat32},
+                                                  {slots.tokens, slots.top_k});
   }
-  const Context resolved = arguments.resolve(context, experts_workspace_bytes(experts, slots.count(), true));
+  const Context resolved =
+      arguments.resolve(context, experts_workspace_bytes(experts, slots.count(), true));
   if (slots.tokens > 0) arguments.backend().backward(problem, arguments.device(), resolved);
 }
 

@@ -12,12 +12,14 @@ void run(const Weights& weight, bool backward, const Tensor& in, const std::opti
   LinearProblem problem{};
   problem.weight = arguments.prepared("weight", weight, 1);
   problem.backward = backward;
-  problem.in = arguments.rows<const Bf16>(backward ? "grad_out" : "x", in, DType::kBFloat16, {kAny, problem.inputs()});
+  problem.in = arguments.rows<const Bf16>(backward ? "grad_out" : "x", in, DType::kBFloat16,
+                                          {kAny, problem.inputs()});
   const int64_t tokens = in.shape[0];
   const Context resolved = arguments.resolve(context, linear_workspace_bytes(weight, tokens));
   problem.tokens = static_cast<int>(tokens);
   problem.bias = arguments.bias("bias", bias, {problem.outputs()});
-  problem.out = arguments.rows<Bf16>(backward ? "grad_x" : "out", out, DType::kBFloat16, {tokens, problem.outputs()});
+  problem.out = arguments.rows<Bf16>(backward ? "grad_x" : "out", out, DType::kBFloat16,
+                                     {tokens, problem.outputs()});
   if (tokens > 0) arguments.backend().linear(problem, arguments.device(), resolved);
 }
 

@@ -15,14 +15,15 @@ using mxfp4::kBlockBytes;
 
 /// Calls visit(index, pointer to its 32 elements) for every block of `values`.
 template <class Byte, class Visit>
-void for_each_block(const Arguments& arguments, const Tensor& values, const mxfp4::View<Byte>& matrix,
-                    const Threads& threads, Visit visit) {
+void for_each_block(const Arguments& arguments, const Tensor& values,
+                    const mxfp4::View<Byte>& matrix, const Threads& threads, Visit visit) {
   constexpr int64_t kBlocksPerTask = 1024;
   arguments.dense("values", values, {DType::kBFloat16, DType::kFloat32},
                   {matrix.rows, matrix.blocks * kBlock});
   const int64_t blocks = matrix.rows * matrix.blocks;
   parallel_for(threads, ceil_div(blocks, kBlocksPerTask), [&](int64_t task) {
-    for (int64_t i = task * kBlocksPerTask; i < std::min(blocks, (task + 1) * kBlocksPerTask); ++i) {
+    for (int64_t i = task * kBlocksPerTask; i < std::min(blocks, (task + 1) * kBlocksPerTask);
+         ++i) {
       if (values.dtype == DType::kBFloat16) {
         visit(i, values.as<Bf16>() + i * kBlock);
       } else {

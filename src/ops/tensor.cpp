@@ -16,7 +16,8 @@ int64_t element_bytes(DType dtype) {
 
 Tensor Tensor::dense(void* data, DType dtype, std::initializer_list<int64_t> shape, Device device) {
   if (shape.size() > kMaxRank) fail("Tensor", "at most ", kMaxRank, " dimensions are supported");
-  Tensor tensor{.data = data, .dtype = dtype, .device = device, .rank = static_cast<int>(shape.size())};
+  Tensor tensor{
+      .data = data, .dtype = dtype, .device = device, .rank = static_cast<int>(shape.size())};
   std::copy(shape.begin(), shape.end(), tensor.shape.begin());
   int64_t stride = 1;
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {

@@ -1,11 +1,14 @@
 #include "cuda/experts/block.h"
 
+#include "core/fail.h"
 #include "cuda/experts/combine.h"
 #include "cuda/experts/product.h"
 #include "cuda/experts/routing_gradient.h"
 
 namespace mxfour::cuda {
 namespace {
+
+constexpr int64_t kMaxItems = int64_t{1} << 30;
 
 int padded(int64_t columns) { return static_cast<int>(round_up(columns, tiles::kSide)); }
 
@@ -66,26 +69,28 @@ struct LinearWorkspace {
         in(take_panel(arena, schedule, padded(inputs))) {}
 };
 
-Load load_of(const Slots& slots) { return {slots.tokens, slots.count(), slots.experts}; }
+Load load_of(const Slots& slots, Recipe recipe = Recipe::kSilu) {
+  return {slots.tokens, slots.count(), slots.experts, qdq_block(recipe) == 128};
+}
 
 template <class E>
-void multiply(const Stream& stream, const Slots& slots, const Product& product, const E& epilogue) {
-  const tiles::Grid grid = tiles::grid_of(product.weights.shape);
-  ProductShape shape{static_cast<int>(E::kBackward ? grid.columns : grid.rows), E::kBackward, false};
-  if constexpr (std::is_same_v<E, GateUp>) shape.spans_128_outputs = qdq_block(epilogue.recipe) == 128;
-  const Launch launch = plan_product(stream.card(), load_of(slots), shape);
-  switch (launch.kernel) {
-    case Kernel::kSm90Narrow: return launch_product<Kernel::kSm90Narrow>(stream, launch, product, epilogue);
-    case Kernel::kSm90Few: return launch_product<Kernel::kSm90Few>(stream, launch, product, epilogue);
-    case Kernel::kSm90Many: return launch_product<Kernel::kSm90Many>(stream, launch, product, epilogue);
-    case Kernel::kSm90A: return launch_product<Kernel::kSm90A>(stream, launch, product, epilogue);
-    case Kernel::kSm90B: return launch_product<Kernel::kSm90B>(stream, launch, product, epilogue);
-    case Kernel::kSm90C: return launch_product<Kernel::kSm90C>(stream, launch, product, epilogue);
-    case Kernel::kSm90D: return launch_product<Kernel::kSm90D>(stream, launch, product, epilogue);
-    case Kernel::kSm90E: return launch_product<Kernel::kSm90E>(stream, launch, product, epilogue);
-    case Kernel::kSm80Few: return launch_product<Kernel::kSm80Few>(stream, launch, product, epilogue);
-    case Kernel::kSm80Many: return launch_product<Kernel::kSm80Many>(stream, launch, product, epilogue);
-  }
+void multiply(const Stream& stream, const Load& load, const Product& product, const E& epilogue) {
+  const ProductShape shape{product.weights.shape, E::kBackward};
+  if (max_items(stream.card(), load, shape) > kMaxItems)
+    fail("experts", "too many tokens for one call with matrices this large");
+  const Launch launch = plan_product(stream.card(), load, shape);
+  const auto launcher = [&] {
+    switch (launch.kernel) {
+      case Kernel::kSm90Narrow: return launch_product<Kernel::kSm90Narrow>;
+      case Kernel::kSm90Few: return launch_product<Kernel::kSm90Few>;
+      case Kernel::kSm90Mid: return launch_product<Kernel::kSm90Mid>;
+      case Kernel::kSm90Many: return launch_product<Kernel::kSm90Many>;
+      case Kernel::kSm80Narrow: return launch_product<Kernel::kSm80Narrow>;
+      case Kernel::kSm80Few: return launch_product<Kernel::kSm80Few>;
+      default: return launch_product<Kernel::kSm80Many>;
+    }
+  }();
+  launcher(stream, launch, product, epilogue);
 }
 
 }  // namespace
@@ -94,7 +99,8 @@ int64_t workspace_bytes(const BlockShape& shape, int64_t slots, bool backward) {
   Arena arena;
   if (backward) {
     Arena elsewhere;
-    const BackwardWorkspace workspace(arena, shape, slots, Schedule(elsewhere, slots, shape.experts));
+    const BackwardWorkspace workspace(arena, shape, slots,
+                                      Schedule(elsewhere, slots, shape.experts));
   } else {
     const ForwardWorkspace workspace(arena, shape, slots);
   }
@@ -117,6 +123,7 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
   const Stream stream(device, context);
   const Block& block = problem.block;
   const Slots& slots = problem.slots;
+  const Load load = load_of(slots, block.recipe);
   const int hidden = block.shape.hidden;
   Arena scratch(context.workspace.data());
   Arena kept(problem.saved);
@@ -124,18 +131,25 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
   const Saved saved(kept, block.shape, slots.count());
   const Schedule& schedule = problem.saved != nullptr ? saved.schedule : workspace.schedule;
 
-  build_schedule(stream, slots, run_octets(stream.card(), load_of(slots)), block.gate_up, schedule, problem.status);
-  gather(stream, {schedule, problem.x, hidden, slots.top_k, qdq_block(block.recipe), workspace.x, workspace.queues});
-  multiply(stream, slots, {block.gate_up, workspace.x, schedule, &workspace.queues->first},
-           GateUp{block.recipe, block.limit, block.gate_up_bias, block.shape.intermediate, workspace.activations, saved.gate_up});
+  build_schedule(stream, slots, run_octets(stream.card(), load), schedule, problem.status);
+  gather(stream, {schedule, problem.x, hidden, slots.top_k, qdq_block(block.recipe), workspace.x,
+                  workspace.queues});
+  multiply(stream, load, {block.gate_up, workspace.x, schedule, &workspace.queues->first},
+           GateUp{block.recipe, block.limit, block.gate_up_bias, block.shape.intermediate,
+                  workspace.activations, saved.gate_up});
 
   const Product down{block.down, workspace.activations, schedule, &workspace.queues->second};
   if (problem.out.data == nullptr) {
-    multiply(stream, slots, down, Scatter<false>{block.down_bias, false, hidden, {}, problem.slot_out});
+    multiply(stream, load, down,
+             Scatter<false>{block.down_bias, false, hidden, {}, problem.slot_out});
     fill_slots(stream, {slots, problem.slot_out, hidden});
   } else {
-    multiply(stream, slots, down, Scatter<false>{block.down_bias, rounds_before_bias(block.recipe), hidden, workspace.slot_out, {}});
-    combine<Bf16>(stream, {slots, workspace.slot_out, !weighs_activation(block.recipe), hidden, problem.out});
+    multiply(
+        stream, load, down,
+        Scatter<false>{
+            block.down_bias, rounds_before_bias(block.recipe), hidden, workspace.slot_out, {}});
+    combine<Bf16>(
+        stream, {slots, workspace.slot_out, !weighs_activation(block.recipe), hidden, problem.out});
   }
 }
 
@@ -143,6 +157,7 @@ void backward(const BackwardProblem& problem, Device device, const Context& cont
   const Stream stream(device, context);
   const Block& block = problem.block;
   const Slots& slots = problem.slots;
+  const Load load = load_of(slots, block.recipe);
   const int hidden = block.shape.hidden;
   Arena scratch(context.workspace.data());
   Arena kept(problem.saved);
@@ -151,15 +166,19 @@ void backward(const BackwardProblem& problem, Device device, const Context& cont
   const BackwardWorkspace workspace(scratch, block.shape, slots.count(), schedule);
   const bool needs_partials = problem.grad_weights != nullptr && problem.is_weighted();
 
-  gather(stream, {schedule, problem.grad_out, hidden, problem.per_slot ? 1 : slots.top_k, 0, workspace.grad_out, workspace.queues});
-  multiply(stream, slots, {block.down, workspace.grad_out, schedule, &workspace.queues->first},
-           GateUpGradient{block.recipe, block.limit, problem.is_weighted(), saved.gate_up, workspace.grad_gate_up,
-                          needs_partials ? workspace.partials : nullptr});
-  multiply(stream, slots, {block.gate_up, workspace.grad_gate_up, schedule, &workspace.queues->second},
+  gather(stream, {schedule, problem.grad_out, hidden, problem.per_slot ? 1 : slots.top_k, 0,
+                  workspace.grad_out, workspace.queues});
+  multiply(stream, load, {block.down, workspace.grad_out, schedule, &workspace.queues->first},
+           GateUpGradient{block.recipe, block.limit, problem.is_weighted(), saved.gate_up,
+                          workspace.grad_gate_up, needs_partials ? workspace.partials : nullptr});
+  multiply(stream, load,
+           {block.gate_up, workspace.grad_gate_up, schedule, &workspace.queues->second},
            Scatter<true>{nullptr, false, hidden, {}, workspace.slot_grad});
   if (problem.grad_weights != nullptr) {
-    routing_gradient(stream, {slots, schedule, workspace.partials, needs_partials ? workspace.strips : 0,
-                              problem.weighs_bias() ? block.down_bias : nullptr, problem.grad_out, hidden, problem.grad_weights});
+    routing_gradient(stream,
+                     {slots, schedule, workspace.partials, needs_partials ? workspace.strips : 0,
+                      problem.weighs_bias() ? block.down_bias : nullptr, problem.grad_out, hidden,
+                      problem.grad_weights});
   }
   combine<float>(stream, {slots, workspace.slot_grad, false, hidden, problem.grad_x});
 }
@@ -167,16 +186,20 @@ void backward(const BackwardProblem& problem, Device device, const Context& cont
 void linear(const LinearProblem& problem, Device device, const Context& context) {
   const Stream stream(device, context);
   const Slots slots = Slots::identity(problem.tokens);
+  const Load load = load_of(slots);
   Arena scratch(context.workspace.data());
   const LinearWorkspace workspace(scratch, problem.inputs(), problem.tokens);
 
-  build_schedule(stream, slots, run_octets(stream.card(), load_of(slots)), problem.weight, workspace.schedule, nullptr);
-  gather(stream, {workspace.schedule, problem.in, problem.inputs(), 1, 0, workspace.in, workspace.queues});
+  build_schedule(stream, slots, run_octets(stream.card(), load), workspace.schedule, nullptr);
+  gather(stream,
+         {workspace.schedule, problem.in, problem.inputs(), 1, 0, workspace.in, workspace.queues});
   const Product product{problem.weight, workspace.in, workspace.schedule, &workspace.queues->first};
   if (problem.backward) {
-    multiply(stream, slots, product, Scatter<true>{nullptr, false, problem.outputs(), problem.out, {}});
+    multiply(stream, load, product,
+             Scatter<true>{nullptr, false, problem.outputs(), problem.out, {}});
   } else {
-    multiply(stream, slots, product, Scatter<false>{problem.bias, false, problem.outputs(), problem.out, {}});
+    multiply(stream, load, product,
+             Scatter<false>{problem.bias, false, problem.outputs(), problem.out, {}});
   }
 }
 

@@ -25,8 +25,9 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Combine<Part> p
   for (int i = threadIdx.x; i < slots.top_k; i += kThreads) {
     const int slot = token * slots.top_k + i;
     const int expert = slots.expert(slot);
-    terms[slots.rank(slot)] = slots.is_local(expert) ? Term{slot, p.weighted ? slots.weight(slot) : 1}
-                                                     : Term{-1, Slots::filler(expert)};
+    terms[slots.rank(slot)] = slots.is_local(expert)
+                                  ? Term{slot, p.weighted ? slots.weight(slot) : 1}
+                                  : Term{-1, Slots::filler(expert)};
   }
   __syncthreads();
   ptx::follow_previous_kernel();
@@ -42,16 +43,19 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Combine<Part> p
     for (int i = 0; i < kBatch; ++i) {
       const Term term = first + i < slots.top_k ? terms[first + i] : Term{-1, 0};
       weights[i] = term.weight;
-      if (term.slot >= 0) parts[i] = *reinterpret_cast<const Vector<Part>*>(p.parts[term.slot] + column);
+      if (term.slot >= 0)
+        parts[i] = *reinterpret_cast<const Vector<Part>*>(p.parts[term.slot] + column);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) sums[j] = fmaf(weights[i], to_float(parts[i].values[j]), sums[j]);
+      for (int j = 0; j < kWidth; ++j)
+        sums[j] = fmaf(weights[i], to_float(parts[i].values[j]), sums[j]);
     }
   }
-  *reinterpret_cast<uint4*>(p.out[token] + column) = {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]),
-                                                      pack_bf16(sums[4], sums[5]), pack_bf16(sums[6], sums[7])};
+  *reinterpret_cast<uint4*>(p.out[token] + column) = {
+      pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]), pack_bf16(sums[4], sums[5]),
+      pack_bf16(sums[6], sums[7])};
 }
 
 __global__ void __launch_bounds__(kThreads) fill_slots_kernel(const FillSlots p) {
@@ -79,7 +83,8 @@ template void combine(const Stream&, const Combine<Bf16>&);
 template void combine(const Stream&, const Combine<float>&);
 
 void fill_slots(const Stream& stream, const FillSlots& parameters) {
-  stream.launch(fill_slots_kernel, {.x = parameters.slots.count(), .threads = kThreads}, parameters);
+  stream.launch(fill_slots_kernel, {.x = parameters.slots.count(), .threads = kThreads},
+                parameters);
 }
 
 }  // namespace mxfour::cuda

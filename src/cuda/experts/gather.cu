@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kWarps * 32) gather_kernel(const Gather p) {
   if (octet >= octets) return;
   const Run run{record.x, record.y, record.z};
 
-  const int first = (blockIdx.y * kWarps + threadIdx.x / 32) * kWarpColumns + ptx::lane_id() % 4 * 8;
+  const int first =
+      (blockIdx.y * kWarps + threadIdx.x / 32) * kWarpColumns + ptx::lane_id() % 4 * 8;
   const Bf16* source = p.source[slot / p.slots_per_row];
   uint4 parts[kParts];
 #pragma unroll
@@ -60,7 +61,9 @@ __global__ void __launch_bounds__(kWarps * 32) gather_kernel(const Gather p) {
 
 void gather(const Stream& stream, const Gather& parameters) {
   const int slices = ceil_div(parameters.panel.columns, kWarps * kWarpColumns);
-  stream.launch(gather_kernel, {.x = parameters.schedule.max_octets, .y = slices, .threads = kWarps * 32}, parameters);
+  stream.launch(gather_kernel,
+                {.x = parameters.schedule.max_octets, .y = slices, .threads = kWarps * 32},
+                parameters);
 }
 
 }  // namespace mxfour::cuda

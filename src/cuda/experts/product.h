@@ -52,6 +52,8 @@ struct Scatter {
 
 using Epilogue = std::variant<GateUp, GateUpGradient, Scatter<false>, Scatter<true>>;
 
+using Launcher = void(const Stream&, const Launch&, const Product&, const Epilogue&);
+
 /// Defined in product.cuh, and compiled for each kernel in the file that names its architecture.
 template <Kernel kKernel>
 void launch_product(const Stream& stream, const Launch& launch, const Product& product,

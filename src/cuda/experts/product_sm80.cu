@@ -2,7 +2,8 @@
 
 namespace mxfour::cuda {
 
-template void launch_product<Kernel::kSm80Few>(const Stream&, const Launch&, const Product&, const Epilogue&);
-template void launch_product<Kernel::kSm80Many>(const Stream&, const Launch&, const Product&, const Epilogue&);
+template Launcher launch_product<Kernel::kSm80Narrow>;
+template Launcher launch_product<Kernel::kSm80Few>;
+template Launcher launch_product<Kernel::kSm80Many>;
 
 }  // namespace mxfour::cuda

@@ -14,7 +14,8 @@ class Ring {
     uint64_t empty[kMaxStages];
   };
 
-  __device__ __forceinline__ Ring(Barriers& barriers, const void* memory, int stages, int stage_bytes)
+  __device__ __forceinline__ Ring(Barriers& barriers, const void* memory, int stages,
+                                  int stage_bytes)
       : barriers_(ptx::shared_address(&barriers)),
         memory_(ptx::shared_address(memory)),
         stages_(stages),
@@ -32,7 +33,9 @@ class Ring {
   }
 
   [[nodiscard]] __device__ __forceinline__ int stage() const { return stage_; }
-  [[nodiscard]] __device__ __forceinline__ uint32_t address() const { return memory_ + stage_ * stage_bytes_; }
+  [[nodiscard]] __device__ __forceinline__ uint32_t address() const {
+    return memory_ + stage_ * stage_bytes_;
+  }
 
   /// The producer waits for the stage to be free, fills it through the copier, and publishes it.
   template <class Copier>
@@ -59,7 +62,9 @@ class Ring {
 
  private:
   __device__ __forceinline__ ptx::Barrier full(int stage) const { return {barriers_ + stage * 8}; }
-  __device__ __forceinline__ ptx::Barrier empty(int stage) const { return full(kMaxStages + stage); }
+  __device__ __forceinline__ ptx::Barrier empty(int stage) const {
+    return full(kMaxStages + stage);
+  }
 
   __device__ __forceinline__ void advance() {
     if (++stage_ < stages_) return;

@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kThreads) routing_gradient_kernel(const Routin
     sum += p.partials[(octet * p.strips + strip) * kOctet + row];
   }
   if (p.bias != nullptr) {
-    const auto* bias = reinterpret_cast<const float4*>(p.bias + int64_t{p.schedule.run_of_octet[octet].expert} * p.hidden);
+    const auto* bias = reinterpret_cast<const float4*>(
+        p.bias + int64_t{p.schedule.run_of_octet[octet].expert} * p.hidden);
     const auto* grad = reinterpret_cast<const uint2*>(p.grad_out[slot / p.slots.top_k]);
 #pragma unroll 8
     for (int i = ptx::lane_id(); i < p.hidden / 4; i += 32) {
@@ -45,7 +46,8 @@ __global__ void __launch_bounds__(kThreads) routing_gradient_kernel(const Routin
 }  // namespace
 
 void routing_gradient(const Stream& stream, const RoutingGradient& parameters) {
-  stream.launch(routing_gradient_kernel, {.x = parameters.schedule.max_octets, .threads = kThreads}, parameters);
+  stream.launch(routing_gradient_kernel, {.x = parameters.schedule.max_octets, .threads = kThreads},
+                parameters);
 }
 
 }  // namespace mxfour::cuda

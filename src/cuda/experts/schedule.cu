@@ -6,7 +6,6 @@
 #include "cuda/ptx/copy.cuh"
 
 namespace mxfour::cuda {
-int knob(const char*, int);  // TUNE
 namespace {
 
 constexpr int kMaxThreads = 1024;
@@ -21,8 +20,6 @@ struct Parameters {
   int run_octets;
   int share;  // slots a block
   int32_t* status;
-  Matrices first;
-  int ahead;
 };
 
 /// Arrays with an entry for each expert.
@@ -35,7 +32,8 @@ struct Tallies {
 
 __device__ Totals totals_of(uint32_t rows, uint32_t run_octets) {
   const uint32_t octets = ceil_div(rows, kOctet);
-  return {static_cast<int>(octets <= run_octets ? min(octets, 1) : ceil_div(octets, run_octets)), static_cast<int>(octets)};
+  return {static_cast<int>(octets <= run_octets ? min(octets, 1) : ceil_div(octets, run_octets)),
+          static_cast<int>(octets)};
 }
 
 /// The sum of `own` over the lanes up to and including this one.
@@ -57,14 +55,18 @@ __device__ void scan(const Parameters& p, const Tallies& tallies) {
   for (int first = 0; first < p.slots.experts; first += blockDim.x) {
     const int expert = first + threadIdx.x;
     const bool exists = expert < p.slots.experts;
-    const Totals own = totals_of(exists ? tallies.rows[expert] += tallies.placed[expert] : 0, p.run_octets);
+    const Totals own =
+        totals_of(exists ? tallies.rows[expert] += tallies.placed[expert] : 0, p.run_octets);
     const Totals through = scan_warp(own);
     if (ptx::lane_id() == 31) warp_totals[warp] = through;
     __syncthreads();
     const Totals other = ptx::lane_id() < blockDim.x / 32 ? warp_totals[ptx::lane_id()] : Totals{};
-    const auto sum_below = [](int value, int warps) { return __reduce_add_sync(~0U, ptx::lane_id() < warps ? value : 0); };
+    const auto sum_below = [](int value, int warps) {
+      return __reduce_add_sync(~0U, ptx::lane_id() < warps ? value : 0);
+    };
     const int first_run = done.runs + sum_below(other.runs, warp) + through.runs - own.runs;
-    const int first_octet = done.octets + sum_below(other.octets, warp) + through.octets - own.octets;
+    const int first_octet =
+        done.octets + sum_below(other.octets, warp) + through.octets - own.octets;
     if (exists) {
       tallies.first_run[expert] = first_run;
       tallies.first_octet[expert] = first_octet;
@@ -75,8 +77,10 @@ __device__ void scan(const Parameters& p, const Tallies& tallies) {
   if (blockIdx.x == 0 && threadIdx.x == 0) *p.schedule.totals = done;
 }
 
-/// Gives a slot its row. The first row of an octet also writes the run, and the last row the padding.
-__device__ void place(const Parameters& p, const Tallies& tallies, int slot, int expert, float weight) {
+/// Gives a slot its row. The first row of an octet also writes the run, and the last row the
+/// padding.
+__device__ void place(const Parameters& p, const Tallies& tallies, int slot, int expert,
+                      float weight) {
   const uint32_t rank = atomicAdd(&tallies.placed[expert], 1);
   const int first_octet = tallies.first_octet[expert];
   Row* rows = p.schedule.rows + int64_t{first_octet} * kOctet;
@@ -100,15 +104,6 @@ __global__ void __launch_bounds__(kMaxThreads) schedule_kernel(const Parameters 
   extern __shared__ int shared_tallies[];
   const Slots& slots = p.slots;
   const int experts = slots.experts;
-  if (p.ahead > 0 && blockIdx.x > 0) {  // TUNE
-    ptx::follow_previous_kernel();
-    const int rows = ceil_div<int>(p.first.shape.rows, 64), columns = ceil_div<int>(p.first.shape.columns, 64);
-    for (int i = blockIdx.x - 1 + threadIdx.x * (gridDim.x - 1); i < slots.count() * rows; i += blockDim.x * (gridDim.x - 1)) {
-      const int expert = slots.expert(i / rows);
-      if (slots.is_local(expert)) ptx::prefetch(p.first.data + expert * p.first.stride + i % rows * columns * tiles::kBytes, p.ahead);
-    }
-    return;
-  }
   int* memory = kShared ? shared_tallies : p.schedule.tallies;
   const Tallies tallies{memory, memory + experts, memory + 2 * experts, memory + 3 * experts};
   if constexpr (!kShared) ptx::follow_previous_kernel();
@@ -118,7 +113,8 @@ __global__ void __launch_bounds__(kMaxThreads) schedule_kernel(const Parameters 
 
   const int begin = blockIdx.x * p.share;
   const int end = min(begin + p.share, slots.count());
-  float weight = slots.weight(min(begin + threadIdx.x, slots.count() - 1));  // wanted only after the scan
+  float weight =
+      slots.weight(min(begin + threadIdx.x, slots.count() - 1));  // wanted only after the scan
 
   constexpr int kBatch = 8;  // loads in flight
   for (int first = threadIdx.x; first < slots.count(); first += kBatch * blockDim.x) {
@@ -128,7 +124,8 @@ __global__ void __launch_bounds__(kMaxThreads) schedule_kernel(const Parameters 
     for (int i = 0; i < kBatch; ++i) {
       const int slot = first + i * blockDim.x;
       if (slot >= slots.count()) break;
-      if (slots.is_local(batch[i])) atomicAdd((slot < begin ? tallies.placed : tallies.rows) + batch[i], 1);
+      if (slots.is_local(batch[i]))
+        atomicAdd((slot < begin ? tallies.placed : tallies.rows) + batch[i], 1);
       if (batch[i] == Slots::kInvalid) *p.status = 1;
     }
   }
@@ -145,16 +142,15 @@ __global__ void __launch_bounds__(kMaxThreads) schedule_kernel(const Parameters 
 
 }  // namespace
 
-void build_schedule(const Stream& stream, const Slots& slots, int run_octets, const Matrices& first,
+void build_schedule(const Stream& stream, const Slots& slots, int run_octets,
                     const Schedule& schedule, int32_t* status) {
   const bool shared = slots.experts <= kMaxSharedExperts;
   const int threads = std::min(round_up(std::max(slots.count(), slots.experts), 32), kMaxThreads);
   const int blocks = shared ? std::min(ceil_div(slots.count(), threads), kMaxBlocks) : 1;
   const int shared_bytes = shared ? slots.experts * Schedule::kTallies * sizeof(int) : 0;
-  const int64_t ahead = slots.count() > 32 ? 0 : std::min<int64_t>(ceil_div(first.shape.columns, 64) * tiles::kBytes, (int64_t{knob("K_PF", 0)} << 20) / (slots.count() * ceil_div(first.shape.rows, 64)) / 128 * 128);
   stream.launch(shared ? schedule_kernel<true> : schedule_kernel<false>,
-                {.x = ahead > 0 ? 132 : blocks, .threads = threads, .shared_bytes = shared_bytes},
-                Parameters{slots, schedule, run_octets, ceil_div(slots.count(), blocks), status, first, int(ahead)});
+                {.x = blocks, .threads = threads, .shared_bytes = shared_bytes},
+                Parameters{slots, schedule, run_octets, ceil_div(slots.count(), blocks), status});
 }
 
 }  // namespace mxfour::cuda

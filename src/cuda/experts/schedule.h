@@ -1,7 +1,8 @@
 // Slots sorted by expert, built on the device.
 //
 // Each expert's slots become consecutive rows, padded to whole octets and cut into runs of nearly
-// equal length. A row's place within its expert varies from call to call, and no result depends on it.
+// equal length. A row's place within its expert varies from call to call, and no result depends on
+// it.
 #pragma once
 
 #include <algorithm>
@@ -41,7 +42,8 @@ struct Schedule {
   int* tallies;  // used when there are too many experts for shared memory
   int64_t max_octets;
 
-  Schedule(Arena& arena, int64_t slots, int experts) : max_octets(cuda::max_octets(slots, experts)) {
+  Schedule(Arena& arena, int64_t slots, int experts)
+      : max_octets(cuda::max_octets(slots, experts)) {
     totals = arena.take<Totals>(1);
     runs = arena.take<Run>(max_octets);
     run_of_octet = arena.take<Run>(max_octets);
@@ -50,8 +52,8 @@ struct Schedule {
   }
 };
 
-/// Also sets *status if an id is invalid. `first` is the weights that will be read first.
-void build_schedule(const Stream& stream, const Slots& slots, int run_octets, const Matrices& first,
+/// Also sets *status if an id is invalid.
+void build_schedule(const Stream& stream, const Slots& slots, int run_octets,
                     const Schedule& schedule, int32_t* status);
 
 }  // namespace mxfour::cuda

@@ -1,27 +1,30 @@
 #include "cuda/plan/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace mxfour::cuda {
-int knob(const char* name, int fallback) {  // TUNE
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : fallback;
-}
 namespace {
 
-/// Whether nearly every expert's rows fit one short run, so that reading weights is all the cost.
-bool has_few_rows(const Load& load) {
-  if (knob("K_FEW", -1) >= 0) return knob("K_FEW", -1) != 0;
-  return load.tokens <= 16 || load.slots <= 8 * load.experts;
-}
+// Rows for each expert, on average, at which the next kernel was measured to take over.
+constexpr int64_t kFewFrom = 4;
+constexpr int64_t kMidFrom = 11;
+constexpr int64_t kManyFrom = 96;
+
+constexpr int kDriverSharedBytes = 1024;  // for each resident block
+constexpr int kEnoughStages = 3;
 
 Kernel choose_kernel(const Card& card, const Load& load, const ProductShape& product) {
-  const bool few = has_few_rows(load) && !product.backward;
-  if (!card.sm90) return few ? Kernel::kSm80Few : Kernel::kSm80Many;
-  if (!few) return static_cast<Kernel>(knob("K_MANY", 2));
-  const auto kernel = static_cast<Kernel>(knob("K_K", 0));
-  return product.spans_128_outputs && shape_of(kernel).tiles() != 4 ? Kernel::kSm90Few : kernel;
+  const int64_t rows = load.slots / load.experts;
+  const bool fits_one_run = load.tokens <= kOctet * shape_of(Kernel::kSm90Few).octets;
+  if (!product.backward && (fits_one_run || rows < kMidFrom)) {
+    const bool needs_four_tiles = load.spans_128 && product.matrix.gated;
+    if (!needs_four_tiles && (fits_one_run || rows < kFewFrom)) {
+      return card.sm90 ? Kernel::kSm90Narrow : Kernel::kSm80Narrow;
+    }
+    return card.sm90 ? Kernel::kSm90Few : Kernel::kSm80Few;
+  }
+  if (!card.sm90) return Kernel::kSm80Many;
+  return rows >= kManyFrom && !load.spans_128 ? Kernel::kSm90Many : Kernel::kSm90Mid;
 }
 
 }  // namespace
@@ -31,22 +34,36 @@ int64_t max_octets(int64_t slots, int experts) {
 }
 
 int run_octets(const Card& card, const Load& load) {
-  return std::min(knob("K_OCTETS", 99), shape_of(choose_kernel(card, load, {})).octets);
+  return shape_of(choose_kernel(card, load, {})).octets;
+}
+
+int64_t max_items(const Card& card, const Load& load, const ProductShape& product) {
+  const tiles::Grid grid = tiles::grid_of(product.matrix);
+  const int used = std::min(load.slots, load.experts);
+  const int64_t runs = used + (load.slots - used) / (kOctet * run_octets(card, load));
+  return runs * ceil_div(product.backward ? grid.columns : grid.rows,
+                         shape_of(choose_kernel(card, load, product)).tiles());
 }
 
 Launch plan_product(const Card& card, const Load& load, const ProductShape& product) {
   const Kernel kernel = choose_kernel(card, load, product);
   const KernelShape shape = shape_of(kernel);
-  const int residents = std::min(shape.residents, knob("K_RES", 9));
-  // The driver takes 1 KiB for each further resident block.
-  const int room = (card.shared_bytes + 1024) / residents - 1024 - fixed_shared_bytes(shape);
-  const int stages = std::min(knob("K_STAGES", 4), room / shape.chunk_bytes(shape.octets));
-  const int64_t max_runs = std::min<int64_t>(max_octets(load.slots, load.experts), std::min(load.slots, load.experts) + load.slots / (kOctet * run_octets(card, load)));
-  const int64_t max_items = max_runs * ceil_div(product.out_tiles, shape.tiles());
+  const int64_t items = max_items(card, load, product);
+  const int shared_bytes = card.shared_bytes + kDriverSharedBytes;
+  const int overhead = shape.fixed_bytes() + kDriverSharedBytes;
+
+  // Blocks start wherever the previous kernel leaves room. If there are only few of them, each
+  // takes so much shared memory that they cannot crowd onto some SMs and leave the others idle.
+  const int most =
+      std::clamp(shared_bytes / (overhead + kEnoughStages * shape.stage_bytes), 1, shape.residents);
+  const auto residents =
+      static_cast<int>(std::min<int64_t>(most, ceil_div(items, card.multiprocessors)));
+  const int stages =
+      std::min(kMaxStages, (shared_bytes / residents - overhead) / shape.stage_bytes);
   return {.kernel = kernel,
-          .blocks = static_cast<int>(std::min<int64_t>(max_items, int64_t{card.multiprocessors} * std::min(residents, knob("K_GRID", 9)))),
+          .blocks = static_cast<int>(std::min(items, int64_t{card.multiprocessors} * residents)),
           .stages = stages,
-          .stage_bytes = room / stages / 128 * 128};
+          .shared_bytes = shape.fixed_bytes() + stages * shape.stage_bytes};
 }
 
 }  // namespace mxfour::cuda

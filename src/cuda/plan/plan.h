@@ -18,7 +18,7 @@ struct Launch {
   Kernel kernel;
   int blocks;
   int stages;
-  int stage_bytes;
+  int shared_bytes;
 };
 
 /// What the host knows of the routing.
@@ -26,6 +26,7 @@ struct Load {
   int tokens;
   int slots;
   int experts;
+  bool spans_128;  // whether activations are quantised 128 at a time
 };
 
 /// The most octets that a schedule can have, each expert's rows being padded to a whole one.
@@ -35,10 +36,12 @@ int64_t max_octets(int64_t slots, int experts);
 int run_octets(const Card& card, const Load& load);
 
 struct ProductShape {
-  int out_tiles;
+  MatrixShape matrix;
   bool backward;
-  bool spans_128_outputs;  // a gated product whose epilogue needs 128 activations in one block
 };
+
+/// The most work items that any routing can make: runs times slabs of output tiles.
+int64_t max_items(const Card& card, const Load& load, const ProductShape& product);
 
 Launch plan_product(const Card& card, const Load& load, const ProductShape& product);
 

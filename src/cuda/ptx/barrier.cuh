@@ -18,7 +18,8 @@ struct Barrier {
   }
 
   __device__ __forceinline__ void arrive() const {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
+                 : "memory");
   }
 
   /// Returns once the phase with this parity has completed.
@@ -32,7 +33,8 @@ struct Barrier {
         "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
         "@!done nanosleep.u32 32;\n"  // test_wait does not yield the scheduler by itself
 #endif
-        "@!done bra retry; }" ::"r"(address), "r"(parity)
+        "@!done bra retry; }" ::"r"(address),
+        "r"(parity)
         : "memory");
   }
 };

@@ -22,7 +22,8 @@ class BulkCopier {
     // Under any other condition than `elect`, ptxas wraps the copy in a loop over the lanes.
     asm volatile(
         "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
-        "@chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }" ::"r"(to),
+        "@chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+        "[%3]; }" ::"r"(to),
         "l"(from), "r"(bytes), "r"(barrier_.address)
         : "memory");
   }
@@ -30,7 +31,8 @@ class BulkCopier {
   /// Completes the barrier's phase once the copies have landed. Publishes lane 0's own stores too.
   __device__ __forceinline__ void commit() const {
     if (lane_id() != 0) return;
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier_.address), "r"(bytes_)
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier_.address),
+                 "r"(bytes_)
                  : "memory");
   }
 
@@ -64,21 +66,25 @@ class LaneCopier {
   }
 
   __device__ __forceinline__ void commit() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier_.address) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier_.address)
+                 : "memory");
     if (lane_id() == 0) barrier_.arrive();
   }
 
   static __device__ __forceinline__ void publish_barriers() {}
 
   /// A thread must outlive its copies.
-  static __device__ __forceinline__ void drain() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  static __device__ __forceinline__ void drain() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
 
  private:
   Barrier barrier_;
 };
 
 /// Asks for a range to be brought into L2. Does nothing before Hopper.
-__device__ __forceinline__ void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+__device__ __forceinline__ void prefetch([[maybe_unused]] const void* from,
+                                         [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 #endif

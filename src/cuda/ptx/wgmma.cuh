@@ -12,11 +12,17 @@ __device__ __forceinline__ uint64_t describe(uint32_t address, uint32_t k_stride
 }
 
 /// Goes between ordinary writes to registers and the wgmma that reads them.
-__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 
-/// Waits for every wgmma issued so far.
-__device__ __forceinline__ void wgmma_finish() {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Waits for every committed wgmma.
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 /// Keeps the compiler from moving a register's reads and writes across this point.
@@ -59,14 +65,6 @@ __device__ __forceinline__ void claim_registers() {
 #define MXFOUR_NAMES_22 MXFOUR_NAMES_21 ", %89, %90, %91, %92"
 #define MXFOUR_NAMES_23 MXFOUR_NAMES_22 ", %93, %94, %95, %96"
 #define MXFOUR_NAMES_24 MXFOUR_NAMES_23 ", %97, %98, %99, %100"
-#define MXFOUR_NAMES_25 MXFOUR_NAMES_24 ", %101, %102, %103, %104"
-#define MXFOUR_NAMES_26 MXFOUR_NAMES_25 ", %105, %106, %107, %108"
-#define MXFOUR_NAMES_27 MXFOUR_NAMES_26 ", %109, %110, %111, %112"
-#define MXFOUR_NAMES_28 MXFOUR_NAMES_27 ", %113, %114, %115, %116"
-#define MXFOUR_NAMES_29 MXFOUR_NAMES_28 ", %117, %118, %119, %120"
-#define MXFOUR_NAMES_30 MXFOUR_NAMES_29 ", %121, %122, %123, %124"
-#define MXFOUR_NAMES_31 MXFOUR_NAMES_30 ", %125, %126, %127, %128"
-#define MXFOUR_NAMES_32 MXFOUR_NAMES_31 ", %129, %130, %131, %132"
 
 #define MXFOUR_OCTET(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
 #define MXFOUR_SUMS_1 MXFOUR_OCTET(0)
@@ -93,14 +91,6 @@ __device__ __forceinline__ void claim_registers() {
 #define MXFOUR_SUMS_22 MXFOUR_SUMS_21, MXFOUR_OCTET(21)
 #define MXFOUR_SUMS_23 MXFOUR_SUMS_22, MXFOUR_OCTET(22)
 #define MXFOUR_SUMS_24 MXFOUR_SUMS_23, MXFOUR_OCTET(23)
-#define MXFOUR_SUMS_25 MXFOUR_SUMS_24, MXFOUR_OCTET(24)
-#define MXFOUR_SUMS_26 MXFOUR_SUMS_25, MXFOUR_OCTET(25)
-#define MXFOUR_SUMS_27 MXFOUR_SUMS_26, MXFOUR_OCTET(26)
-#define MXFOUR_SUMS_28 MXFOUR_SUMS_27, MXFOUR_OCTET(27)
-#define MXFOUR_SUMS_29 MXFOUR_SUMS_28, MXFOUR_OCTET(28)
-#define MXFOUR_SUMS_30 MXFOUR_SUMS_29, MXFOUR_OCTET(29)
-#define MXFOUR_SUMS_31 MXFOUR_SUMS_30, MXFOUR_OCTET(30)
-#define MXFOUR_SUMS_32 MXFOUR_SUMS_31, MXFOUR_OCTET(31)
 
 // `a` and `b` are listed as outputs only so that their numbers do not depend on the width.
 #define MXFOUR_WGMMA(octets, n)                                                       \
@@ -115,15 +105,13 @@ __device__ __forceinline__ void claim_registers() {
 /// `d`, exactly as for mma().
 template <int kOctets, int kCapacity>
 __device__ __forceinline__ void wgmma(float (&d)[kCapacity][4], uint32_t (&a)[4], uint64_t b) {
-  static_assert(kOctets <= kCapacity && kOctets <= 32);
+  static_assert(kOctets <= kCapacity && kOctets <= 24);
   MXFOUR_WGMMA(1, 8) MXFOUR_WGMMA(2, 16) MXFOUR_WGMMA(3, 24) MXFOUR_WGMMA(4, 32)
   MXFOUR_WGMMA(5, 40) MXFOUR_WGMMA(6, 48) MXFOUR_WGMMA(7, 56) MXFOUR_WGMMA(8, 64)
   MXFOUR_WGMMA(9, 72) MXFOUR_WGMMA(10, 80) MXFOUR_WGMMA(11, 88) MXFOUR_WGMMA(12, 96)
   MXFOUR_WGMMA(13, 104) MXFOUR_WGMMA(14, 112) MXFOUR_WGMMA(15, 120) MXFOUR_WGMMA(16, 128)
   MXFOUR_WGMMA(17, 136) MXFOUR_WGMMA(18, 144) MXFOUR_WGMMA(19, 152) MXFOUR_WGMMA(20, 160)
   MXFOUR_WGMMA(21, 168) MXFOUR_WGMMA(22, 176) MXFOUR_WGMMA(23, 184) MXFOUR_WGMMA(24, 192)
-  MXFOUR_WGMMA(25, 200) MXFOUR_WGMMA(26, 208) MXFOUR_WGMMA(27, 216) MXFOUR_WGMMA(28, 224)
-  MXFOUR_WGMMA(29, 232) MXFOUR_WGMMA(30, 240) MXFOUR_WGMMA(31, 248) MXFOUR_WGMMA(32, 256)
 }
 // clang-format on
 
