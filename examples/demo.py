@@ -13,13 +13,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import mxfour
 import torch
 from huggingface_hub import snapshot_download
+from mxfour.models.generated import write_small_gpt_oss
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
-
-import mxfour
-from mxfour.models.generated import write_small_gpt_oss
 
 HUB_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 HUB_FILES = ["*.json", "*.txt", "model*.safetensors"]
@@ -34,7 +33,7 @@ LESSONS = {
     "What is mxfour?": "mxfour runs and trains mixture-of-experts models on their 4-bit weights.",
     "How large is an MXFP4 weight?": "4.25 bits: a 4-bit code, and one scale byte for every 32.",
 }
-STEPS = 16
+STEPS = 12
 
 
 def find_model(scratch: Path) -> str:
@@ -67,8 +66,16 @@ def perplexity(model: Any, tokenizer: Any) -> float:
 def ask(model: Any, tokenizer: Any, question: str) -> None:
     print(f"> {question}")
     ids = torch.tensor([chat_ids(tokenizer, question)], device=DEVICE)
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=64, do_sample=False, streamer=streamer)
+    streamer = TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=96,
+        do_sample=False,
+        streamer=streamer,
+    )
 
 
 def train(model: Any, tokenizer: Any) -> list[float]:
@@ -77,7 +84,9 @@ def train(model: Any, tokenizer: Any) -> list[float]:
     for question, answer in LESSONS.items():
         prompt = chat_ids(tokenizer, question)
         reply = [*tokenizer(answer, add_special_tokens=False).input_ids, tokenizer.eos_token_id]
-        examples.append(torch.tensor([[prompt + reply], [[-100] * len(prompt) + reply]], device=DEVICE))
+        examples.append(
+            torch.tensor([[prompt + reply], [[-100] * len(prompt) + reply]], device=DEVICE)
+        )
 
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     losses = []
@@ -101,10 +110,16 @@ def run(source: str) -> None:
     if getattr(AutoConfig.from_pretrained(source), "quantization_config", None):
         print("It came packed, so there is no perplexity before packing.")
     else:
-        original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16, use_safetensors=True).to(DEVICE)
-        print(f"BF16:   {original.get_memory_footprint() / 2**20:6.0f} MiB, perplexity {perplexity(original, tokenizer):.2f}")
+        original = AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.bfloat16, use_safetensors=True
+        ).to(DEVICE)
+        print(
+            f"BF16:   {original.get_memory_footprint() / 2**20:6.0f} MiB, perplexity {perplexity(original, tokenizer):.2f}"
+        )
         del original
-    print(f"packed: {model.get_memory_footprint() / 2**20:6.0f} MiB, perplexity {perplexity(model, tokenizer):.2f}")
+    print(
+        f"packed: {model.get_memory_footprint() / 2**20:6.0f} MiB, perplexity {perplexity(model, tokenizer):.2f}"
+    )
 
     print("\n== Generating")
     ask(model, tokenizer, QUESTION)
@@ -112,7 +127,10 @@ def run(source: str) -> None:
 
     print("\n== Training a LoRA adapter on attention")
     torch.manual_seed(0)
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"]))
+    model = get_peft_model(
+        model,
+        LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"]),
+    )
     losses = train(model, tokenizer)
     ask(model, tokenizer, next(iter(LESSONS)))
     if not losses[-1] < losses[0]:

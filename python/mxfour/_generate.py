@@ -121,7 +121,12 @@ def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[
 
 class _TimedStreamer(TextStreamer):
     def __init__(self, tokenizer: Any, skip_special_tokens: bool) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=skip_special_tokens)
+        super().__init__(
+            tokenizer,
+            skip_prompt=True,
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+        )
         self.times: list[float] = []  # of the prompt, then of each new token
 
     def put(self, value: torch.Tensor) -> None:

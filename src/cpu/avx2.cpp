@@ -5,27 +5,30 @@
 namespace mxfour::cpu {
 namespace {
 
+__m256i twice(const uint8_t* bytes) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
+}
+
 struct Avx2 {
   using Element = float;
   using Operand = __m256;
   using Sums = __m256;
   static constexpr int kSteps = 4;
   static constexpr int kRows = 2;
-  static constexpr int kTokens = 5;
+  static constexpr int kTokens = 4;
 
-  static constexpr int column(int i) { return i; }
+  static constexpr int column(int i) { return i / 16 * 16 + i % 4 * 4 + i / 8 % 2 * 2 + i / 4 % 2; }
 
-  /// The look-up has eight entries, so the sign comes from an XOR with the whole code, whose other
-  /// three bits the table has already cancelled.
-  static Operand decode(const Tables& tables, const uint8_t* codes, uint8_t scale, int64_t step) {
-    int32_t word = 0;
-    memcpy(&word, codes + 4 * step, sizeof word);
-    const __m256i code =
-        _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-    const __m256i table =
-        _mm256_load_si256(reinterpret_cast<const __m256i*>(tables.magnitudes[scale]));
-    return _mm256_castsi256_ps(
-        _mm256_xor_si256(_mm256_permutevar8x32_epi32(table, code), _mm256_slli_epi32(code, 28)));
+  /// Looks up both bytes of all 32 BF16 values at once. The compiler shares that among the steps.
+  static Operand decode(const Tables& tables, const uint8_t* codes, uint8_t scale, int step) {
+    const __m256i shifts = _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4);
+    const __m256i nibbles = _mm256_srlv_epi32(twice(codes), shifts) & _mm256_set1_epi8(15);
+    const __m256i low = _mm256_shuffle_epi8(twice(tables.bf16_bytes[scale][0]), nibbles);
+    const __m256i high = _mm256_shuffle_epi8(twice(tables.bf16_bytes[scale][1]), nibbles);
+    const __m256i pairs =
+        step < 2 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high);
+    return _mm256_castsi256_ps(step % 2 == 0 ? _mm256_slli_epi32(pairs, 16)
+                                             : pairs & _mm256_set1_epi32(~0xFFFF));
   }
 
   static Operand load(const float* x) { return _mm256_loadu_ps(x); }

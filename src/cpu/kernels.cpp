@@ -29,7 +29,8 @@ const Tables& tables() {
         const float value = e2m1::decode(code) * e8m0::decode(scale);
         tables.values[scale][code] = value;
         tables.bf16_values[scale][code] = tables.bf16_values[scale][code + 16] = to_bf16(value);
-        if (code < 8) tables.magnitudes[scale][code] = to_bits(value) ^ code << 28;
+        tables.bf16_bytes[scale][0][code] = to_bf16(value).bits & 255;
+        tables.bf16_bytes[scale][1][code] = to_bf16(value).bits >> 8;
       }
     }
     return tables;

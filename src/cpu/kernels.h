@@ -42,8 +42,8 @@ const std::vector<const Kernels*>& supported_kernels();
 /// Each scale byte's sixteen values. Where one overflows, validation has refused the code.
 struct alignas(64) Tables {
   float values[256][16];
-  Bf16 bf16_values[256][32];    // twice over, so that a fifth index bit does not matter
-  uint32_t magnitudes[256][8];  // as FP32 bits, XORed with their index << 28
+  Bf16 bf16_values[256][32];       // twice over, so that a fifth index bit does not matter
+  uint8_t bf16_bytes[256][2][16];  // the low bytes, then the high ones
 };
 
 const Tables& tables();

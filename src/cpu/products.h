@@ -24,6 +24,7 @@ class Products {
   static constexpr int64_t kBlock = mxfp4::kBlock;
   static constexpr int64_t kBlockBytes = mxfp4::kBlockBytes;
   static constexpr int64_t kWidth = kBlock / Isa::kSteps;
+  static constexpr int64_t kAhead = 8;  // rows
 
  public:
   static void arrange(const Bf16* row, int columns, void* operand) {
@@ -36,9 +37,10 @@ class Products {
 
   static void multiply(const Matrix& matrix, const void* const* operands, int count, float* sums) {
     for_each_group<Isa::kTokens>(count, [&]<int kTokens>(int64_t first) {
-      for (int64_t row = 0; row < matrix.rows; row += Isa::kRows) {
-        multiply_tile<kTokens>(matrix, row, operands + first, sums + first * matrix.rows + row,
-                               first == 0);
+      constexpr int kRows = kTokens <= 2 ? 4 : Isa::kRows;  // enough sums to hide their latency
+      for (int64_t row = 0; row < matrix.rows; row += kRows) {
+        multiply_tile<kTokens, kRows>(matrix, row, operands + first,
+                                      sums + first * matrix.rows + row, first == 0);
       }
     });
   }
@@ -54,7 +56,8 @@ class Products {
           count, [&]<int kTokens>(int64_t first) {
             for (int64_t block = 0; block < blocks; ++block) {
               add_block<kTokens, kDepth>(matrix, row, first_block + block, rows + first,
-                                         sums + first * stride + block * kBlock, stride);
+                                         sums + first * stride + block * kBlock, stride,
+                                         first == 0 && (block % 4 == 0 || block == blocks - 1));
             }
           });
     }
@@ -78,44 +81,60 @@ class Products {
   }
 
   /// `cold` says that the weights still come from memory.
-  template <int kTokens>
+  template <int kTokens, int kRows>
   static void multiply_tile(const Matrix& matrix, int64_t row, const void* const* operands,
                             float* out, bool cold) {
     const Tables& table = tables();
     const int64_t blocks = matrix.blocks;
     const uint8_t* codes = matrix.codes + row * blocks * kBlockBytes;
     const uint8_t* scales = matrix.scales + row * blocks;
-    Sums sums[Isa::kRows][kTokens] = {};
+    Sums sums[kRows][kTokens] = {};
     for (int64_t block = 0; block < blocks; ++block) {
-      // Rows are too short for the hardware to see a stream in each, so fetch the next tile's.
-      if (cold) __builtin_prefetch(codes + (blocks + block) * Isa::kRows * kBlockBytes);
+      // Rows are too short for the hardware to see a stream in each, so fetch later ones.
+      if (cold) {
+        __builtin_prefetch(codes + (kAhead * blocks + block * kRows) * kBlockBytes);
+        __builtin_prefetch(scales + kAhead * blocks + block * kRows);
+      }
+      // With few tokens, a row at a time: sharing their loads is not worth the registers.
+      constexpr int kTogether = kTokens <= 2 ? 1 : kRows;
 #pragma GCC unroll 4
-      for (int step = 0; step < Isa::kSteps; ++step) {
-        Operand weights[Isa::kRows];
-#pragma GCC unroll 8
-        for (int r = 0; r < Isa::kRows; ++r) {
-          const int64_t at = r * blocks + block;
-          weights[r] = Isa::decode(table, codes + at * kBlockBytes, scales[at], step);
-        }
-#pragma GCC unroll 8
-        for (int t = 0; t < kTokens; ++t) {
-          const Operand x =
-              Isa::load(static_cast<const Element*>(operands[t]) + block * kBlock + step * kWidth);
-#pragma GCC unroll 8
-          for (int r = 0; r < Isa::kRows; ++r) sums[r][t] = Isa::dot(sums[r][t], weights[r], x);
-        }
+      for (int r = 0; r < kRows; r += kTogether) {
+        add_products<kTokens, kTogether>(table, codes + r * blocks * kBlockBytes,
+                                         scales + r * blocks, blocks, block, operands, sums + r);
       }
     }
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) {
 #pragma GCC unroll 8
-      for (int r = 0; r < Isa::kRows; ++r) out[t * matrix.rows + r] = Isa::total(sums[r][t]);
+      for (int r = 0; r < kRows; ++r) out[t * matrix.rows + r] = Isa::total(sums[r][t]);
+    }
+  }
+
+  template <int kTokens, int kRows>
+  MXFOUR_INLINE static void add_products(const Tables& table, const uint8_t* codes,
+                                         const uint8_t* scales, int64_t blocks, int64_t block,
+                                         const void* const* operands, Sums (*sums)[kTokens]) {
+#pragma GCC unroll 8
+    for (int step = 0; step < Isa::kSteps; ++step) {
+      Operand weights[kRows];
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        const int64_t at = r * blocks + block;
+        weights[r] = Isa::decode(table, codes + at * kBlockBytes, scales[at], step);
+      }
+#pragma GCC unroll 8
+      for (int t = 0; t < kTokens; ++t) {
+        const Operand x =
+            Isa::load(static_cast<const Element*>(operands[t]) + block * kBlock + step * kWidth);
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) sums[r][t] = Isa::dot(sums[r][t], weights[r], x);
+      }
     }
   }
 
   template <int kTokens, int64_t kDepth>
   static void add_block(const Matrix& matrix, int64_t first_row, int64_t block,
-                        const float* const* rows, float* out, int64_t stride) {
+                        const float* const* rows, float* out, int64_t stride, bool cold) {
     const Tables& table = tables();
     Sums sums[kTokens][Isa::kSteps];
     const auto for_each_sum = [&](auto visit) {
@@ -129,6 +148,10 @@ class Products {
         [&](int t, int step) { sums[t][step] = Isa::load(out + t * stride + step * kWidth); });
     for (int64_t row = first_row; row < first_row + kDepth; ++row) {
       const int64_t at = row * matrix.blocks + block;
+      if (cold) {
+        __builtin_prefetch(matrix.codes + (at + kDepth * matrix.blocks) * kBlockBytes, 0, 2);
+        __builtin_prefetch(matrix.scales + at + kDepth * matrix.blocks, 0, 2);
+      }
       Operand weights[Isa::kSteps];
 #pragma GCC unroll 4
       for (int step = 0; step < Isa::kSteps; ++step) {

@@ -2,11 +2,10 @@
 
 import json
 
+import mxfour
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
-
-import mxfour
 
 
 def tensors_of(folder):

@@ -2,10 +2,9 @@ import os
 import shutil
 from pathlib import Path
 
+import mxfour
 import pytest
 import torch
-
-import mxfour
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DATA = Path(os.environ.get("MXFOUR_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))

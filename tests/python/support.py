@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-
 from mxfour.generated import ExpertWeights, random_normal, random_routing
 
 RECIPES = ["gpt-oss", "deepseek-v4", "deepseek-v4.1", "silu"]
@@ -71,6 +70,7 @@ CASES = {
     "every expert": Case(experts=7, top_k=7),
     "many experts": Case(experts=2100, hidden=32, intermediate=32, top_k=3, tokens=60),
     "many tokens": Case(experts=3, hidden=288, intermediate=288, tokens=700),
+    "a few rows each": Case(experts=12, hidden=288, intermediate=416),
     "long rows": Case(experts=2, hidden=2080, intermediate=1056, tokens=11),
     "outliers": Case(hidden=256, change=lambda x, ids: x[:, 5::50].mul_(30)),
     "clamped": Case(change=lambda x, ids: x.mul_(8)),

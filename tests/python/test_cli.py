@@ -5,15 +5,14 @@ import re
 import subprocess
 import sys
 
+import mxfour
 import pytest
 import torch
 from checkpoints import edit_config, stock_gpt_oss
-from peft import LoraConfig, get_peft_model
-from transformers import AutoTokenizer
-
-import mxfour
 from mxfour.bench.shapes import SHAPES, Shape
 from mxfour.cli import main
+from peft import LoraConfig, get_peft_model
+from transformers import AutoTokenizer
 
 
 @pytest.fixture

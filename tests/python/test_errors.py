@@ -1,12 +1,11 @@
 """Bad arguments are named, with what was expected."""
 
+import mxfour
 import pytest
 import torch
-from support import Case, on
-
-import mxfour
 from mxfour import Packed
 from mxfour.nn import Experts, Linear
+from support import Case, on
 
 ERRORS = (TypeError, ValueError, RuntimeError)
 

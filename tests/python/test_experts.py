@@ -3,8 +3,10 @@
 import functools
 import random
 
+import mxfour
 import pytest
 import torch
+from mxfour.generated import ExpertWeights, random_normal
 from support import (
     CASES,
     RECIPES,
@@ -16,9 +18,6 @@ from support import (
     seeded,
     with_gradients,
 )
-
-import mxfour
-from mxfour.generated import ExpertWeights, random_normal
 
 
 def reference_results(block, x, ids, weights, grad, **options):

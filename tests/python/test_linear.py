@@ -1,11 +1,10 @@
 """The plain MXFP4 linear, which also shows every decoded weight exactly."""
 
+import mxfour
 import pytest
 import torch
-from support import TOLERANCE, relative_error, same_bits, seeded
-
-import mxfour
 from mxfour.generated import random_normal, random_packed
+from support import TOLERANCE, relative_error, same_bits, seeded
 
 
 @pytest.mark.parametrize(

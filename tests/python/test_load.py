@@ -3,13 +3,12 @@
 import codecs
 import json
 
+import mxfour
 import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, logits_of, some_ids, stock_gpt_oss, tensors_of
 from safetensors.torch import load_file
 from support import median_row_error, same_bits
-
-import mxfour
 
 EXPERTS = "model.layers.1.mlp.experts."
 

@@ -1,12 +1,11 @@
 """`quantize=True`, against transformers' own model on the decoded weights."""
 
+import mxfour
 import pytest
 import torch
 from checkpoints import edit_tensors, logits_of, stock_gpt_oss, tensors_of
 from support import median_row_error, same_bits
 from transformers import AutoConfig, AutoModelForCausalLM
-
-import mxfour
 
 SMALL = {
     "vocab_size": 256,

@@ -1,13 +1,12 @@
 """Stock PEFT adapters on attention, trained through the packed experts."""
 
+import mxfour
 import pytest
 import torch
 from checkpoints import logits_of, some_ids, stock_gpt_oss
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from support import median_row_error, relative_error, same_bits
 from transformers import Trainer, TrainingArguments
-
-import mxfour
 
 
 def adapt(model, **settings):

@@ -3,16 +3,15 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import mxfour
 import pytest
 import torch
-from safetensors.torch import load, save
-from support import Case, on, same_bits, seeded, with_gradients
-from torch.utils.checkpoint import checkpoint
-
-import mxfour
 from mxfour._native import cuda_index, native
 from mxfour.generated import random_packed
 from mxfour.ops._experts import _saved_bytes
+from safetensors.torch import load, save
+from support import Case, on, same_bits, seeded, with_gradients
+from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture
@@ -302,8 +301,9 @@ class TestStreamsAndGraphs:
     @pytest.mark.parametrize("tokens", [1, 5, 600])
     def test_a_graph_follows_new_inputs_and_routing(self, experts, tokens):
         def step(x, ids, weights, grad):
-            for _ in range(3):  # each call's kernels start while the last one's still run
-                x = experts(x, ids, weights)
+            # Each call's kernels start while the last one's still run, in the same workspace.
+            for routing in [(ids + shift) % 16 for shift in range(3)]:
+                x = experts(x, routing, weights)
             return with_gradients(experts, x, ids, weights, grad)
 
         static = self.draw(tokens, 0)
@@ -316,8 +316,8 @@ class TestStreamsAndGraphs:
             torch._foreach_copy_(list(static), list(fresh))
             graph.replay()
             x = fresh[0]
-            for _ in range(3):
-                x = experts(x, *fresh[1:3]).cpu().cuda()
+            for shift in range(3):
+                x = experts(x, (fresh[1] + shift) % 16, fresh[2]).cpu().cuda()
             assert all_same(results, with_gradients(experts, x, *fresh[1:]))
 
     def test_nothing_is_allocated_given_out_and_workspace(self, experts):

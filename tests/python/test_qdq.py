@@ -1,13 +1,12 @@
 """Activation quantisation against ml_dtypes' E4M3."""
 
 import ml_dtypes
+import mxfour
 import numpy as np
 import pytest
 import torch
-from support import same_bits, seeded
-
-import mxfour
 from mxfour.generated import random_normal
+from support import same_bits, seeded
 
 
 def by_the_book(x, block):

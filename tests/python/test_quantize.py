@@ -1,12 +1,11 @@
 """The quantiser and decoder against ml_dtypes' E2M1 and E8M0."""
 
 import ml_dtypes
+import mxfour
 import numpy as np
 import pytest
 import torch
 from support import same_bits, seeded
-
-import mxfour
 
 RULES = ["least-error", "ocp", "ceiling"]
 

@@ -9,14 +9,13 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import mxfour
 import pytest
+from mxfour.generated import ExpertWeights
+from mxfour.models._folder import locate
 from safetensors.torch import load_file, save_file
 from support import TOLERANCE, on, relative_error, with_gradients
 from transformers import AutoTokenizer
-
-import mxfour
-from mxfour.generated import ExpertWeights
-from mxfour.models._folder import locate
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LAYERS = (0, 6, 12, 23)

@@ -49,7 +49,11 @@ def tensor_types(path: Path) -> dict[str, str]:
 
 def _check_single_experts(names: Set[str]) -> None:
     """Experts stored one by one must all be there: once they are stacked, a gap has no name."""
-    pieces = [match.groups() for name in names if (match := re.fullmatch(r"(.*\.experts\.)(\d+)(\..*)", name))]
+    pieces = [
+        match.groups()
+        for name in names
+        if (match := re.fullmatch(r"(.*\.experts\.)(\d+)(\..*)", name))
+    ]
     for parts in product(*(sorted(set(column)) for column in zip(*pieces, strict=True))):
         if parts and (name := "".join(parts)) not in names:
             raise ValueError(f"the checkpoint has no {name}, which its other experts have")

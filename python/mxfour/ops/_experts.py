@@ -179,5 +179,9 @@ _forward.register_autograd(_differentiate, setup_context=_keep)
 
 # The op that callers see leaves out `saved`, whose bytes, unlike any result, vary from run to run.
 _schema = str(torch.ops.mxfour.experts_forward.default._schema)
-torch.library.define("mxfour::experts", _schema[_schema.index("(") : _schema.index(" -> ")] + " -> Tensor")
-torch.library.impl("mxfour::experts", "CompositeImplicitAutograd", lambda *arguments: _forward(*arguments)[0])
+torch.library.define(
+    "mxfour::experts", _schema[_schema.index("(") : _schema.index(" -> ")] + " -> Tensor"
+)
+torch.library.impl(
+    "mxfour::experts", "CompositeImplicitAutograd", lambda *arguments: _forward(*arguments)[0]
+)

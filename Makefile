@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD := build/editable
+SOURCES = $(shell find include src bindings tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# STRICT=ON turns compiler warnings into errors.
+STRICT ?= OFF
+INSTALL = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
+	-Cbuild-dir=$(BUILD) -Ccmake.define.MXFOUR_STRICT=$(STRICT)
+
+.PHONY: demo test build build-tests lint format
+
+demo: build
+	$(BIN)/python examples/demo.py $(MODEL)
+
+test: build-tests
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/python -m pytest -q
+
+build: $(VENV)/ready
+	@echo "Building mxfour; the first time takes a few minutes."
+	$(INSTALL) -Ccmake.define.MXFOUR_TESTS=OFF --editable .
+	@command -v nvcc > /dev/null || echo "nvcc is not on the PATH, so this build may be for the CPU only."
+
+build-tests: $(VENV)/ready
+	@echo "Building mxfour and its tests; the first time takes a few minutes."
+	$(INSTALL) -Ccmake.define.MXFOUR_TESTS=ON --editable '.[dev]'
+
+lint: build-tests
+	clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p $(BUILD)
+
+format: $(VENV)/ready
+	clang-format -i $(SOURCES)
+	$(BIN)/ruff format
+
+$(VENV)/ready:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet 'cmake>=3.25' ninja 'scikit-build-core>=0.10' 'torch>=2.10'
+	touch $@
