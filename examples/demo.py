@@ -57,10 +57,13 @@ def chat_ids(tokenizer: Any, question: str) -> list[int]:
 
 
 @torch.no_grad()
-def perplexity(model: Any, tokenizer: Any) -> float:
+def describe(name: str, model: Any, tokenizer: Any) -> None:
     passages = [tokenizer(topics[topic]).input_ids[:PASSAGE_TOKENS] for topic in TOPICS]
     batches = [torch.tensor([passage], device=DEVICE) for passage in passages]
-    return torch.stack([model(ids, labels=ids).loss for ids in batches]).mean().exp().item()
+    perplexity = torch.stack([model(ids, labels=ids).loss for ids in batches]).mean().exp()
+    print(
+        f"{name:>6}: {model.get_memory_footprint() / 2**20:6.0f} MiB, perplexity {perplexity:.2f}"
+    )
 
 
 def ask(model: Any, tokenizer: Any, question: str) -> None:
@@ -113,13 +116,9 @@ def run(source: str) -> None:
         original = AutoModelForCausalLM.from_pretrained(
             source, dtype=torch.bfloat16, use_safetensors=True
         ).to(DEVICE)
-        print(
-            f"BF16:   {original.get_memory_footprint() / 2**20:6.0f} MiB, perplexity {perplexity(original, tokenizer):.2f}"
-        )
+        describe("BF16", original, tokenizer)
         del original
-    print(
-        f"packed: {model.get_memory_footprint() / 2**20:6.0f} MiB, perplexity {perplexity(model, tokenizer):.2f}"
-    )
+    describe("packed", model, tokenizer)
 
     print("\n== Generating")
     ask(model, tokenizer, QUESTION)

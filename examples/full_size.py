@@ -34,7 +34,8 @@ def measured(name: str) -> Iterator[None]:
     torch.cuda.synchronize()
     allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     print(
-        f"{name}: {time.perf_counter() - start:.2f} s, peak {allocated / 2**30:.2f} GiB ({reserved / 2**30:.2f} reserved)"
+        f"{name}: {time.perf_counter() - start:.2f} s, "
+        f"peak {allocated / 2**30:.2f} GiB ({reserved / 2**30:.2f} reserved)"
     )
 
 

@@ -1,4 +1,4 @@
-"""`mxfour generate`: the answer streams to standard output, and the speed goes to standard error."""
+"""`mxfour generate`: the answer streams to stdout, and the speed goes to stderr."""
 
 import sys
 import time
@@ -136,4 +136,7 @@ class _TimedStreamer(TextStreamer):
     def summary(self, prompt_tokens: int) -> str:
         start, first, *rest = self.times
         rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
-        return f"{prompt_tokens} prompt tokens in {first - start:.2f} s, {len(rest) + 1} new tokens at {rate:.1f} tokens/s"
+        return (
+            f"{prompt_tokens} prompt tokens in {first - start:.2f} s, "
+            f"{len(rest) + 1} new tokens at {rate:.1f} tokens/s"
+        )

@@ -11,7 +11,7 @@ from mxfour.packed import BLOCK, Packed, host_rows
 
 @dataclass(frozen=True)
 class Matrices:
-    """Describes a uint8 tensor [count, bytes] of prepared matrices. Its layout shows in its width."""
+    """Describes a uint8 tensor [count, bytes] of prepared matrices. Its width shows its layout."""
 
     count: int
     rows: int
@@ -61,7 +61,8 @@ class Matrices:
         shapes = [[self.count, self._bytes(tiled)] for tiled in (False, True)]
         if data.dtype != torch.uint8 or list(data.shape) not in shapes:
             raise ValueError(
-                f"{name} must be uint8 {shapes[0]} or {shapes[1]}, got {data.dtype} {list(data.shape)}"
+                f"{name} must be uint8 {shapes[0]} or {shapes[1]}, "
+                f"got {data.dtype} {list(data.shape)}"
             )
         return self.prepare(name, lambda i: self.restore(data[i : i + 1]), device)
 

@@ -1,4 +1,4 @@
-"""Random weights of realistic size and scale, for benchmarks, tests and trials without a download."""
+"""Random weights of realistic scale, for benchmarks, tests and trials without a download."""
 
 import math
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ def random_normal(
 def random_routing(
     tokens: int, experts: int, top_k: int, generator: torch.Generator, skew: float = 0
 ) -> tuple[Tensor, Tensor]:
-    """Distinct ids for each token, expert e drawn in proportion to 1/(e + 1)^skew, and their weights."""
+    """Each token's distinct ids, e drawn in proportion to 1/(e + 1)^skew, and their weights."""
     popularity = torch.arange(1.0, experts + 1, device=generator.device) ** -skew
     arrivals = popularity.new_empty(tokens, experts).exponential_(generator=generator) / popularity
     return arrivals.topk(top_k, largest=False).indices, random_normal(

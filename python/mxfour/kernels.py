@@ -49,6 +49,6 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         )
     if not available_kernels(device):
         raise ValueError(
-            f"no kernels run on {device}: they need SM80 or later, and a build with nvcc on the PATH"
+            f"no kernels run on {device}: they need SM80 or later, and a build made with nvcc"
         )
     return device

@@ -13,7 +13,10 @@ _RULES = ("least-error", "ocp", "ceiling")  # in the order of mxfour::ScaleRule
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Matrices [..., N, K] as uint8 `codes` [..., N, K/2], low nibble first, and `scales` [..., N, K/32]."""
+    """Matrices [..., N, K] in MXFP4.
+
+    `codes` is uint8 [..., N, K/2], low nibble first, and `scales` is uint8 [..., N, K/32].
+    """
 
     codes: torch.Tensor
     scales: torch.Tensor
@@ -32,7 +35,8 @@ class Packed:
         expected = [*shape[:-1], shape[-1] * 2 // BLOCK]
         if list(self.scales.shape) != expected:
             raise ValueError(
-                f"scales must have shape {expected} to match codes {shape}, got {list(self.scales.shape)}"
+                f"scales must have shape {expected} to match codes {shape}, "
+                f"got {list(self.scales.shape)}"
             )
         if self.scales.device != self.device:
             raise ValueError(
@@ -72,9 +76,10 @@ def host_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def quantize(tensor: torch.Tensor, rule: str = "least-error") -> Packed:
-    """Rounds finite matrices [..., N, K] to MXFP4, on the host. Values that are already MXFP4 are kept.
+    """Rounds finite matrices [..., N, K] to MXFP4, on the host.
 
-    `rule` picks each block's scale: "least-error", "ocp" or "ceiling". FP64 is first rounded to FP32.
+    `rule` picks each block's scale: "least-error", "ocp" or "ceiling". Values that are already
+    MXFP4 are kept. FP64 is first rounded to FP32.
     """
     if rule not in _RULES:
         raise ValueError(f"rule must be one of {', '.join(_RULES)}, got {rule!r}")

@@ -7,6 +7,8 @@
 namespace mxfour::cuda {
 namespace {
 
+constexpr int kSharedBytesWithoutAsking = 48 * 1024;
+
 void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or a later call would report it again
@@ -43,9 +45,11 @@ Stream::~Stream() {
 }
 
 void Stream::launch_untyped(const void* kernel, const Grid& grid, void* parameters) const {
-  if (grid.shared_bytes > 32 * 1024) {
+  // Always the card's whole allowance: the setting is shared with other threads and captured
+  // graphs.
+  if (grid.shared_bytes > kSharedBytesWithoutAsking) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes),
+                               card_.shared_bytes),
           "reserving shared memory");
   }
   // An SM cannot change its split of L1 and shared memory while any block runs on it, so kernels

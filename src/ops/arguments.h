@@ -29,7 +29,8 @@ class Arguments {
 
   /// Checks a contiguous tensor and returns its memory.
   template <class T = void>
-  T* dense(std::string_view name, const Tensor& tensor, Types types, Shape shape) const {
+  [[nodiscard]] T* dense(std::string_view name, const Tensor& tensor, Types types,
+                         Shape shape) const {
     expect(name, tensor, types, shape);
     if (!tensor.is_contiguous()) fail(op_, name, " must be contiguous");
     return tensor.as<T>();
@@ -56,13 +57,12 @@ class Arguments {
   /// Checks a matrix as checkpoints store it.
   template <class Byte>
   [[nodiscard]] mxfp4::View<Byte> packed(const Tensor& codes, const Tensor& scales) const {
-    dense("codes", codes, {DType::kUInt8}, {kAny, kAny});
+    auto* data = dense<Byte>("codes", codes, {DType::kUInt8}, {kAny, kAny});
     if (codes.shape[1] % mxfp4::kBlockBytes != 0) {
       fail(op_, "a row of codes must be a multiple of 16 bytes (32 values), got ", codes.shape[1]);
     }
     const int64_t blocks = codes.shape[1] / mxfp4::kBlockBytes;
-    return {codes.as<Byte>(),
-            dense<Byte>("scales", scales, {DType::kUInt8}, {codes.shape[0], blocks}),
+    return {data, dense<Byte>("scales", scales, {DType::kUInt8}, {codes.shape[0], blocks}),
             codes.shape[0], blocks};
   }
 

@@ -18,16 +18,16 @@ template <class Byte, class Visit>
 void for_each_block(const Arguments& arguments, const Tensor& values,
                     const mxfp4::View<Byte>& matrix, const Threads& threads, Visit visit) {
   constexpr int64_t kBlocksPerTask = 1024;
-  arguments.dense("values", values, {DType::kBFloat16, DType::kFloat32},
-                  {matrix.rows, matrix.blocks * kBlock});
+  void* data = arguments.dense("values", values, {DType::kBFloat16, DType::kFloat32},
+                               {matrix.rows, matrix.blocks * kBlock});
   const int64_t blocks = matrix.rows * matrix.blocks;
   parallel_for(threads, ceil_div(blocks, kBlocksPerTask), [&](int64_t task) {
     for (int64_t i = task * kBlocksPerTask; i < std::min(blocks, (task + 1) * kBlocksPerTask);
          ++i) {
       if (values.dtype == DType::kBFloat16) {
-        visit(i, values.as<Bf16>() + i * kBlock);
+        visit(i, static_cast<Bf16*>(data) + i * kBlock);
       } else {
-        visit(i, values.as<float>() + i * kBlock);
+        visit(i, static_cast<float*>(data) + i * kBlock);
       }
     }
   });

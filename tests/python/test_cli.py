@@ -49,7 +49,10 @@ def greedy(model, folder, text):
 def test_applies_the_chat_template_and_reports_speed(generate, small_gpt_oss, device):
     model = mxfour.load(small_gpt_oss, device)
     out, err = generate(small_gpt_oss, "--device", device, "--system", "Be brief")
-    text = "<|start|>system<|message|>Be brief<|end|><|start|>user<|message|>Hi<|end|><|start|>assistant<|message|>"
+    text = (
+        "<|start|>system<|message|>Be brief<|end|>"
+        "<|start|>user<|message|>Hi<|end|><|start|>assistant<|message|>"
+    )
     assert out == greedy(model, small_gpt_oss, text)
     assert re.search(r"37 prompt tokens in .* 12 new tokens at [\d.]+ tokens/s", err)
     assert generate(small_gpt_oss, "--device", device, "--raw").out == greedy(

@@ -28,7 +28,7 @@ def loss_of(model):
 
 
 def test_gradients_match_the_decoded_model(small_gpt_oss, device):
-    """Everything but the experts is FP32 on both sides, so routing agrees and only ours is measured."""
+    """All but the experts is FP32 on both sides, so only their error is measured."""
     ours = adapt(
         prepare_model_for_kbit_training(mxfour.load(small_gpt_oss, device)), init_lora_weights=False
     )

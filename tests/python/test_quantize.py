@@ -24,7 +24,7 @@ def decode(packed):
 
 
 def any_packed(low, high, rows=4000):
-    """Blocks whose largest magnitude is any of the eight, so that many are not in canonical form."""
+    """Blocks whose largest magnitude is any of the eight, so many are not in canonical form."""
     generator = seeded()
     tops = torch.randint(1, 9, (rows, 1), generator=generator)
     codes = (torch.rand(rows, 32, generator=generator) * tops).byte() | 8 * torch.randint(

@@ -125,7 +125,7 @@ def _time_backward(
     def differentiate(out: Tensor, *leaves: Tensor) -> Tensor:
         return torch.autograd.grad(out, leaves, grad, retain_graph=True)[0]
 
-    # A backward pass runs on the stream of its forward pass, which must be the one that is captured.
+    # A backward pass runs on the stream of its forward pass, so that is the one to capture.
     stream = torch.cuda.Stream() if grad.is_cuda else None
     if stream:
         torch.cuda.synchronize()

@@ -32,7 +32,8 @@ def bench_moe(
     on_gpu = device.type == "cuda"
     if kernels and kernels not in available_kernels(device):
         raise ValueError(
-            f"kernels on {device} must be one of {', '.join(available_kernels(device))}, got {kernels!r}"
+            f"kernels on {device} must be one of {', '.join(available_kernels(device))}, "
+            f"got {kernels!r}"
         )
     with (
         torch.cuda.device(device) if on_gpu else nullcontext(),
@@ -51,7 +52,8 @@ def bench_moe(
         }
         print("; ".join(f"{key}: {value}" for key, value in setup.items()))
         print(
-            f"floor: {ceilings.bytes_per_second / 1e9:,.0f} GB/s and {ceilings.operations_per_second / 1e9:,.0f} GFLOP/s ({ceilings.source})"
+            f"floor: {ceilings.bytes_per_second / 1e9:,.0f} GB/s and "
+            f"{ceilings.operations_per_second / 1e9:,.0f} GFLOP/s ({ceilings.source})"
         )
         for reason in peers.missing(device) if with_peers else ():
             print(f"not timed, {reason}")

@@ -72,7 +72,7 @@ class Ceilings:
 
     @classmethod
     def of(cls, device: torch.device) -> "Ceilings":
-        """The data sheet's where we have it, otherwise what PyTorch reaches in a read and a product."""
+        """The data sheet's, or else what PyTorch reaches in a read and in a product."""
         if device.type == "cuda" and (name := torch.cuda.get_device_name(device)) in _DATA_SHEETS:
             return cls(*_DATA_SHEETS[name], "data sheet")
         memory = torch.ones(2**27, device=device)

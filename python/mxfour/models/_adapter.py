@@ -22,7 +22,8 @@ def apply_adapter(model: Any, folder: Path) -> Any:
             adapted = PeftModel.from_pretrained(model, str(clean))
     if unused := stored - set(get_peft_model_state_dict(adapted, save_embedding_layers=True)):
         raise ValueError(
-            f"the adapter's {min(unused)} has no place in the packed model; packed weights take no adapters"
+            f"the adapter's {min(unused)} has no place in the packed model; "
+            "packed weights take no adapters"
         )
     if absent := set(get_peft_model_state_dict(adapted, save_embedding_layers=False)) - stored:
         raise ValueError(f"the adapter has no {min(absent)}")

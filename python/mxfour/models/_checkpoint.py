@@ -34,7 +34,8 @@ class Checkpoint:
             tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point)
         ):
             raise ValueError(
-                f"{name} must be {dtype} with shape {list(shape)}, got {tensor.dtype} with shape {list(tensor.shape)}"
+                f"{name} must be {dtype} with shape {list(shape)}, "
+                f"got {tensor.dtype} with shape {list(tensor.shape)}"
             )
         return tensor.to(dtype)
 

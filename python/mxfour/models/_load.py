@@ -57,7 +57,8 @@ def _take_quantization(config: Any, checkpoint: Checkpoint, quantize: bool) -> C
     declared = vars(config).pop("quantization_config", None)
     if declared and (method := declared.get("quant_method")) != "mxfp4":
         raise ValueError(
-            f"the model is quantised with {method}; mxfour loads MXFP4 gpt-oss and unquantised models"
+            f"the model is quantised with {method}; "
+            "mxfour loads MXFP4 gpt-oss and unquantised models"
         )
     is_gpt_oss = config.model_type == _gpt_oss.MODEL_TYPE
     is_packed = is_gpt_oss and any(
@@ -65,7 +66,8 @@ def _take_quantization(config: Any, checkpoint: Checkpoint, quantize: bool) -> C
     )
     if not is_packed and not quantize:
         raise ValueError(
-            f"this {config.model_type} model has no MXFP4 experts; quantize=True (or --quantize) packs it while loading"
+            f"this {config.model_type} model has no MXFP4 experts; "
+            "quantize=True (or --quantize) packs it while loading"
         )
     return Config(
         declared or (_gpt_oss.QUANTIZATION_CONFIG if is_gpt_oss else {"quant_method": "mxfour"}),

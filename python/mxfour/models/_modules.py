@@ -7,7 +7,7 @@ from mxfour.nn import Experts
 
 
 class ModelExperts(Experts):
-    """Returns the type that it is given: PEFT's helpers and autocast leave some activations FP32."""
+    """Returns the type it is given: PEFT's helpers and autocast leave some activations FP32."""
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(x.to(torch.bfloat16), ids, weights).to(x.dtype)

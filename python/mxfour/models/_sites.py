@@ -1,4 +1,4 @@
-"""Finds the modules of an unquantised model that can be packed, and rebuilds them from packed weights."""
+"""Finds the modules of a model that can be packed, and rebuilds them from packed weights."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -35,7 +35,8 @@ class Site(ABC):
 
     def _refuse(self) -> ValueError:
         return ValueError(
-            f"{self.name} ({type(self.module).__name__}) cannot be packed: it does not compute down(silu(gate) * up)"
+            f"{self.name} ({type(self.module).__name__}) cannot be packed: "
+            "it does not compute down(silu(gate) * up)"
         )
 
 
@@ -123,7 +124,8 @@ def find_sites(model: Any) -> list[Site]:
     ]
     if not sites:
         raise ValueError(
-            f"{type(model).__name__} has neither transformers' standard experts nor a gated MLP to pack"
+            f"{type(model).__name__} has neither transformers' standard experts "
+            "nor a gated MLP to pack"
         )
     return sites
 

@@ -16,7 +16,8 @@ from mxfour.models import _gpt_oss
 
 _SPECIAL_TOKENS = ["<|start|>", "<|message|>", "<|end|>"]
 _CHAT_TEMPLATE = (
-    "{% for message in messages %}<|start|>{{ message.role }}<|message|>{{ message.content }}<|end|>{% endfor %}"
+    "{% for message in messages %}"
+    "<|start|>{{ message.role }}<|message|>{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant<|message|>{% endif %}"
 )
 
@@ -50,7 +51,7 @@ def write_small_gpt_oss(folder: Path, seed: int = 0) -> None:
 
 
 def write_gpt_oss_weights(folder: Path, generator: torch.Generator) -> None:
-    """Weights for the config.json in `folder`: a shard for each layer's experts, and one for the rest."""
+    """Weights for the config.json in `folder`: a shard of experts a layer, and one of the rest."""
     config = GptOssConfig.from_pretrained(folder)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)

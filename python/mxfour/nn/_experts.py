@@ -46,7 +46,6 @@ class Experts(PackedModule):
         check_bias("down_bias", down_bias, (count, hidden))
         self.num_experts, self.hidden_size, self.intermediate_size = count, hidden, intermediate
         self.recipe, self.limit = recipe, resolve_limit(recipe, limit)
-        self._recipe_index = list(LIMITS).index(recipe)
 
         device = torch.device(device or gate.device)
         fused = Matrices(count, 2 * intermediate, hidden, gated=True)
@@ -74,8 +73,8 @@ class Experts(PackedModule):
         """Sends BF16 `x` [T, H] to experts `ids` [T, k] and sums their outputs by `weights` [T, k].
 
         Id E stands for another rank's expert and is skipped. Any other id outside the experts makes
-        its row NaN and is reported by `check()`. With `per_slot`, the result is FP32 [T, k, H]: each
-        expert's output before its rounding and the sum.
+        its row NaN and is reported by `check()`. With `per_slot`, the result is FP32 [T, k, H]:
+        each expert's output before its rounding and the sum.
         """
         return experts(x, ids, weights, self._block(), self.status, per_slot, out, workspace)
 
@@ -101,7 +100,8 @@ class Experts(PackedModule):
         )
 
     def extra_repr(self) -> str:
-        return f"{self.num_experts} x {self.hidden_size} x {self.intermediate_size}, recipe={self.recipe!r}"
+        sizes = f"{self.num_experts} x {self.hidden_size} x {self.intermediate_size}"
+        return f"{sizes}, recipe={self.recipe!r}"
 
     def _block(self) -> Block:
         gate_up = self.gate_up
@@ -112,7 +112,7 @@ class Experts(PackedModule):
             self.down_bias,
             self.hidden_size,
             self.intermediate_size,
-            self._recipe_index,
+            list(LIMITS).index(self.recipe),
             self.limit,
             forced_kernels(gate_up.device),
         )

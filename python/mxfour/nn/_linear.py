@@ -8,7 +8,7 @@ from mxfour.packed import Packed
 
 
 class Linear(PackedModule):
-    """`mxfour.ops.linear` with a frozen `weight` [N, K] and `bias` [N], prepared once on `device`."""
+    """`mxfour.ops.linear` with a frozen `weight` [N, K] and `bias` [N], prepared only once."""
 
     weight: Tensor
     bias: Tensor | None
@@ -40,4 +40,4 @@ class Linear(PackedModule):
         return self._matrices["weight"].restore(self.weight)[0]
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{self.in_features} to {self.out_features}, bias={self.bias is not None}"

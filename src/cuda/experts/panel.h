@@ -22,7 +22,8 @@ struct Panel {
 
   /// The run's matrices for columns 8 * group and up.
   [[nodiscard]] MXFOUR_INLINE uint32_t* matrices(const Run& run, int group) const {
-    return words + (int64_t{run.first_octet} * (columns / 8) + group * run.octets) * kMatrixWords;
+    return words +
+           (int64_t{run.first_octet} * (columns / 8) + int64_t{group} * run.octets) * kMatrixWords;
   }
 };
 

@@ -11,7 +11,7 @@ from mxfour.packed import Packed
 
 @dataclass(frozen=True)
 class Contender:
-    """One configuration of an implementation. Of those with the same name, the fastest is reported."""
+    """One configuration of an implementation. The fastest of each name is reported."""
 
     name: str
     variant: str
