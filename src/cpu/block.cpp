@@ -168,9 +168,10 @@ void forward(const ForwardProblem& problem, Device /*device*/, const Context& co
         }
       });
 
-  if (!per_slot)
+  if (!per_slot) {
     return combine(slots, slot_out, !weighs_activation(block.recipe), hidden, problem.out,
                    context.threads);
+  }
   for (int slot = 0; slot < slots.count(); ++slot) {
     const int expert = slots.expert(slot);
     if (!slots.is_local(expert)) std::fill_n(slot_out[slot], hidden, Slots::filler(expert));

@@ -12,8 +12,9 @@ const std::vector<const Kernels*>& supported_kernels() {
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
     if (avx512 && __builtin_cpu_supports("avx512bf16")) supported.push_back(&kAvx512Bf16);
     if (avx512) supported.push_back(&kAvx512);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       supported.push_back(&kAvx2);
+    }
 #endif
     supported.push_back(&kPortable);
     return supported;

@@ -79,8 +79,9 @@ void decode_block(const uint8_t* codes, uint8_t scale, std::span<float, kBlock> 
 
 float largest_code(const uint8_t* codes) {
   int largest = 0;
-  for (int i = 0; i < kBlockBytes; ++i)
+  for (int i = 0; i < kBlockBytes; ++i) {
     largest = std::max({largest, codes[i] & 7, codes[i] >> 4 & 7});
+  }
   return e2m1::decode(largest);
 }
 

@@ -99,8 +99,9 @@ Context Arguments::resolve(const Context& context, int64_t workspace_bytes) cons
 
 const Backend& Arguments::backend() const {
   const Backend* backend = backend_of(device_);
-  if (backend == nullptr)
+  if (backend == nullptr) {
     fail(op_, "this build has no CUDA kernels; reinstall with nvcc on the PATH");
+  }
   return *backend;
 }
 

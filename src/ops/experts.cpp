@@ -25,8 +25,9 @@ BlockShape check_sizes(const Experts& experts, int64_t slots) {
          down.rows, " x ", down.columns);
   }
   const int64_t count = experts.gate_up.data.shape[0];
-  if (count < 1 || count > kMaxExperts)
+  if (count < 1 || count > kMaxExperts) {
     fail(kOp, "there must be 1 to ", kMaxExperts, " experts, got ", count);
+  }
   arguments_of(experts).at_most("tokens times top-k", slots, kMaxSlots);
   return {static_cast<int>(count), static_cast<int>(down.rows), static_cast<int>(down.columns)};
 }
@@ -51,8 +52,9 @@ Slots check_routing(const Arguments& arguments, const Routing& routing, int64_t 
   const void* ids =
       arguments.dense("ids", routing.ids, {DType::kInt32, DType::kInt64}, {tokens, kAny});
   const int64_t top_k = routing.ids.shape[1];
-  if (top_k < 1 || top_k > kMaxTopK)
+  if (top_k < 1 || top_k > kMaxTopK) {
     fail(kOp, "ids must have 1 to ", kMaxTopK, " columns, got ", top_k);
+  }
   arguments.at_most("tokens times top-k", tokens * top_k, kMaxSlots);
   return {.ids = ids,
           .weights = arguments.dense("weights", routing.weights,
@@ -66,8 +68,9 @@ Slots check_routing(const Arguments& arguments, const Routing& routing, int64_t 
 
 void* check_saved(const Arguments& arguments, const Tensor& saved, int64_t bytes) {
   void* data = arguments.dense("saved", saved, {DType::kUInt8}, {kAny});
-  if (saved.size() < bytes)
+  if (saved.size() < bytes) {
     fail(kOp, "saved must have at least ", bytes, " bytes, got ", saved.size());
+  }
   if (!saved.has_aligned_rows()) fail(kOp, "saved must start on a 16-byte boundary");
   return data;
 }
@@ -100,8 +103,9 @@ void experts_forward(const Experts& experts, const Tensor& x, const Routing& rou
     problem.out = arguments.rows<Bf16>("out", out, DType::kBFloat16, {slots.tokens, hidden});
   }
   problem.status = arguments.dense<int32_t>("status", status, {DType::kInt32}, {1});
-  if (saved)
+  if (saved) {
     problem.saved = check_saved(arguments, *saved, experts_saved_bytes(experts, slots.count()));
+  }
   const Context resolved =
       arguments.resolve(context, experts_workspace_bytes(experts, slots.count(), false));
   if (slots.tokens > 0) arguments.backend().forward(problem, arguments.device(), resolved);

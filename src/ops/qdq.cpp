@@ -5,8 +5,9 @@ namespace mxfour {
 
 void qdq(const Tensor& x, int64_t block, const Tensor& out, const Context& context) {
   const Arguments arguments("qdq", x.device);
-  if (block != 32 && block != 64 && block != 128)
+  if (block != 32 && block != 64 && block != 128) {
     fail("qdq", "block must be 32, 64 or 128, got ", block);
+  }
   const auto in = arguments.rows<const Bf16>("x", x, DType::kBFloat16, {kAny, kAny});
   const int64_t rows = x.shape[0];
   const int64_t columns = x.shape[1];

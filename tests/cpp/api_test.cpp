@@ -31,8 +31,9 @@ class Api : public testing::Test {
     const int64_t parts = std::ssize(factors);
     const MatrixShape shape{parts * kSize, kSize, parts == 2};
     std::vector<float> values(shape.rows * kSize);
-    for (int64_t row = 0; row < shape.rows; ++row)
+    for (int64_t row = 0; row < shape.rows; ++row) {
       values[row * kSize + row / parts] = factors[row % parts];
+    }
     std::vector<uint8_t> bytes(prepared_bytes(shape, Layout::kRows));
     const Tensor codes = Tensor::dense(bytes.data(), DType::kUInt8, {shape.rows, kSize / 2});
     const Tensor scales = Tensor::dense(&bytes[codes.size()], DType::kUInt8, {shape.rows, 1});

@@ -59,8 +59,9 @@ TEST(Plan, TheBoundsHoldForAnyRouting) {
     std::vector<int> rows(1 + random() % 20);
     Load load{0, 0, static_cast<int>(rows.size()), false};
     // One row more than a whole number of octets wastes the most.
-    for (int& count : rows)
+    for (int& count : rows) {
       load.slots += count = static_cast<int>(random() % (1 + trial % 50) * kOctet + 1);
+    }
     load.tokens = load.slots;
     int64_t octets = 0;
     int64_t runs = 0;

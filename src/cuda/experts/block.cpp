@@ -76,8 +76,9 @@ Load load_of(const Slots& slots, Recipe recipe = Recipe::kSilu) {
 template <class E>
 void multiply(const Stream& stream, const Load& load, const Product& product, const E& epilogue) {
   const ProductShape shape{product.weights.shape, E::kBackward};
-  if (max_items(stream.card(), load, shape) > kMaxItems)
+  if (max_items(stream.card(), load, shape) > kMaxItems) {
     fail("experts", "too many tokens for one call with matrices this large");
+  }
   const Launch launch = plan_product(stream.card(), load, shape);
   const auto launcher = [&] {
     switch (launch.kernel) {

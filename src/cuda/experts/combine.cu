@@ -43,14 +43,16 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Combine<Part> p
     for (int i = 0; i < kBatch; ++i) {
       const Term term = first + i < slots.top_k ? terms[first + i] : Term{-1, 0};
       weights[i] = term.weight;
-      if (term.slot >= 0)
+      if (term.slot >= 0) {
         parts[i] = *reinterpret_cast<const Vector<Part>*>(p.parts[term.slot] + column);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j)
+      for (int j = 0; j < kWidth; ++j) {
         sums[j] = fmaf(weights[i], to_float(parts[i].values[j]), sums[j]);
+      }
     }
   }
   *reinterpret_cast<uint4*>(p.out[token] + column) = {

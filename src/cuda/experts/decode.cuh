@@ -38,8 +38,9 @@ class Decoder {
       ptx::load_shared(tile + scales_, even_rows);
       ptx::load_shared(tile + scales_ + 16, odd_rows);
 #pragma unroll
-      for (int step = 0; step < 4; ++step)
+      for (int step = 0; step < 4; ++step) {
         packed.scales[step] = __byte_perm(even_rows[step], odd_rows[step], block_);
+      }
     } else {
       packed.scales[0] = ptx::load_shared(tile + scales_);
     }

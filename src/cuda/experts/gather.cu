@@ -32,10 +32,9 @@ __global__ void __launch_bounds__(kWarps * 32) gather_kernel(const Gather p) {
   // Loaded together to save a round trip; past the last octet they are stale and go unused.
   const int g = ptx::lane_id() / 4;
   const int octets = __ldcg(&p.schedule.totals->octets);
-  const int4 record = __ldcg(reinterpret_cast<const int4*>(p.schedule.run_of_octet + octet));
+  const Run run = load_run(p.schedule.run_of_octet + octet);
   const int slot = __ldcg(&p.schedule.rows[octet * kOctet + g].slot);
   if (octet >= octets) return;
-  const Run run{record.x, record.y, record.z};
 
   const int first =
       (blockIdx.y * kWarps + threadIdx.x / 32) * kWarpColumns + ptx::lane_id() % 4 * 8;

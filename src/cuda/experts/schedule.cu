@@ -124,8 +124,9 @@ __global__ void __launch_bounds__(kMaxThreads) schedule_kernel(const Parameters 
     for (int i = 0; i < kBatch; ++i) {
       const int slot = first + i * blockDim.x;
       if (slot >= slots.count()) break;
-      if (slots.is_local(batch[i]))
+      if (slots.is_local(batch[i])) {
         atomicAdd((slot < begin ? tallies.placed : tallies.rows) + batch[i], 1);
+      }
       if (batch[i] == Slots::kInvalid) *p.status = 1;
     }
   }

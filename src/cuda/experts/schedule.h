@@ -19,6 +19,14 @@ struct alignas(16) Run {
   int octets;
 };
 
+#ifdef __CUDACC__
+/// In one load, and never from a line that an earlier call left in L1.
+__device__ __forceinline__ Run load_run(const Run* run) {
+  const int4 words = __ldcg(reinterpret_cast<const int4*>(run));
+  return {words.x, words.y, words.z};
+}
+#endif
+
 struct alignas(8) Row {
   static constexpr int kPadding = -1;
 
