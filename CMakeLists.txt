@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(mxfour VERSION 0.1.0 LANGUAGES CXX)
 
 option(MXFOUR_CUDA "Build the CUDA kernels if nvcc is found" ON)
-option(MXFOUR_TORCH "Build the PyTorch binding" ${SKBUILD})
+option(MXFOUR_TORCH "Build the PyTorch binding" OFF)
 option(MXFOUR_TESTS "Build the C++ tests" OFF)
 option(MXFOUR_STRICT "Treat warnings as errors" OFF)
 
