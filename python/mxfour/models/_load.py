@@ -37,6 +37,7 @@ def load(
             attn_implementation=attn_implementation,
             use_safetensors=True,
             trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # to name them in an error of our own
             output_loading_info=True,
         )
         _check_tensors(loaded, checkpoint, report)
@@ -77,6 +78,8 @@ def _take_quantization(config: Any, checkpoint: Checkpoint, quantize: bool) -> C
 
 def _check_tensors(model: Any, checkpoint: Checkpoint, report: dict[str, Any]) -> None:
     shapes = model.hf_quantizer.shapes
+    found = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    found |= {name: shape for name, shape, _ in report["mismatched_keys"]}
     problems = [
         *model.hf_quantizer.errors,
         *(
@@ -88,9 +91,9 @@ def _check_tensors(model: Any, checkpoint: Checkpoint, report: dict[str, Any]) -
             for name in sorted(report["unexpected_keys"])
         ),
         *(
-            f"{name} must have shape {list(shapes[name])}, got {list(tensor.shape)}"
-            for name, tensor in model.state_dict().items()
-            if tensor.shape != shapes[name]
+            f"{name} must have shape {list(shapes[name])}, got {list(shape)}"
+            for name, shape in found.items()
+            if shape != shapes[name]
         ),
         *(
             f"{name} must be floating-point, got {stored}"

@@ -35,9 +35,7 @@ class Quantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         self.sites: list[Site] = []
         self.owners: dict[str, Site] = {}  # of the weights to quantise
-        self.shapes: dict[
-            str, torch.Size
-        ] = {}  # transformers checks none once there is a quantizer
+        self.shapes: dict[str, torch.Size] = {}  # transformers 5.17 checks none under a quantizer
         self.errors: list[str] = []  # transformers would bury an exception in its report
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
