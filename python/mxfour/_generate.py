@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from transformers import AutoTokenizer, TextStreamer
 from transformers.utils import logging
 
 from mxfour.models import _gpt_oss, load
-from mxfour.models._folder import locate, readable
+from mxfour.models._folder import blaming, locate, readable
+from mxfour.models._load import read_config
 
 
 def generate(
@@ -68,7 +68,11 @@ def _load_tokenizer(folder: Path) -> Any:
             (clean / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
         ):
             raise FileNotFoundError(f"{folder} has no tokenizer.json")
-        return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+        config = read_config(clean)
+        with blaming("tokenizer.json or tokenizer_config.json"):
+            tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
+            tokenizer("Some settings are not looked at before the first use.")
+    return tokenizer
 
 
 def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
@@ -102,12 +106,10 @@ def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[
         for role, text in texts.items()
         if text is not None
     ]
-    try:
+    with blaming("the chat template"):
         rendered = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )
-    except TemplateError as error:
-        raise ValueError(f"the model's chat template failed: {error}") from error
     ids = []
     for index, piece in enumerate(rendered.split("\0")):
         is_quoted = index % 2 == 1

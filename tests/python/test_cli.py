@@ -84,6 +84,44 @@ def test_an_adapter_is_applied(generate, small_gpt_oss, tmp_path):
     assert out == greedy(model, small_gpt_oss, "Hi") != generate(small_gpt_oss, "--raw").out
 
 
+def test_an_adapter_in_the_models_folder_is_applied_only_when_named(generate, scratch_gpt_oss):
+    folder = scratch_gpt_oss
+    plain = generate(folder, "--raw").out
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=["o_proj"], lora_alpha=64, init_lora_weights=False)
+    model = get_peft_model(mxfour.load(folder), config)
+    model.save_pretrained(folder)
+    with pytest.warns(UserWarning, match="also holds an adapter"):
+        outs = [generate(folder, "--raw", *flags).out for flags in ((), ("--adapter", folder))]
+    assert plain == outs[0] != outs[1] == greedy(model, folder, "Hi")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        (
+            "config.json",
+            '{"model_type": "gpt_oss", "head_dim": "64"}',
+            "config.json cannot be used",
+        ),
+        (
+            "generation_config.json",
+            '{"pad_token_id": "1"}',
+            "generation_config.json cannot be used",
+        ),
+        (
+            "tokenizer_config.json",
+            '{"model_max_length": "n/a"}',
+            "tokenizer_config.json cannot be used",
+        ),
+        ("chat_template.jinja", "{% for %}", "the chat template cannot be used"),
+    ],
+)
+def test_a_bad_setting_names_its_file(generate, scratch_gpt_oss, file, text, message):
+    (scratch_gpt_oss / file).write_text(text)
+    assert message in generate(scratch_gpt_oss, status=1).err
+
+
 def test_an_expert_adapter_is_refused_and_not_dropped(generate, small_gpt_oss, tmp_path):
     config = LoraConfig(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
     get_peft_model(stock_gpt_oss(small_gpt_oss), config).save_pretrained(tmp_path)

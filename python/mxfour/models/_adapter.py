@@ -7,18 +7,19 @@ from typing import Any
 from peft import PeftModel, get_peft_model_state_dict
 
 from mxfour.models._checkpoint import tensor_types
-from mxfour.models._folder import readable
+from mxfour.models._folder import ADAPTER_CONFIG, blaming, readable
 
 
 def apply_adapter(model: Any, folder: Path) -> Any:
-    with readable(folder, "adapter_config.json") as clean:
+    with readable(folder, ADAPTER_CONFIG) as clean:
         weights = clean / "adapter_model.safetensors"
         if not weights.is_file():
             raise FileNotFoundError(
                 f"{folder} has no {weights.name}; pickled adapters are never loaded"
             )
         stored = set(tensor_types(weights))
-        with warnings.catch_warnings(action="ignore"):  # what PEFT warns about is an error below
+        # What PEFT only warns about is an error below.
+        with blaming(f"the adapter in {folder}"), warnings.catch_warnings(action="ignore"):
             adapted = PeftModel.from_pretrained(model, str(clean))
     if unused := stored - set(get_peft_model_state_dict(adapted, save_embedding_layers=True)):
         raise ValueError(

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from huggingface_hub import snapshot_download
 
+ADAPTER_CONFIG = "adapter_config.json"
 MAX_TEXT_BYTES = 256 * 2**20
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -26,7 +28,7 @@ _TEXT_FILES = (
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -57,24 +59,41 @@ def locate(source: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def readable(folder: Path, needs: str) -> Iterator[Path]:
+def readable(folder: Path, needs: str, hides: str = "") -> Iterator[Path]:
     """`folder`, or a stand-in for it if an editor has saved some settings with a byte-order mark.
 
     Malformed settings are an error here, because transformers would skip some of them in silence.
+    The file `hides` is left out.
     """
     if not (folder / needs).is_file():
         raise FileNotFoundError(f"{folder} has no {needs}")
-    mended = {name: text for name in _TEXT_FILES if (text := _mend(folder / name)) is not None}
-    if not mended:
+    mended = {
+        name: text
+        for name in _TEXT_FILES
+        if name != hides and (text := _mend(folder / name)) is not None
+    }
+    if not mended and not (folder / hides).is_file():
         yield folder
         return
     with tempfile.TemporaryDirectory() as stand_in:
         for path in folder.iterdir():
             if path.name in mended:
                 Path(stand_in, path.name).write_bytes(mended[path.name])
-            else:
+            elif path.name != hides:
                 Path(stand_in, path.name).symlink_to(path.absolute())
         yield Path(stand_in)
+
+
+@contextmanager
+def blaming(files: str) -> Iterator[None]:
+    """Names the files behind an error: a bad value can make their readers fail in any way."""
+    try:
+        yield
+    except (OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise ValueError(f"{files} cannot be used: {reason} ({type(error).__name__})") from error
 
 
 def _mend(path: Path) -> bytes | None:

@@ -1,14 +1,15 @@
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from mxfour.kernels import choose_device
 from mxfour.models import _gpt_oss
 from mxfour.models._checkpoint import Checkpoint
-from mxfour.models._folder import locate, readable
+from mxfour.models._folder import ADAPTER_CONFIG, blaming, locate, readable
 from mxfour.models._quantizer import Config
 
 
@@ -26,8 +27,14 @@ def load(
     model's own code is never run.
     """
     device = choose_device(device)
-    with readable(locate(model), "config.json") as folder:
-        config = _read_config(folder)
+    source = locate(model)
+    if (source / ADAPTER_CONFIG).exists():  # transformers would attach it half way through loading
+        warnings.warn(f"{model} also holds an adapter, which load() does not apply", stacklevel=2)
+    with readable(source, "config.json", hides=ADAPTER_CONFIG) as folder:
+        config = read_config(folder)
+        if (folder / "generation_config.json").exists():
+            with blaming("generation_config.json"):
+                GenerationConfig.from_pretrained(folder)
         checkpoint = Checkpoint(folder)
         loaded, report = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -46,11 +53,9 @@ def load(
     return loaded.to(device).eval()
 
 
-def _read_config(folder: Path) -> Any:
-    try:
+def read_config(folder: Path) -> Any:
+    with blaming("config.json"):
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # each field's validator has an error type of its own
-        raise ValueError(f"config.json cannot be used: {' '.join(str(error).split())}") from error
 
 
 def _take_quantization(config: Any, checkpoint: Checkpoint, quantize: bool) -> Config:
