@@ -17,12 +17,15 @@ _QDQ_BLOCKS = {"deepseek-v4": 128, "deepseek-v4.1": 32}
 
 
 def dequantize(weight: Packed) -> Tensor:
-    table = torch.tensor(
+    values = torch.tensor(
         [*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=torch.float64, device=weight.device
     )
-    codes = torch.stack([weight.codes & 15, weight.codes >> 4], -1).flatten(-2)
+    pairs = torch.cartesian_prod(values, values).flip(1)  # of each byte, low nibble first
+    blocks = torch.nn.functional.embedding(weight.codes.int(), pairs).view(
+        *weight.scales.shape, BLOCK
+    )
     scales = _power_of_two(weight.scales.long() - 127).masked_fill(weight.scales == 255, torch.nan)
-    return table[codes.int()] * scales.repeat_interleave(BLOCK, -1)
+    return blocks.mul_(scales[..., None]).flatten(-2)
 
 
 def qdq(x: Tensor, block: int = 32) -> Tensor:
