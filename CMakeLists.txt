@@ -27,6 +27,7 @@ add_library(mxfour STATIC
   src/cpu/backend.cpp
   src/cpu/block.cpp
   src/cpu/kernels.cpp
+  src/cpu/low_rank.cpp
   src/cpu/multiplier.cpp
   src/cpu/portable.cpp
   src/cuda/plan/plan.cpp

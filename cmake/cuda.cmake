@@ -11,9 +11,12 @@ set(others_on_hopper -gencode=arch=compute_80,code=sm_90)
 
 set(common_kernels
   src/cuda/experts/combine.cu
+  src/cuda/experts/factor_gradient.cu
   src/cuda/experts/gather.cu
+  src/cuda/experts/order_rows.cu
   src/cuda/experts/routing_gradient.cu
   src/cuda/experts/schedule.cu
+  src/cuda/experts/shrink.cu
   src/cuda/qdq.cu)
 set(sm90_kernels src/cuda/experts/product_sm90.cu)
 set(sm80_kernels src/cuda/experts/product_sm80.cu)

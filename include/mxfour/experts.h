@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "mxfour/context.h"
+#include "mxfour/lora.h"
 #include "mxfour/recipe.h"
 #include "mxfour/tensor.h"
 #include "mxfour/weights.h"
@@ -17,7 +18,9 @@ struct Experts {
   std::optional<Tensor> gate_up_bias;  ///< FP32 [E, 2I], interleaved like the rows
   std::optional<Tensor> down_bias;     ///< FP32 [E, H]
   Recipe recipe = Recipe::kSilu;
-  float limit = 0;  ///< Where gate and up are clamped. kSilu has no clamp.
+  float limit = 0;                   ///< Where gate and up are clamped. kSilu has no clamp.
+  std::optional<Lora> gate_up_lora;  ///< Its outputs are interleaved like the rows.
+  std::optional<Lora> down_lora;
 };
 
 /// Each token's k slots. Id E marks an expert of another rank, and its slot is skipped.
@@ -29,7 +32,8 @@ struct Routing {
 /// Scratch for a call in one direction with `slots` = T * k. Enough for any smaller call too.
 int64_t experts_workspace_bytes(const Experts& experts, int64_t slots, bool backward);
 
-/// What the forward pass keeps for the backward pass: about 4I bytes a slot.
+/// What the forward pass keeps for the backward pass: about 4I bytes a slot. With adapters it keeps
+/// their inputs as well.
 int64_t experts_saved_bytes(const Experts& experts, int64_t slots);
 
 /// Runs BF16 `x` [T, H] through its experts.
@@ -41,12 +45,18 @@ void experts_forward(const Experts& experts, const Tensor& x, const Routing& rou
                      const Tensor& out, const Tensor& status, const std::optional<Tensor>& saved,
                      const Context& context);
 
-/// Gradients of `x` (BF16 [T, H]) and, if given, of the routing weights (FP32 [T, k]).
-///
+/// Where the backward pass writes. Those left empty are not computed.
+struct ExpertsGradients {
+  Tensor x;                       ///< BF16 [T, H]
+  std::optional<Tensor> weights;  ///< FP32 [T, k]
+  std::optional<Lora> gate_up_lora;
+  std::optional<Lora> down_lora;
+};
+
 /// `grad_out` is BF16, shaped like the forward call's `out`. `saved` comes from that call, which
 /// must have had the same experts, routing and `context.kernels`.
 void experts_backward(const Experts& experts, const Tensor& grad_out, const Routing& routing,
-                      const Tensor& saved, const Tensor& grad_x,
-                      const std::optional<Tensor>& grad_weights, const Context& context);
+                      const Tensor& saved, const ExpertsGradients& gradients,
+                      const Context& context);
 
 }  // namespace mxfour

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,5 +76,5 @@ class ExpertWeights:
     def module(self, device: str | torch.device | None = None) -> Experts:
         return Experts(**vars(self), device=device)
 
-    def reference(self, x: Tensor, ids: Tensor, weights: Tensor, per_slot: bool = False) -> Tensor:
-        return reference.experts(x, ids, weights, **vars(self), per_slot=per_slot)
+    def reference(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        return reference.experts(x, ids, weights, **vars(self), **options)

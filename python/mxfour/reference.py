@@ -10,7 +10,7 @@ from torch import Tensor
 from mxfour._recipes import resolve_limit
 from mxfour.packed import BLOCK, Packed
 
-__all__ = ["dequantize", "experts", "linear", "qdq"]
+__all__ = ["attention", "dequantize", "experts", "linear", "log_probs", "qdq"]
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _QDQ_BLOCKS = {"deepseek-v4": 128, "deepseek-v4.1": 32}
@@ -42,8 +42,18 @@ def qdq(x: Tensor, block: int = 32) -> Tensor:
     return _straight_through(x, rounded.flatten(-2)[..., : x.shape[-1]])
 
 
-def linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
-    product = x.double() @ dequantize(weight.to(x.device)).T
+def linear(
+    x: Tensor,
+    weight: Packed | Tensor,
+    bias: Tensor | None = None,
+    *,
+    lora: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    x = x.double()
+    matrix = dequantize(weight.to(x.device)) if isinstance(weight, Packed) else weight.to(x)
+    product = x @ matrix.T
+    if lora is not None:
+        product = product + x @ lora[0].to(x).T @ lora[1].to(x).T
     return product if bias is None else product + bias.to(product)
 
 
@@ -60,6 +70,8 @@ def experts(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     limit: float | None = None,
+    gate_up_lora: tuple[Tensor, Tensor] | None = None,
+    down_lora: tuple[Tensor, Tensor] | None = None,
     per_slot: bool = False,
 ) -> Tensor:
     """`mxfour.nn.Experts`, built and called in one go."""
@@ -69,10 +81,19 @@ def experts(
     x, weights = x.double(), weights.double()
     x = qdq(x, block) if block else x
 
+    gate_lora, up_lora = (
+        gate_up_lora and (gate_up_lora[0], gate_up_lora[1][:, side::2]) for side in (0, 1)
+    )
+
     def project(
-        rows: Tensor, weight: Packed, bias: Tensor | None, expert: int, rounded: bool = True
+        rows: Tensor,
+        weight: Packed,
+        bias: Tensor | None,
+        lora: tuple[Tensor, Tensor] | None,
+        expert: int,
+        rounded: bool = True,
     ) -> Tensor:
-        y = linear(rows, weight[expert])
+        y = linear(rows, weight[expert], lora=lora and (lora[0][expert], lora[1][expert]))
         if bias is not None:
             y = (_bf16(y) if rounded and recipe == "gpt-oss" else y) + bias[expert].to(y)
         return _bf16(y) if rounded else y
@@ -82,17 +103,46 @@ def experts(
     for expert in ids[(ids >= 0) & (ids < count)].unique().tolist():
         tokens, places = torch.where(ids == expert)
         weight = weights[tokens, places, None]
-        g = _clamp(project(x[tokens], gate, gate_bias, expert), -torch.inf, limit)
-        u = _clamp(project(x[tokens], up, up_bias, expert), -limit, limit)
+        g = _clamp(project(x[tokens], gate, gate_bias, gate_lora, expert), -torch.inf, limit)
+        u = _clamp(project(x[tokens], up, up_bias, up_lora, expert), -limit, limit)
         if recipe == "gpt-oss":
             h = _bf16(_bf16(g * _bf16(torch.sigmoid(_bf16(1.702 * g)))) * _bf16(u + 1))
         elif block:
             h = qdq(_bf16(weight * (g * torch.sigmoid(g) * u)), block)
         else:
             h = _bf16(g * torch.sigmoid(g) * u)
-        y = project(h, down, down_bias, expert, rounded=not per_slot)
+        y = project(h, down, down_bias, down_lora, expert, rounded=not per_slot)
         slots[tokens, places] = y if per_slot or block else weight * y
     return slots if per_slot else slots.sum(1)
+
+
+def log_probs(x: Tensor, weight: Tensor, targets: Tensor, *, scale: float = 1.0) -> Tensor:
+    scores = (scale * linear(x, weight)).log_softmax(-1)
+    return scores.gather(-1, targets.long().clamp(min=0)[..., None])[..., 0] * (targets != -100)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    sinks: Tensor | None = None,
+    window: int | None = None,
+    documents: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Holds every score, so its memory is quadratic."""
+    _, heads, length, size = q.shape
+    k, v = (x.double().repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    scores = q.double() @ k.mT * (size**-0.5 if scale is None else scale)
+    visible = q.new_ones((length, length), dtype=torch.bool).tril().triu(1 - (window or length))
+    if documents is not None:
+        visible = visible & (documents[:, None, :, None] == documents[:, None, None, :])
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.double()[:, None, None])
+    return ((scores - total).exp() @ v).transpose(1, 2)
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:

@@ -18,10 +18,12 @@ struct Backend {
   void (*forward)(const ForwardProblem&, Device, const Context&);
   void (*backward)(const BackwardProblem&, Device, const Context&);
 
-  int64_t (*linear_workspace_bytes)(const MatrixShape&, int64_t tokens);
+  int64_t (*linear_workspace_bytes)(const MatrixShape&, int64_t tokens, int rank);
   void (*linear)(const LinearProblem&, Device, const Context&);
 
   void (*qdq)(const QdqProblem&, Device, const Context&);
+
+  void (*clear)(std::span<float>, Device, const Context&);
 };
 
 namespace cpu {

@@ -24,6 +24,27 @@ struct Matrices {
   MatrixShape shape;
 };
 
+/// One factor of a low-rank update, or its gradient: FP32 [experts][rank][side].
+struct Factor {
+  float* data;
+  int rank;  // 0 if there is no update
+  int side;
+  bool gated;  // gate and up alternate along the side
+
+  [[nodiscard]] MXFOUR_INLINE float* row(int expert, int index) const {
+    return data + (int64_t{expert} * rank + index) * side;
+  }
+};
+
+/// A product takes its input down through one factor and up through the other: `a` and then `b`
+/// in the forward pass, and the other way round in the backward pass.
+struct Update {
+  Factor a;
+  Factor b;
+
+  [[nodiscard]] int rank() const { return a.rank; }
+};
+
 /// The routing table. Slot s belongs to token s / top_k.
 struct Slots {
   static constexpr int kInvalid = -1;
@@ -97,6 +118,10 @@ struct BlockShape {
   int experts;
   int hidden;
   int intermediate;
+  int gate_up_rank;
+  int down_rank;
+
+  [[nodiscard]] bool is_adapted() const { return gate_up_rank + down_rank > 0; }
 };
 
 struct Block {
@@ -107,6 +132,8 @@ struct Block {
   const float* down_bias;     // or null
   Recipe recipe;
   float limit;
+  Update gate_up_update;
+  Update down_update;
 };
 
 struct ForwardProblem {
@@ -127,14 +154,16 @@ struct BackwardProblem {
   void* saved;
   Rows<Bf16> grad_x;
   float* grad_weights;  // or null
+  Update grad_gate_up;  // of rank 0 if not wanted
+  Update grad_down;
 
   /// Whether the routing weights took part in the forward pass.
   [[nodiscard]] bool is_weighted() const { return !per_slot || weighs_activation(block.recipe); }
 
-  /// Whether they multiplied the down projection's bias too.
-  [[nodiscard]] bool weighs_bias() const {
-    return !per_slot && !weighs_activation(block.recipe) && block.down_bias != nullptr;
-  }
+  /// Whether they did so after the down projection.
+  [[nodiscard]] bool weighs_output() const { return !per_slot && !weighs_activation(block.recipe); }
+
+  [[nodiscard]] bool weighs_bias() const { return weighs_output() && block.down_bias != nullptr; }
 };
 
 struct LinearProblem {
@@ -144,7 +173,10 @@ struct LinearProblem {
   Rows<const Bf16> in;
   const float* bias;  // or null
   Rows<Bf16> out;
+  Update update;
 
+  [[nodiscard]] const Factor& shrinking() const { return backward ? update.b : update.a; }
+  [[nodiscard]] const Factor& expanding() const { return backward ? update.a : update.b; }
   [[nodiscard]] int inputs() const {
     return static_cast<int>(backward ? weight.shape.rows : weight.shape.columns);
   }

@@ -1,5 +1,7 @@
 #include "core/backend.h"
 
+#include <algorithm>
+
 #include "core/parallel.h"
 #include "cpu/block.h"
 #include "cpu/kernels.h"
@@ -20,11 +22,16 @@ void qdq(const QdqProblem& problem, Device /*device*/, const Context& context) {
   });
 }
 
+void clear(std::span<float> values, Device /*device*/, const Context& /*context*/) {
+  std::fill(values.begin(), values.end(), 0);
+}
+
 }  // namespace
 
 const Backend& backend() {
   static constexpr Backend kBackend{kernel_names, workspace_bytes,        saved_bytes, forward,
-                                    backward,     linear_workspace_bytes, linear,      qdq};
+                                    backward,     linear_workspace_bytes, linear,      qdq,
+                                    clear};
   return kBackend;
 }
 

@@ -1,6 +1,7 @@
 #include "cpu/block.h"
 
 #include "core/arena.h"
+#include "cpu/low_rank.h"
 #include "cpu/multiplier.h"
 #include "cpu/qdq.h"
 
@@ -15,31 +16,67 @@ Rows<float> take_rows(Arena& arena, int64_t rows, int64_t columns) {
   return {arena.take<float>(rows * (columns + 16)), columns + 16};
 }
 
+/// An adapter's input, and that input through its first factor. Empty without an adapter.
+struct Trace {
+  Rows<float> wide;
+  Rows<float> low;
+
+  Trace(Arena& arena, int64_t slots, int columns, int rank)
+      : wide(take_rows(arena, rank > 0 ? slots : 0, columns)),
+        low(take_rows(arena, rank > 0 ? slots : 0, rank)) {}
+};
+
+struct Traces {
+  Trace gate_up;  // `wide` has a row a token
+  Trace down;
+
+  Traces(Arena& arena, const BlockShape& shape, int64_t slots)
+      : gate_up(arena, slots, shape.hidden, shape.gate_up_rank),
+        down(arena, slots, shape.intermediate, shape.down_rank) {}
+};
+
+struct Saved {
+  Rows<Bf16> gate_up;  // interleaved
+  Traces traces;
+
+  Saved(Arena& arena, const BlockShape& shape, int64_t slots)
+      : gate_up{arena.take<Bf16>(slots * 2 * shape.intermediate), int64_t{2} * shape.intermediate},
+        traces(arena, shape, slots) {}
+};
+
 /// The block's stages in either direction, a row a slot.
 struct Workspace {
   Rows<float> ends;  // the input, and later the output
   Rows<float> middle;
   Rows<float> partials;  // of the routing weights' gradient, one for each piece
+  Traces traces;         // the backward pass uses `low` for its own direction
 
   Workspace(Arena& arena, const BlockShape& shape, int64_t slots, bool backward)
       : ends(take_rows(arena, slots, shape.hidden)),
         middle(take_rows(arena, slots, int64_t{backward ? 2 : 1} * shape.intermediate)),
-        partials(take_rows(arena, backward ? slots : 0, ceil_div(shape.intermediate, kOutputs))) {}
+        partials(take_rows(arena, backward ? slots : 0, ceil_div(shape.intermediate, kOutputs))),
+        traces(arena, shape, slots) {}
 };
 
-/// Gate and up, interleaved.
-Rows<Bf16> saved_rows(void* saved, const BlockShape& shape) {
-  return {static_cast<Bf16*>(saved), int64_t{2} * shape.intermediate};
-}
+struct LinearWorkspace {
+  Rows<float> in;
+  Trace trace;
+
+  LinearWorkspace(Arena& arena, int64_t tokens, int64_t inputs, int rank)
+      : in(take_rows(arena, tokens, inputs)),
+        trace(arena, tokens, static_cast<int>(inputs), rank) {}
+};
 
 float bias_at(const float* bias, const Piece& piece, int64_t outputs, int i) {
   return bias == nullptr ? 0 : bias[piece.expert * outputs + piece.first + i];
 }
 
+void widen(const Bf16* in, int columns, float* out) {
+  for (int i = 0; i < columns; ++i) out[i] = to_float(in[i]);
+}
+
 void widen(Rows<const Bf16> in, int rows, int columns, Rows<float> out, const Threads& threads) {
-  parallel_for(threads, rows, [&](int64_t row) {
-    for (int i = 0; i < columns; ++i) out[row][i] = to_float(in[row][i]);
-  });
+  parallel_for(threads, rows, [&](int64_t row) { widen(in[row], columns, out[row]); });
 }
 
 /// Quantises `values` in place if the recipe does, and makes them part of an operand.
@@ -49,12 +86,11 @@ void to_operand(const Multiplier& multiplier, Recipe recipe, Bf16* values, int f
   multiplier.arrange(values, first, count, operand);
 }
 
-void activate_piece(const ForwardProblem& problem, const Piece& piece, Bf16* out) {
+void activate_piece(const ForwardProblem& problem, Rows<Bf16> saved, const Piece& piece,
+                    Bf16* out) {
   const Block& block = problem.block;
   Bf16 local[kOutputs];
-  Bf16* gate_up = problem.saved == nullptr
-                      ? local
-                      : saved_rows(problem.saved, block.shape)[piece.slot] + piece.first;
+  Bf16* gate_up = saved.data == nullptr ? local : saved[piece.slot] + piece.first;
   for (int i = 0; i < piece.count; ++i) {
     const float bias = bias_at(block.gate_up_bias, piece, block.gate_up.shape.rows, i);
     gate_up[i] = to_bf16(add_bias(piece.sums[i], bias, rounds_before_bias(block.recipe)));
@@ -85,9 +121,9 @@ void combine(const Slots& slots, Rows<float> parts, bool weighted, int columns, 
 }
 
 /// Turns the activation's gradient into those of gate and up. Returns activation . gradient.
-float differentiate_piece(const BackwardProblem& problem, const Piece& piece, float* out) {
+float differentiate_piece(const BackwardProblem& problem, const Bf16* gate_up, const Piece& piece,
+                          float* out) {
   const Block& block = problem.block;
-  const Bf16* gate_up = saved_rows(problem.saved, block.shape)[piece.slot];
   const float weight = problem.is_weighted() ? problem.slots.weight(piece.slot) : 1;
   float dot = 0;
   for (int i = 0; i < piece.count; ++i) {
@@ -124,12 +160,14 @@ int64_t workspace_bytes(const BlockShape& shape, int64_t slots, bool backward) {
 }
 
 int64_t saved_bytes(const BlockShape& shape, int64_t slots) {
-  return slots * saved_rows(nullptr, shape).stride * int64_t{sizeof(Bf16)};
+  Arena arena;
+  const Saved saved(arena, shape, slots);
+  return arena.used();
 }
 
-int64_t linear_workspace_bytes(const MatrixShape& shape, int64_t tokens) {
+int64_t linear_workspace_bytes(const MatrixShape& shape, int64_t tokens, int rank) {
   Arena arena;
-  take_rows(arena, tokens, std::max(shape.rows, shape.columns));
+  const LinearWorkspace workspace(arena, tokens, std::max(shape.rows, shape.columns), rank);
   return arena.used();
 }
 
@@ -139,28 +177,40 @@ void forward(const ForwardProblem& problem, Device /*device*/, const Context& co
   const int hidden = block.shape.hidden;
   Arena arena(context.workspace.data());
   const Workspace workspace(arena, block.shape, slots.count(), false);
+  Arena kept(problem.saved);
+  const Saved saved(kept, block.shape, slots.count());
+  const Traces& traces = problem.saved != nullptr ? saved.traces : workspace.traces;
   const Multiplier multiplier(slots, problem.status, context);
+  const LowRank low_rank(multiplier, slots, context.threads);
 
   parallel_for(context.threads, slots.tokens, [&](int64_t token) {
     std::vector<Bf16> row(problem.x[token], problem.x[token] + hidden);
     to_operand(multiplier, block.recipe, row.data(), 0, hidden, workspace.ends[token]);
+    if (block.shape.gate_up_rank > 0) widen(row.data(), hidden, traces.gate_up.wide[token]);
   });
 
+  low_rank.shrink({traces.gate_up.wide, slots.top_k}, block.gate_up_update.a, traces.gate_up.low);
   multiplier.forward(
       block.gate_up, [&](int slot) { return workspace.ends[slot / slots.top_k]; },
       [&](const Piece& piece) {
         Bf16 activations[kOutputs / 2];
-        activate_piece(problem, piece, activations);
+        low_rank.expand(traces.gate_up.low, block.gate_up_update.b, piece);
+        activate_piece(problem, saved.gate_up, piece, activations);
         to_operand(multiplier, block.recipe, activations, piece.first / 2, piece.count / 2,
                    workspace.middle[piece.slot]);
+        if (block.shape.down_rank > 0) {
+          widen(activations, piece.count / 2, traces.down.wide[piece.slot] + piece.first / 2);
+        }
       });
 
   const bool per_slot = problem.out.data == nullptr;
   const Rows<float> slot_out = per_slot ? problem.slot_out : workspace.ends;
   const bool round_first = !per_slot && rounds_before_bias(block.recipe);
+  low_rank.shrink({traces.down.wide}, block.down_update.a, traces.down.low);
   multiplier.forward(
       block.down, [&](int slot) { return workspace.middle[slot]; },
       [&](const Piece& piece) {
+        low_rank.expand(traces.down.low, block.down_update.b, piece);
         for (int i = 0; i < piece.count; ++i) {
           const float value =
               add_bias(piece.sums[i], bias_at(block.down_bias, piece, hidden, i), round_first);
@@ -183,20 +233,36 @@ void backward(const BackwardProblem& problem, Device /*device*/, const Context& 
   const Slots& slots = problem.slots;
   Arena arena(context.workspace.data());
   const Workspace workspace(arena, block.shape, slots.count(), true);
+  Arena kept(problem.saved);
+  const Saved saved(kept, block.shape, slots.count());
+  const Traces& forward = saved.traces;
+  const Traces& back = workspace.traces;
   const Multiplier multiplier(slots, nullptr, context);
-  const int slots_per_row = problem.per_slot ? 1 : slots.top_k;
+  const LowRank low_rank(multiplier, slots, context.threads);
+  const SlotRows grad_out{workspace.ends, problem.per_slot ? 1 : slots.top_k};
 
-  widen(problem.grad_out, slots.count() / slots_per_row, block.shape.hidden, workspace.ends,
-        context.threads);
+  widen(problem.grad_out, slots.count() / grad_out.slots_per_row, block.shape.hidden,
+        workspace.ends, context.threads);
+  low_rank.shrink(grad_out, block.down_update.b, back.down.low);
+  low_rank.gradient(back.down.low, {forward.down.wide}, problem.weighs_output(),
+                    problem.grad_down.a);
+  low_rank.gradient(forward.down.low, grad_out, problem.weighs_output(), problem.grad_down.b);
   multiplier.backward(
-      block.down, [&](int slot) { return workspace.ends[slot / slots_per_row]; },
+      block.down, [&](int slot) { return grad_out[slot]; },
       [&](const Piece& piece) {
-        workspace.partials[piece.slot][piece.first / kOutputs] =
-            differentiate_piece(problem, piece, workspace.middle[piece.slot]);
+        low_rank.expand(back.down.low, block.down_update.a, piece);
+        workspace.partials[piece.slot][piece.first / kOutputs] = differentiate_piece(
+            problem, saved.gate_up[piece.slot], piece, workspace.middle[piece.slot]);
       });
+
+  low_rank.shrink({workspace.middle}, block.gate_up_update.b, back.gate_up.low);
+  low_rank.gradient(back.gate_up.low, {forward.gate_up.wide, slots.top_k}, false,
+                    problem.grad_gate_up.a);
+  low_rank.gradient(forward.gate_up.low, {workspace.middle}, false, problem.grad_gate_up.b);
   multiplier.backward(
       block.gate_up, [&](int slot) { return workspace.middle[slot]; },
       [&](const Piece& piece) {
+        low_rank.expand(back.gate_up.low, block.gate_up_update.a, piece);
         std::copy_n(piece.sums, piece.count, workspace.ends[piece.slot] + piece.first);
       });
 
@@ -211,10 +277,18 @@ void backward(const BackwardProblem& problem, Device /*device*/, const Context& 
 
 void linear(const LinearProblem& problem, Device /*device*/, const Context& context) {
   Arena arena(context.workspace.data());
-  const Rows<float> in = take_rows(arena, problem.tokens, problem.inputs());
-  const Multiplier multiplier(Slots::identity(problem.tokens), nullptr, context);
+  const LinearWorkspace workspace(arena, problem.tokens, problem.inputs(), problem.update.rank());
+  const Rows<float> in = workspace.in;
+  const Slots slots = Slots::identity(problem.tokens);
+  const Multiplier multiplier(slots, nullptr, context);
+  const LowRank low_rank(multiplier, slots, context.threads);
+  if (problem.update.rank() > 0) {
+    widen(problem.in, problem.tokens, problem.inputs(), workspace.trace.wide, context.threads);
+    low_rank.shrink({workspace.trace.wide}, problem.shrinking(), workspace.trace.low);
+  }
   const auto row_of = [&](int token) { return in[token]; };
   const auto finish = [&](const Piece& piece) {
+    low_rank.expand(workspace.trace.low, problem.expanding(), piece);
     for (int i = 0; i < piece.count; ++i) {
       problem.out[piece.slot][piece.first + i] =
           to_bf16(piece.sums[i] + bias_at(problem.bias, piece, 0, i));

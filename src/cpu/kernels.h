@@ -1,7 +1,7 @@
-// The CPU's two products, once for each instruction set.
+// The CPU's products, once for each instruction set.
 //
-// Both read the checkpoint's own layout and decode in registers. A sum's order depends on the
-// instruction set alone, never on how many rows are multiplied together.
+// The two with packed weights read the checkpoint's own layout and decode in registers. A sum's
+// order depends on the instruction set alone, never on how many rows are multiplied together.
 #pragma once
 
 #include <cstddef>
@@ -29,6 +29,13 @@ struct Kernels {
   /// sums[r * 32 * blocks + k] = sum over n of rows[r][n] * matrix[n][32 * first_block + k].
   void (*multiply_transposed)(const Matrix& matrix, int first_block, int blocks,
                               const float* const* rows, int count, float* sums);
+
+  /// For low-rank updates. `columns` is a multiple of 32.
+  float (*dot)(const float* a, const float* b, int columns);
+
+  /// sums[k] += sum over r of multiples[r] * rows[r][first + k].
+  void (*add_rows)(const float* const* rows, const float* multiples, int count, int first,
+                   int columns, float* sums);
 };
 
 extern const Kernels kAvx512Bf16;

@@ -29,4 +29,13 @@ Multiplier::Multiplier(const Slots& slots, int32_t* status, const Context& conte
   }
 }
 
+std::span<const int> Multiplier::slots_of(int expert) const {
+  const auto start_of = [&](int wanted) {
+    const auto run = std::partition_point(runs_.begin(), runs_.end(),
+                                          [&](const Run& r) { return r.expert < wanted; });
+    return run == runs_.end() ? sorted_.end() : sorted_.begin() + run->first;
+  };
+  return {start_of(expert), start_of(expert + 1)};
+}
+
 }  // namespace mxfour::cpu

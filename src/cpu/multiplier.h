@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <vector>
 
 #include "core/parallel.h"
@@ -25,7 +26,7 @@ class Multiplier {
     int slot;
     int first;
     int count;
-    const float* sums;
+    float* sums;
   };
 
   /// Calls finish(piece) for all of each local slot's operand_of(slot) times its expert's matrix.
@@ -58,6 +59,12 @@ class Multiplier {
         values, count,
         reinterpret_cast<char*>(operand) + ptrdiff_t{first} * kernels_->operand_bytes);
   }
+
+  [[nodiscard]] const Kernels& kernels() const { return *kernels_; }
+
+  /// The local slots, by expert and then by slot.
+  [[nodiscard]] const std::vector<int>& sorted() const { return sorted_; }
+  [[nodiscard]] std::span<const int> slots_of(int expert) const;
 
  private:
   static constexpr int kRunRows = 48;

@@ -6,7 +6,7 @@
 //   kRows, kTokens           the register tile
 //   column(i)                which of a block's columns decode() puts at position i
 //   decode(tables, codes, scale, step), load(elements), dot(sums, a, b), total(sums)
-// and, for the transposed product, where Operand is Sums: broadcast(x), store(floats, sums).
+// and, for the products of FP32 rows, where Operand is Sums: broadcast(x), store(floats, sums).
 //
 // Every function here depends on that type, which has internal linkage, so code for one
 // instruction set cannot be linked into another's. For the same reason nothing here uses std::.
@@ -66,6 +66,39 @@ class Products {
 #pragma GCC unroll 32
       for (int i = 0; i < kBlock; ++i) ordered[Isa::column(i)] = block[i];
       memcpy(block, ordered, sizeof ordered);
+    }
+  }
+
+  static float dot(const float* a, const float* b, int columns) {
+    Sums sums[Isa::kSteps] = {};
+    for (int64_t first = 0; first < columns; first += kBlock) {
+#pragma GCC unroll 8
+      for (int step = 0; step < Isa::kSteps; ++step) {
+        const int64_t at = first + step * kWidth;
+        sums[step] = Isa::dot(sums[step], Isa::load(a + at), Isa::load(b + at));
+      }
+    }
+    for (int step = 1; step < Isa::kSteps; ++step) sums[0] += sums[step];
+    return Isa::total(sums[0]);
+  }
+
+  static void add_rows(const float* const* rows, const float* multiples, int count, int first,
+                       int columns, float* out) {
+    for (int64_t column = 0; column < columns; column += kBlock) {
+      Sums sums[Isa::kSteps] = {};
+      for (int r = 0; r < count; ++r) {
+        const float* row = rows[r] + first + column;
+#pragma GCC unroll 8
+        for (int step = 0; step < Isa::kSteps; ++step) {
+          sums[step] =
+              Isa::dot(sums[step], Isa::load(row + step * kWidth), Isa::broadcast(multiples[r]));
+        }
+      }
+#pragma GCC unroll 8
+      for (int step = 0; step < Isa::kSteps; ++step) {
+        float* to = out + column + step * kWidth;
+        Isa::store(to, Isa::load(to) + sums[step]);
+      }
     }
   }
 
@@ -169,8 +202,13 @@ class Products {
 
 template <class Forward, class Backward = Forward>
 constexpr Kernels make_kernels(const char* name) {
-  return {name, sizeof(typename Forward::Element), Products<Forward>::arrange,
-          Products<Forward>::multiply, Products<Backward>::multiply_transposed};
+  return {name,
+          sizeof(typename Forward::Element),
+          Products<Forward>::arrange,
+          Products<Forward>::multiply,
+          Products<Backward>::multiply_transposed,
+          Products<Backward>::dot,
+          Products<Backward>::add_rows};
 }
 
 }  // namespace mxfour::cpu

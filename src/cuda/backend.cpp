@@ -8,7 +8,8 @@ namespace mxfour::cuda {
 
 const Backend& backend() {
   static constexpr Backend kBackend{kernels_of, workspace_bytes,        saved_bytes, forward,
-                                    backward,   linear_workspace_bytes, linear,      qdq};
+                                    backward,   linear_workspace_bytes, linear,      qdq,
+                                    clear};
   return kBackend;
 }
 

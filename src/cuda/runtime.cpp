@@ -30,6 +30,13 @@ std::vector<std::string> kernels_of(Device device) {
   return {"sm80"};
 }
 
+void clear(std::span<float> values, Device device, const Context& context) {
+  const Stream current(device, context);
+  check(cudaMemsetAsync(values.data(), 0, values.size_bytes(),
+                        static_cast<cudaStream_t>(context.stream)),
+        "clearing memory");
+}
+
 Stream::Stream(Device device, const Context& context)
     : stream_(context.stream),
       card_{.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),

@@ -11,6 +11,8 @@ namespace mxfour::cuda {
 
 std::vector<std::string> kernels_of(Device device);
 
+void clear(std::span<float> values, Device device, const Context& context);
+
 /// Where one op's kernels are enqueued. Makes the device current while it lives.
 class Stream {
  public:

@@ -73,6 +73,28 @@ Matrices Arguments::prepared(std::string_view name, const Weights& weights, int6
   return {matrices.data, matrices.stride, weights.shape};
 }
 
+int Arguments::rank_of(std::string_view name, const std::optional<Lora>& lora) const {
+  if (!lora) return 0;
+  const int64_t rank = lora->a.shape[1];
+  if (rank < 1 || rank > Lora::kMaxRank) {
+    fail(op_, name, " must have a rank from 1 to ", Lora::kMaxRank, ", got ", rank);
+  }
+  return static_cast<int>(rank);
+}
+
+Update Arguments::update(std::string_view name, const std::optional<Lora>& lora, int64_t count,
+                         int64_t rank, const MatrixShape& shape) const {
+  if (!lora) return {};
+  const auto factor = [&](const std::string& label, const Tensor& tensor, int64_t side,
+                          bool gated) {
+    auto* data = dense<float>(label, tensor, {DType::kFloat32}, {count, rank, side});
+    if (!tensor.has_aligned_rows()) fail(op_, label, " must start on a 16-byte boundary");
+    return Factor{data, static_cast<int>(rank), static_cast<int>(side), gated};
+  };
+  return {factor(std::string(name) + ".a", lora->a, shape.columns, false),
+          factor(std::string(name) + ".b", lora->b, shape.rows, shape.gated)};
+}
+
 void Arguments::at_most(std::string_view what, int64_t value, int64_t limit) const {
   if (value < 0 || value > limit) fail(op_, what, " must be from 0 to ", limit, ", got ", value);
 }

@@ -8,6 +8,7 @@
 #include "core/backend.h"
 #include "core/fail.h"
 #include "format/mxfp4.h"
+#include "mxfour/lora.h"
 #include "mxfour/weights.h"
 
 namespace mxfour {
@@ -68,6 +69,13 @@ class Arguments {
 
   [[nodiscard]] Matrices prepared(std::string_view name, const Weights& weights,
                                   int64_t count) const;
+
+  /// Checks an adapter of `count` matrices, if there is one.
+  [[nodiscard]] Update update(std::string_view name, const std::optional<Lora>& lora, int64_t count,
+                              int64_t rank, const MatrixShape& shape) const;
+
+  /// An adapter's rank, or 0 for none.
+  [[nodiscard]] int rank_of(std::string_view name, const std::optional<Lora>& lora) const;
 
   void at_most(std::string_view what, int64_t value, int64_t limit) const;
 

@@ -28,8 +28,13 @@ BlockShape check_sizes(const Experts& experts, int64_t slots) {
   if (count < 1 || count > kMaxExperts) {
     fail(kOp, "there must be 1 to ", kMaxExperts, " experts, got ", count);
   }
-  arguments_of(experts).at_most("tokens times top-k", slots, kMaxSlots);
-  return {static_cast<int>(count), static_cast<int>(down.rows), static_cast<int>(down.columns)};
+  const Arguments arguments = arguments_of(experts);
+  arguments.at_most("tokens times top-k", slots, kMaxSlots);
+  return {.experts = static_cast<int>(count),
+          .hidden = static_cast<int>(down.rows),
+          .intermediate = static_cast<int>(down.columns),
+          .gate_up_rank = arguments.rank_of("gate_up_lora", experts.gate_up_lora),
+          .down_rank = arguments.rank_of("down_lora", experts.down_lora)};
 }
 
 Block check_block(const Arguments& arguments, const Experts& experts) {
@@ -44,7 +49,11 @@ Block check_block(const Arguments& arguments, const Experts& experts) {
                                      {shape.experts, experts.gate_up.shape.rows}),
       .down_bias = arguments.bias("down_bias", experts.down_bias, {shape.experts, shape.hidden}),
       .recipe = experts.recipe,
-      .limit = clamps ? experts.limit : std::numeric_limits<float>::infinity()};
+      .limit = clamps ? experts.limit : std::numeric_limits<float>::infinity(),
+      .gate_up_update = arguments.update("gate_up_lora", experts.gate_up_lora, shape.experts,
+                                         shape.gate_up_rank, experts.gate_up.shape),
+      .down_update = arguments.update("down_lora", experts.down_lora, shape.experts,
+                                      shape.down_rank, experts.down.shape)};
 }
 
 Slots check_routing(const Arguments& arguments, const Routing& routing, int64_t tokens,
@@ -112,15 +121,15 @@ void experts_forward(const Experts& experts, const Tensor& x, const Routing& rou
 }
 
 void experts_backward(const Experts& experts, const Tensor& grad_out, const Routing& routing,
-                      const Tensor& saved, const Tensor& grad_x,
-                      const std::optional<Tensor>& grad_weights, const Context& context) {
+                      const Tensor& saved, const ExpertsGradients& gradients,
+                      const Context& context) {
   const Arguments arguments = arguments_of(experts);
   BackwardProblem problem{};
   problem.block = check_block(arguments, experts);
-  const int hidden = problem.block.shape.hidden;
-  problem.grad_x = arguments.rows<Bf16>("grad_x", grad_x, DType::kBFloat16, {kAny, hidden});
-  const Slots slots =
-      check_routing(arguments, routing, grad_x.shape[0], problem.block.shape.experts);
+  const BlockShape& shape = problem.block.shape;
+  const int hidden = shape.hidden;
+  problem.grad_x = arguments.rows<Bf16>("grad_x", gradients.x, DType::kBFloat16, {kAny, hidden});
+  const Slots slots = check_routing(arguments, routing, gradients.x.shape[0], shape.experts);
   problem.slots = slots;
   problem.per_slot = grad_out.rank == 3;
   problem.grad_out = problem.per_slot
@@ -129,13 +138,23 @@ void experts_backward(const Experts& experts, const Tensor& grad_out, const Rout
                          : arguments.rows<const Bf16>("grad_out", grad_out, DType::kBFloat16,
                                                       {slots.tokens, hidden});
   problem.saved = check_saved(arguments, saved, experts_saved_bytes(experts, slots.count()));
-  if (grad_weights) {
-    problem.grad_weights = arguments.dense<float>("grad_weights", *grad_weights, {DType::kFloat32},
-                                                  {slots.tokens, slots.top_k});
+  if (gradients.weights) {
+    problem.grad_weights = arguments.dense<float>("grad_weights", *gradients.weights,
+                                                  {DType::kFloat32}, {slots.tokens, slots.top_k});
   }
+  problem.grad_gate_up = arguments.update("grad_gate_up_lora", gradients.gate_up_lora,
+                                          shape.experts, shape.gate_up_rank, experts.gate_up.shape);
+  problem.grad_down = arguments.update("grad_down_lora", gradients.down_lora, shape.experts,
+                                       shape.down_rank, experts.down.shape);
   const Context resolved =
       arguments.resolve(context, experts_workspace_bytes(experts, slots.count(), true));
-  if (slots.tokens > 0) arguments.backend().backward(problem, arguments.device(), resolved);
+  if (slots.tokens > 0) return arguments.backend().backward(problem, arguments.device(), resolved);
+  for (const Factor& factor :
+       {problem.grad_gate_up.a, problem.grad_gate_up.b, problem.grad_down.a, problem.grad_down.b}) {
+    if (factor.rank == 0) continue;
+    arguments.backend().clear({factor.data, factor.row(shape.experts, 0)}, arguments.device(),
+                              resolved);
+  }
 }
 
 }  // namespace mxfour

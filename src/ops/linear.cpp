@@ -6,7 +6,7 @@ namespace mxfour {
 namespace {
 
 void run(const Weights& weight, bool backward, const Tensor& in, const std::optional<Tensor>& bias,
-         const Tensor& out, const Context& context) {
+         const Tensor& out, const Context& context, const std::optional<Lora>& lora) {
   const Arguments arguments("linear", weight.data.device);
   if (weight.shape.gated) fail("linear", "weight must not be prepared as a gated matrix");
   LinearProblem problem{};
@@ -15,7 +15,9 @@ void run(const Weights& weight, bool backward, const Tensor& in, const std::opti
   problem.in = arguments.rows<const Bf16>(backward ? "grad_out" : "x", in, DType::kBFloat16,
                                           {kAny, problem.inputs()});
   const int64_t tokens = in.shape[0];
-  const Context resolved = arguments.resolve(context, linear_workspace_bytes(weight, tokens));
+  const int rank = arguments.rank_of("lora", lora);
+  problem.update = arguments.update("lora", lora, 1, rank, weight.shape);
+  const Context resolved = arguments.resolve(context, linear_workspace_bytes(weight, tokens, rank));
   problem.tokens = static_cast<int>(tokens);
   problem.bias = arguments.bias("bias", bias, {problem.outputs()});
   problem.out = arguments.rows<Bf16>(backward ? "grad_x" : "out", out, DType::kBFloat16,
@@ -25,21 +27,22 @@ void run(const Weights& weight, bool backward, const Tensor& in, const std::opti
 
 }  // namespace
 
-int64_t linear_workspace_bytes(const Weights& weight, int64_t tokens) {
+int64_t linear_workspace_bytes(const Weights& weight, int64_t tokens, int64_t rank) {
   const Arguments arguments("linear", weight.data.device);
   check_shape("linear", weight.shape);
   arguments.at_most("the number of tokens", tokens, kMaxSlots);
-  return arguments.backend().linear_workspace_bytes(weight.shape, tokens);
+  arguments.at_most("the rank", rank, Lora::kMaxRank);
+  return arguments.backend().linear_workspace_bytes(weight.shape, tokens, static_cast<int>(rank));
 }
 
 void linear_forward(const Weights& weight, const Tensor& x, const std::optional<Tensor>& bias,
-                    const Tensor& out, const Context& context) {
-  run(weight, false, x, bias, out, context);
+                    const Tensor& out, const Context& context, const std::optional<Lora>& lora) {
+  run(weight, false, x, bias, out, context, lora);
 }
 
 void linear_backward(const Weights& weight, const Tensor& grad_out, const Tensor& grad_x,
-                     const Context& context) {
-  run(weight, true, grad_out, std::nullopt, grad_x, context);
+                     const Context& context, const std::optional<Lora>& lora) {
+  run(weight, true, grad_out, std::nullopt, grad_x, context, lora);
 }
 
 }  // namespace mxfour

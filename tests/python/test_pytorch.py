@@ -53,7 +53,8 @@ def test_opcheck_experts(experts, inputs, per_slot):
     torch.library.opcheck(torch.ops.mxfour.experts_forward, arguments, test_utils=checks)
     x, weights, out = x.detach(), weights.detach(), out.detach()
     torch.library.opcheck(
-        torch.ops.mxfour.experts_backward, (out.bfloat16(), ids, weights, *block, saved, True)
+        torch.ops.mxfour.experts_backward,
+        (out.bfloat16(), ids, weights, *block, saved, [True] + [False] * 4),
     )
     torch.library.opcheck(
         native.experts.default, (x, ids, weights, *block, experts.status, out, None, None)
@@ -64,7 +65,7 @@ def test_opcheck_linear_and_qdq(linear, inputs):
     x = inputs[0].requires_grad_()
     bias = linear.bias.clone().requires_grad_()
     torch.library.opcheck(
-        torch.ops.mxfour.linear, (x, linear.weight, bias, 96, 96, False, "", None)
+        torch.ops.mxfour.linear, (x, linear.weight, bias, None, None, 96, 96, False, "", None)
     )
     torch.library.opcheck(torch.ops.mxfour.qdq, (x, 64))
 
@@ -187,8 +188,12 @@ def test_the_saved_size_formula_covers_the_librarys(experts):
     for count, intermediate in ((1, 32), (6, 160), (256, 2048), (5000, 96)):
         block = experts._block()._replace(gate_up=torch.empty(count, 0), intermediate=intermediate)
         for slots in (0, 1, 7, 100, 65537):
-            needed = native.experts_bytes(index, count, 96, intermediate, slots)[1]
+            needed = native.experts_bytes(index, count, 96, intermediate, 0, 0, slots)[1]
             assert needed <= _saved_bytes(block, slots)
+            for rank in (1, 16, 17, 256):
+                a = [torch.empty(0, rank, k, device=experts.device) for k in (96, intermediate)]
+                needed = native.experts_bytes(index, count, 96, intermediate, rank, rank, slots)[1]
+                assert needed <= _saved_bytes(block._replace(gate_up_a=a[0], down_a=a[1]), slots)
 
 
 def test_gradients_with_stride_zero_one_at_a_time_and_under_checkpointing(experts, inputs):

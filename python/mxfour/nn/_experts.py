@@ -9,6 +9,7 @@ from mxfour._recipes import LIMITS, resolve_limit
 from mxfour.kernels import forced_kernels
 from mxfour.nn._base import PackedModule, check_bias
 from mxfour.ops._experts import Block, experts, workspace_bytes
+from mxfour.ops._lora import Lora, kernel_factors
 from mxfour.packed import Packed, host_rows
 
 
@@ -66,6 +67,8 @@ class Experts(PackedModule):
         ids: Tensor,
         weights: Tensor,
         *,
+        gate_up_lora: Lora | None = None,
+        down_lora: Lora | None = None,
         per_slot: bool = False,
         out: Tensor | None = None,
         workspace: Tensor | None = None,
@@ -75,8 +78,12 @@ class Experts(PackedModule):
         Id E stands for another rank's expert and is skipped. Any other id outside the experts makes
         its row NaN and is reported by `check()`. With `per_slot`, the result is FP32 [T, k, H]:
         each expert's output before its rounding and the sum.
+
+        An adapter is a pair (A [E, rank, K], B [E, N, rank]), with any scale folded in. The rows of
+        `gate_up_lora`'s B alternate between gate and up.
         """
-        return experts(x, ids, weights, self._block(), self.status, per_slot, out, workspace)
+        block = self._block(gate_up_lora, down_lora)
+        return experts(x, ids, weights, block, self.status, per_slot, out, workspace)
 
     def check(self) -> None:
         """Raises if any call since the last check had an invalid id. Waits for the device."""
@@ -89,9 +96,9 @@ class Experts(PackedModule):
                 f"{self.num_experts - 1}, or {self.num_experts} for another rank's"
             )
 
-    def workspace_bytes(self, tokens: int, top_k: int) -> int:
-        """The size of a uint8 `workspace=` that serves up to this many tokens."""
-        return workspace_bytes(self._block(), tokens * top_k)
+    def workspace_bytes(self, tokens: int, top_k: int, rank: int = 0) -> int:
+        """The size of a uint8 `workspace=` that serves up to this many tokens, and this rank."""
+        return workspace_bytes(self._block(), tokens * top_k, rank)
 
     def packed(self) -> tuple[Packed, Packed]:
         """The weights on the host: gate and up [E, 2I, H], their rows alternating, and down."""
@@ -103,15 +110,26 @@ class Experts(PackedModule):
         sizes = f"{self.num_experts} x {self.hidden_size} x {self.intermediate_size}"
         return f"{sizes}, recipe={self.recipe!r}"
 
-    def _block(self) -> Block:
+    def _block(self, gate_up_lora: Lora | None = None, down_lora: Lora | None = None) -> Block:
         gate_up = self.gate_up
+        count, hidden, intermediate = self.num_experts, self.hidden_size, self.intermediate_size
         return Block(
             gate_up,
             self.down,
             self.gate_up_bias,
             self.down_bias,
-            self.hidden_size,
-            self.intermediate_size,
+            *kernel_factors(
+                "experts",
+                "gate_up_lora",
+                gate_up_lora,
+                (count, 2 * intermediate, hidden),
+                gate_up.device,
+            ),
+            *kernel_factors(
+                "experts", "down_lora", down_lora, (count, hidden, intermediate), gate_up.device
+            ),
+            hidden,
+            intermediate,
             list(LIMITS).index(self.recipe),
             self.limit,
             forced_kernels(gate_up.device),

@@ -4,6 +4,7 @@ from torch import Tensor
 from mxfour._native import native
 from mxfour.nn._base import PackedModule, check_bias
 from mxfour.ops._linear import prepare_linear, prepared_linear
+from mxfour.ops._lora import Lora
 from mxfour.packed import Packed
 
 
@@ -27,13 +28,22 @@ class Linear(PackedModule):
         self._add_bias("bias", bias)
 
     def forward(
-        self, x: Tensor, *, out: Tensor | None = None, workspace: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        lora: Lora | None = None,
+        out: Tensor | None = None,
+        workspace: Tensor | None = None,
     ) -> Tensor:
-        return prepared_linear(x, self.weight, self._matrices["weight"], self.bias, out, workspace)
+        return prepared_linear(
+            x, self.weight, self._matrices["weight"], self.bias, lora, out, workspace
+        )
 
-    def workspace_bytes(self, tokens: int) -> int:
-        """The size of a uint8 `workspace=` that serves up to this many rows."""
-        return int(native.linear_bytes(self.weight, self.out_features, self.in_features, tokens))
+    def workspace_bytes(self, tokens: int, rank: int = 0) -> int:
+        """The size of a uint8 `workspace=` that serves up to this many rows, and this rank."""
+        return int(
+            native.linear_bytes(self.weight, self.out_features, self.in_features, rank, tokens)
+        )
 
     def packed(self) -> Packed:
         """The weight as it was given, on the host."""

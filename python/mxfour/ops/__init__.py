@@ -1,6 +1,8 @@
 """Differentiable ops. The expert block is `mxfour.nn.Experts`."""
 
+from mxfour.ops._attention import attention
+from mxfour.ops._head import cross_entropy, log_probs, logits
 from mxfour.ops._linear import linear
 from mxfour.ops._qdq import qdq
 
-__all__ = ["linear", "qdq"]
+__all__ = ["attention", "cross_entropy", "linear", "log_probs", "logits", "qdq"]

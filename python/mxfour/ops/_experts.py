@@ -1,5 +1,6 @@
 """The expert block as PyTorch ops: one for each direction."""
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +17,19 @@ class Block(NamedTuple):
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
+    gate_up_a: Tensor | None  # adapters' factors, as in mxfour/lora.h
+    gate_up_b: Tensor | None
+    down_a: Tensor | None
+    down_b: Tensor | None
     hidden: int
     intermediate: int
     recipe: int
     limit: float
     kernels: str
+
+    @property
+    def factors(self) -> tuple[Tensor | None, ...]:
+        return self.gate_up_a, self.gate_up_b, self.down_a, self.down_b
 
 
 def experts(
@@ -48,7 +57,7 @@ def experts(
     shape, dtype = _result(x, ids, per_slot)
     if out is not None:
         check_out("experts", out, shape, dtype, block.gate_up.device)
-    if wants_grad(x, weights, out):
+    if wants_grad(x, weights, out, *block.factors):
         result = torch.ops.mxfour.experts(x, ids, weights, *block, status, per_slot, workspace)
         return deliver(result, out)
     out = x.new_empty(shape, dtype=dtype) if out is None else out
@@ -56,16 +65,10 @@ def experts(
     return written(out)
 
 
-def workspace_bytes(block: Block, slots: int) -> int:
-    return _sizes(block, slots)[0]
-
-
-def _sizes(block: Block, slots: int) -> list[int]:
-    device = cuda_index(block.gate_up.device)
-    return list(
-        native.experts_bytes(
-            device, block.gate_up.shape[0], block.hidden, block.intermediate, slots
-        )
+def workspace_bytes(block: Block, slots: int, rank: int) -> int:
+    device, count = cuda_index(block.gate_up.device), block.gate_up.shape[0]
+    return int(
+        native.experts_bytes(device, count, block.hidden, block.intermediate, rank, rank, slots)[0]
     )
 
 
@@ -76,12 +79,17 @@ def _result(x: Tensor, ids: Tensor, per_slot: bool) -> tuple[tuple[int, ...], to
 def _saved_bytes(block: Block, slots: Any) -> Any:
     """Room for what the forward pass keeps, as a formula that `torch.compile` can carry.
 
-    A row is a slot's gate and up and its share of the schedule. A GPU pads each expert in use to
-    eight rows. The library checks that the result is enough.
+    A row is a slot's gate and up and its share of the schedule, and each adapter's input and
+    low-rank row. A GPU pads each expert in use to eight rows. The library checks that the result is
+    enough.
     """
     count = block.gate_up.shape[0]
     rows = slots + 7 * torch.sym_min(slots, count)
-    return rows * (4 * (block.intermediate + 32) + 16) + 16 * count + 1024
+    row = 4 * (block.intermediate + 32) + 16
+    for a in (block.gate_up_a, block.down_a):
+        if a is not None:
+            row += (2 if a.is_cuda else 4) * (a.shape[2] + 32) + 4 * (a.shape[1] + 32)
+    return rows * row + 16 * count + 2048
 
 
 # An op with autograd may not declare a mutation. No traced code depends on these two: `status` is
@@ -95,6 +103,10 @@ def _forward(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate_up_a: Tensor | None,
+    gate_up_b: Tensor | None,
+    down_a: Tensor | None,
+    down_b: Tensor | None,
     hidden: int,
     intermediate: int,
     recipe: int,
@@ -104,9 +116,8 @@ def _forward(
     per_slot: bool,
     workspace: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    block = Block(
-        gate_up, down, gate_up_bias, down_bias, hidden, intermediate, recipe, limit, kernels
-    )
+    tensors = (gate_up, down, gate_up_bias, down_bias, gate_up_a, gate_up_b, down_a, down_b)
+    block = Block(*tensors, hidden, intermediate, recipe, limit, kernels)
     out, saved = _allocate_forward(x, ids, weights, *block, status, per_slot, workspace)
     native.experts(x, ids, weights, *block, status, out, saved, workspace)
     return out, saved
@@ -131,45 +142,62 @@ def _backward(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate_up_a: Tensor | None,
+    gate_up_b: Tensor | None,
+    down_a: Tensor | None,
+    down_b: Tensor | None,
     hidden: int,
     intermediate: int,
     recipe: int,
     limit: float,
     kernels: str,
     saved: Tensor,
-    for_weights: bool,
-) -> tuple[Tensor, Tensor]:
-    block = Block(
-        gate_up, down, gate_up_bias, down_bias, hidden, intermediate, recipe, limit, kernels
-    )
-    grad_x, grad_weights = _allocate_backward(grad, ids, for_weights)
+    wanted: list[bool],
+) -> list[Tensor]:
+    """The gradient of x, then those `wanted` of the routing weights and the four factors."""
+    tensors = (gate_up, down, gate_up_bias, down_bias, gate_up_a, gate_up_b, down_a, down_b)
+    block = Block(*tensors, hidden, intermediate, recipe, limit, kernels)
+    grads = _allocate_backward(grad, ids, weights, *block, saved, wanted)
     native.experts_backward(
-        grad, ids, weights, *block, saved, grad_x, grad_weights if for_weights else None
+        grad, ids, weights, *block, saved, grads[0], *_spread(grads[1:], wanted)
     )
-    return grad_x, grad_weights
+    return grads
 
 
-def _allocate_backward(grad: Tensor, ids: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    for_weights = rest[-1]
-    grad_weights = grad.new_empty(ids.shape if for_weights else 0, dtype=torch.float32)
-    return grad.new_empty((grad.shape[0], grad.shape[-1])), grad_weights
+def _allocate_backward(grad: Tensor, _ids: Tensor, weights: Tensor, *rest: Any) -> list[Tensor]:
+    *block, _, wanted = rest
+    others = compress((weights, *Block(*block).factors), wanted)
+    return [
+        grad.new_empty((grad.shape[0], grad.shape[-1])),
+        *(grad.new_empty(like.shape, dtype=torch.float32) for like in others if like is not None),
+    ]
+
+
+def _spread(grads: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+    remaining = iter(grads)
+    return [next(remaining) if each else None for each in wanted]
+
+
+# Where these stand among the forward op's arguments.
+_WEIGHTS, _FACTORS, _SETTINGS = 2, slice(7, 11), slice(11, 16)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[1:7], output[1])  # ids, weights and the block's four tensors
-    ctx.settings = inputs[7:12]
+    ctx.save_for_backward(*inputs[1 : _SETTINGS.start], output[1])
+    ctx.settings = inputs[_SETTINGS]
     ctx.set_materialize_grads(False)  # or autograd fills a gradient of zeros for `saved`
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    needs = ctx.needs_input_grad
+    grads: list[Tensor | None] = [None] * len(needs)
     if grad is not None:
         *tensors, saved = ctx.saved_tensors
-        for_weights = ctx.needs_input_grad[2]
-        grads[0], grad_weights = _backward(
-            grad.to(torch.bfloat16), *tensors, *ctx.settings, saved, for_weights
-        )
-        grads[2] = grad_weights.to(tensors[1].dtype) if for_weights else None
+        gate_up, down = any(needs[_FACTORS][:2]), any(needs[_FACTORS][2:])  # factors come in pairs
+        wanted = [needs[_WEIGHTS], gate_up, gate_up, down, down]
+        grads[0], *rest = _backward(grad.to(torch.bfloat16), *tensors, *ctx.settings, saved, wanted)
+        grad_weights, *grads[_FACTORS] = _spread(rest, wanted)
+        grads[_WEIGHTS] = None if grad_weights is None else grad_weights.to(tensors[1].dtype)
     return tuple(grads)
 
 

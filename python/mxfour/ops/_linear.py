@@ -9,6 +9,8 @@ from mxfour._native import native
 from mxfour._prepared import Matrices, check_packed
 from mxfour.kernels import forced_kernels
 from mxfour.ops._common import as_bf16, check_device, check_out, deliver, wants_grad, written
+from mxfour.ops._exact import product
+from mxfour.ops._lora import Lora, factor_gradients, kernel_factors
 from mxfour.packed import Packed
 
 
@@ -17,17 +19,19 @@ def linear(
     weight: Packed,
     bias: Tensor | None = None,
     *,
+    lora: Lora | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
     """BF16 `x` [..., K] times the transpose of `weight` [N, K], plus `bias` [N], rounded once.
 
+    With `lora`, a pair (A [rank, K], B [N, rank]), the weight acts as W + B A.
     The weight is validated and reordered on the host in every call. To do that once, as a CUDA
     graph or `torch.compile` needs, use `mxfour.nn.Linear`.
     """
     matrices, data = prepare_linear(weight, None)
     return prepared_linear(
-        x, data, matrices, None if bias is None else bias.float(), out, workspace
+        x, data, matrices, None if bias is None else bias.float(), lora, out, workspace
     )
 
 
@@ -46,6 +50,7 @@ def prepared_linear(
     weight: Tensor,
     shape: Matrices,
     bias: Tensor | None,
+    lora: Lora | None,
     out: Tensor | None,
     workspace: Tensor | None,
 ) -> Tensor:
@@ -56,8 +61,19 @@ def prepared_linear(
     out_shape = (*x.shape[:-1], shape.rows)
     if out is not None:
         check_out("linear", out, out_shape, x.dtype, weight.device)
-    arguments = (weight, bias, shape.rows, shape.columns, False, forced_kernels(weight.device))
-    if wants_grad(x, bias, out) or (out is not None and out.dim() != 2):
+    factors = kernel_factors("linear", "lora", lora, (shape.rows, shape.columns), weight.device)
+    a, b = (None if factor is None else factor[None] for factor in factors)
+    arguments = (
+        weight,
+        bias,
+        a,
+        b,
+        shape.rows,
+        shape.columns,
+        False,
+        forced_kernels(weight.device),
+    )
+    if wants_grad(x, bias, a, b, out) or (out is not None and out.dim() != 2):
         return deliver(
             _linear(x.reshape(-1, shape.columns), *arguments, workspace).view(out_shape), out
         )
@@ -72,14 +88,16 @@ def _linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    a: Tensor | None,
+    b: Tensor | None,
     rows: int,
     columns: int,
     transposed: bool,
     kernels: str,
     workspace: Tensor | None,
 ) -> Tensor:
-    out = _allocate(x, weight, bias, rows, columns, transposed)
-    native.linear(x, weight, bias, rows, columns, transposed, kernels, out, workspace)
+    out = _allocate(x, weight, bias, a, b, rows, columns, transposed)
+    native.linear(x, weight, bias, a, b, rows, columns, transposed, kernels, out, workspace)
     return out
 
 
@@ -87,6 +105,8 @@ def _allocate(
     x: Tensor,
     _weight: Tensor,
     _bias: Tensor | None,
+    _a: Tensor | None,
+    _b: Tensor | None,
     rows: int,
     columns: int,
     transposed: bool,
@@ -96,16 +116,26 @@ def _allocate(
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, weight, _, rows, columns, transposed, kernels, _ = inputs
-    ctx.save_for_backward(weight)
+    x, weight, _, a, b, rows, columns, transposed, kernels, _ = inputs
+    ctx.save_for_backward(None if a is None else x, weight, a, b)
     ctx.arguments = (rows, columns, not transposed, kernels)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (weight,) = ctx.saved_tensors
-    grad_x = _linear(grad, weight, None, *ctx.arguments, None) if ctx.needs_input_grad[0] else None
-    grad_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-    return grad_x, None, grad_bias, None, None, None, None, None
+    x, weight, a, b = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    grads: list[Tensor | None] = [None] * len(needs)
+    if needs[0]:
+        grads[0] = _linear(grad, weight, None, a, b, *ctx.arguments, None)
+    if needs[2]:
+        grads[2] = grad.sum(0, dtype=torch.float32)
+    if needs[3] or needs[4]:
+        if not ctx.arguments[2]:  # this is the gradient of a gradient, so the sides have swapped
+            x, grad = grad, x
+        low, grad_low = (product(f[0], rows.mT).mT.bfloat16() for f, rows in ((a, x), (b, grad)))
+        grad_a, grad_b = factor_gradients(x, grad, low, grad_low)
+        grads[3:5] = grad_a[None], grad_b.mT[None]
+    return tuple(grads)
 
 
 _linear.register_fake(_allocate)

@@ -11,7 +11,7 @@ int64_t saved_bytes(const BlockShape& shape, int64_t slots);
 void forward(const ForwardProblem& problem, Device device, const Context& context);
 void backward(const BackwardProblem& problem, Device device, const Context& context);
 
-int64_t linear_workspace_bytes(const MatrixShape& shape, int64_t tokens);
+int64_t linear_workspace_bytes(const MatrixShape& shape, int64_t tokens, int rank);
 void linear(const LinearProblem& problem, Device device, const Context& context);
 
 }  // namespace mxfour::cuda

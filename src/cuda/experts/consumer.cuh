@@ -52,6 +52,7 @@ struct Consumer {
       } else {
         accumulate_any(octets, sums, Decoder(warp, false), idle);
       }
+      add_update(strips, sums);
       finish<kThreads>(p.epilogue, strips, sums, shared.maxima);
     }
   }
@@ -64,6 +65,21 @@ struct Consumer {
             .index = index,
             .bias = load_bias(p.epilogue, item.run.expert, index),
             .exists = tile < p.out_tiles};
+  }
+
+  __device__ __forceinline__ void add_update(const Strip (&strips)[kTiles], Sums& sums) {
+    using Stage = Expand<kShape.tiles()>;
+    static_assert(Stage::kRows + kMaxOctets * Stage::kOctetBytes <= kStageBytes);
+#pragma unroll 1
+    for (int slab = 0; slab * kSlabRanks < p.product.factor.rank; ++slab) {
+      ring.wait();
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) {
+        const int place = (t * kGroups + group) * tiles::kStrips + warp;
+        Stage::add(ring.address(), p.product.factor, strips[t], place, slab, sums[t]);
+      }
+      ring.release();
+    }
   }
 
   /// Each run length has its own loop, so no tensor-core time goes to padding beyond an octet.

@@ -14,7 +14,7 @@ struct Panel {
   static constexpr int kMatrixBytes = 128;
 
   uint32_t* words;
-  int columns;  // a multiple of 64
+  int columns;  // a multiple of 64, or of 32 for low-rank rows
 
   static int64_t size(const Schedule& schedule, int columns) {
     return schedule.max_octets * (columns / 8) * kMatrixWords;

@@ -92,6 +92,13 @@ struct Producer {
       copier = ring.acquire<Copier>();
     }
 
+#pragma unroll 1
+    for (int slab = 0; slab * kSlabRanks < p.product.factor.rank; ++slab) {
+      copier = ring.acquire<Copier>();
+      Expand<kItemTiles>::fill(copier, ring.address(), p.product, run, first_tile, slab);
+      ring.publish(copier);
+    }
+
     if constexpr (std::is_same_v<Epilogue, GateUpGradient>) {  // what the epilogue is about to read
       const uint32_t* saved = p.epilogue.saved.matrices(run, first_tile * 16);
       if (ptx::lane_id() == 0) ptx::prefetch(saved, count * 2 * chunk_bytes);

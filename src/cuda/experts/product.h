@@ -3,7 +3,7 @@
 
 #include <variant>
 
-#include "cuda/experts/panel.h"
+#include "cuda/experts/lora.h"
 
 namespace mxfour::cuda {
 
@@ -12,6 +12,8 @@ struct Product {
   Panel in;
   Schedule schedule;
   int* queue;  // starts at zero
+  Panel low;   // low . factor joins the sums
+  Factor factor;
 };
 
 /// Bias, activation and quantisation, into the down projection's panel.

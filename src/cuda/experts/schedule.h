@@ -1,8 +1,8 @@
 // Slots sorted by expert, built on the device.
 //
 // Each expert's slots become consecutive rows, padded to whole octets and cut into runs of nearly
-// equal length. A row's place within its expert varies from call to call, and no result depends on
-// it.
+// equal length. A row's place within its expert varies from call to call. Only sums over rows
+// depend on it, and order_rows() settles it for them.
 #pragma once
 
 #include <algorithm>
@@ -60,8 +60,27 @@ struct Schedule {
   }
 };
 
+#ifdef __CUDACC__
+/// The index of the first run whose expert is not below `expert`. A whole warp searches together.
+__device__ __forceinline__ int find_first_run(const Schedule& schedule, int expert) {
+  int first = 0;
+  for (int count = __ldcg(&schedule.totals->runs); count > 0;) {
+    const int step = ceil_div(count, 32);
+    const int probe = (static_cast<int>(threadIdx.x) % 32 + 1) * step - 1;
+    const bool below = probe < count && __ldcg(&schedule.runs[first + probe].expert) < expert;
+    const int skipped = __popc(__ballot_sync(~0U, below)) * step;
+    first += skipped;
+    count = min(step - 1, count - skipped);
+  }
+  return first;
+}
+#endif
+
 /// Also sets *status if an id is invalid.
 void build_schedule(const Stream& stream, const Slots& slots, int run_octets,
                     const Schedule& schedule, int32_t* status);
+
+/// Puts each expert's rows in the order of their slots.
+void order_rows(const Stream& stream, const Slots& slots, const Schedule& schedule);
 
 }  // namespace mxfour::cuda

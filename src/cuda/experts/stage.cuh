@@ -1,7 +1,7 @@
 // What the product kernel's producer and consumers agree on.
 #pragma once
 
-#include "cuda/experts/epilogues.cuh"
+#include "cuda/experts/expand.cuh"
 #include "cuda/experts/ring.cuh"
 
 namespace mxfour::cuda {

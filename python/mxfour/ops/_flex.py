@@ -1,0 +1,80 @@
+"""Attention on a GPU, through PyTorch's flex attention.
+
+A batch is laid end to end and padded to a power of two, and the masks are data. So there are few
+kernels to compile, and which one a call gets never depends on earlier calls.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+BLOCK = 128
+_SHORTEST = 1024
+_MAX_COMPILATIONS = 64
+
+
+def block_mask(documents: Tensor, reach: int) -> BlockMask:
+    """Works on whole blocks, so nothing has an entry for each pair of tokens."""
+    batch, length = documents.shape
+    total = max(_SHORTEST, 1 << (batch * length - 1).bit_length())
+    places = torch.arange(total, dtype=torch.int32, device=documents.device)
+    first = torch.maximum(places - (reach - 1), places - places % length)  # key of each query
+    first = first.where(places < batch * length, places)
+    numbers = torch.nn.functional.pad(documents.flatten().int(), (0, total - batch * length))
+
+    def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= first[query]) & (numbers[key] == numbers[query])
+
+    # Rows are blocks of queries, and columns blocks of keys.
+    starts, (earliest, latest) = places[::BLOCK], first.view(-1, BLOCK).aminmax(dim=1)
+    lowest, highest = numbers.view(-1, BLOCK).aminmax(dim=1)
+    some = (starts <= starts[:, None]) & (starts + BLOCK > earliest[:, None])
+    some &= (lowest <= highest[:, None]) & (highest >= lowest[:, None])
+    every = (starts < starts[:, None]) & (starts >= latest[:, None])
+    every &= (lowest == highest[:, None]) & (highest == lowest[:, None])
+    return BlockMask.from_kv_blocks(
+        *_listed(some & ~every), *_listed(every), BLOCK_SIZE=BLOCK, mask_mod=is_visible
+    )
+
+
+def flex(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: BlockMask, scale: float
+) -> Tensor:
+    batch, heads, length, _ = q.shape
+
+    def end_to_end(x: Tensor) -> Tensor:
+        x = x.transpose(0, 1).flatten(1, 2)[None]
+        padding = mask.seq_lengths[0] - batch * length
+        x = torch.nn.functional.pad(x, (0, 0, 0, padding)) if padding else x
+        return x.contiguous().view(x.shape)  # the view settles the stride of the axis of 1
+
+    with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILATIONS):
+        out = _compiled()(*map(end_to_end, (q, k, v)), sinks, mask, scale)
+    return out[: batch * length].view(batch, length, heads, -1)
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's count, and its columns with the chosen ones first."""
+    ones = blocks.int()[None, None]
+    return ones.sum(-1, dtype=torch.int32), ones.argsort(descending=True, stable=True).int()
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: BlockMask, scale: float
+) -> Tensor:
+    out, extra = flex_attention(
+        q, k, v, block_mask=mask, scale=scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
+    )
+    if sinks is not None:
+        assert extra.lse is not None
+        out = (out * torch.sigmoid(extra.lse - sinks.float()[:, None])[..., None]).to(q.dtype)
+    return out[0].transpose(0, 1).contiguous()
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    # Without "deterministic", a reduction's order would follow from a race between candidates.
+    return torch.compile(_attend, fullgraph=True, dynamic=False, options={"deterministic": True})

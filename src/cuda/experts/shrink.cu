@@ -1,0 +1,113 @@
+// A block takes up to 8 octets of a run. Its warps take turns at 32 columns, and their sums meet in
+// shared memory. Lane 4g + c loads row g of the c-th 8 columns, from the panel and from the factor
+// alike, so neither needs rearranging: a sum does not care which columns share an mma.
+#include "cuda/experts/lora.h"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace mxfour::cuda {
+namespace {
+
+constexpr int kOctets = 8;
+constexpr int kWarps = kOctets;  // each finishes one octet
+
+/// One rank's values for a group of 8 panel columns, or zeros beyond the factor.
+__device__ __forceinline__ void load_factor(const Factor& factor, int expert, int rank, int group,
+                                            SplitPair (&pairs)[4]) {
+  const int first = factor.gated ? group / 2 * 16 : group * 8;
+  const bool exists = rank < factor.rank && first < factor.side;
+  const auto* from = reinterpret_cast<const float4*>(factor.row(expert, rank) + first);
+  const auto load = [&](int i) { return exists ? from[i] : float4{}; };
+  if (factor.gated) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float4 v = load(i);
+      pairs[i] = group % 2 == 0 ? split(v.x, v.z) : split(v.y, v.w);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float4 v = load(i);
+      pairs[2 * i] = split(v.x, v.y);
+      pairs[2 * i + 1] = split(v.z, v.w);
+    }
+  }
+}
+
+template <int kSlabs>
+__global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1) shrink_kernel(const Shrink p) {
+  __shared__ float4 parts[kWarps][kOctets][32];
+  ptx::follow_previous_kernel();
+  const int blocks = p.low.columns / (8 * kSlabGroups * kSlabs);  // for one set of rows
+  const int octet = blockIdx.x / blocks;
+  const int first_slab = blockIdx.x % blocks * kSlabs;
+  if (octet >= __ldcg(&p.schedule.totals->octets)) return;
+  const Run run = load_run(p.schedule.run_of_octet + octet);
+  const int first = octet - run.first_octet;
+  if (first % kOctets != 0) return;
+  const int octets = min(kOctets, run.octets - first);
+  const int warp = threadIdx.x / 32;
+  const int lane = ptx::lane_id();
+
+  float sums[kSlabs][kOctets][4] = {};
+  for (int group = warp * 4 + lane % 4; group < p.wide.columns / 8; group += kWarps * 4) {
+    const auto* rows =
+        reinterpret_cast<const uint4*>(p.wide.matrices(run, group)) + first * kOctet + lane / 4;
+    uint4 b[kOctets];
+#pragma unroll
+    for (int j = 0; j < kOctets; ++j) b[j] = j < octets ? __ldcg(rows + j * kOctet) : uint4{};
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      const int rank = (first_slab + s) * kSlabRanks + lane / 4;
+      SplitPair top[4], bottom[4];
+      load_factor(p.factor, run.expert, rank, group, top);
+      load_factor(p.factor, run.expert, rank + 8, group, bottom);
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        const uint32_t high[4] = {top[i].high, bottom[i].high, top[i + 1].high, bottom[i + 1].high};
+        const uint32_t low[4] = {top[i].low, bottom[i].low, top[i + 1].low, bottom[i + 1].low};
+#pragma unroll
+        for (int j = 0; j < kOctets; ++j) {
+          ptx::mma(sums[s][j], low, i == 0 ? b[j].x : b[j].z, i == 0 ? b[j].y : b[j].w);
+          ptx::mma(sums[s][j], high, i == 0 ? b[j].x : b[j].z, i == 0 ? b[j].y : b[j].w);
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int s = 0; s < kSlabs; ++s) {
+    if (s > 0) __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kOctets; ++j) {
+      parts[warp][j][lane] = {sums[s][j][0], sums[s][j][1], sums[s][j][2], sums[s][j][3]};
+    }
+    __syncthreads();
+    if (warp >= octets) continue;
+    float4 total{};
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      const float4 part = parts[w][warp][lane];
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    const SplitPair top = split(total.x, total.y);
+    const SplitPair bottom = split(total.z, total.w);
+    const uint32_t groups[kSlabGroups] = {top.high, bottom.high, top.low, bottom.low};
+#pragma unroll
+    for (int i = 0; i < kSlabGroups; ++i) {
+      uint32_t* out = p.low.matrices(run, (first_slab + s) * kSlabGroups + i);
+      out[(first + warp) * Panel::kMatrixWords + lane] = ptx::transpose(groups[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void shrink(const Stream& stream, const Shrink& parameters) {
+  const int slabs = slabs_per_block(parameters.factor.rank);
+  const int blocks = parameters.low.columns / (8 * kSlabGroups * slabs);
+  stream.launch(slabs == 1 ? shrink_kernel<1> : shrink_kernel<2>,
+                {.x = parameters.schedule.max_octets * blocks, .threads = kWarps * 32}, parameters);
+}
+
+}  // namespace mxfour::cuda
