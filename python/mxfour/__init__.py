@@ -7,13 +7,19 @@ if TYPE_CHECKING:
     from mxfour import nn, ops, reference
     from mxfour.kernels import available_kernels, use_kernels
     from mxfour.models import load
+    from mxfour.models._adapter import load_adapter
+    from mxfour.models._lora import add_lora
     from mxfour.packed import Packed, quantize
+    from mxfour.train._finetune import finetune
 
 __version__ = "0.1.0"
 __all__ = [
     "Packed",
+    "add_lora",
     "available_kernels",
+    "finetune",
     "load",
+    "load_adapter",
     "nn",
     "ops",
     "quantize",
@@ -28,6 +34,9 @@ _HOMES = {
     "available_kernels": "kernels",
     "use_kernels": "kernels",
     "load": "models",
+    "finetune": "train._finetune",
+    "add_lora": "models._lora",
+    "load_adapter": "models._adapter",
 }
 
 

@@ -2,16 +2,14 @@
 
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
-from transformers.utils import logging
+from transformers import TextStreamer
 
 from mxfour.models import _gpt_oss, load
-from mxfour.models._folder import blaming, locate, readable
-from mxfour.models._load import read_config
+from mxfour.models._folder import blaming, locate
+from mxfour.models._tokenizer import Quoting, load_tokenizer
 
 
 def generate(
@@ -23,25 +21,24 @@ def generate(
     adapter: str | None,
     quantize: bool,
     device: str | None,
+    experts_device: str | None,
     max_new_tokens: int,
     temperature: float | None,
     seed: int | None,
 ) -> None:
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
     folder = locate(source)
     adapter_folder = None if adapter is None else locate(adapter)
-    tokenizer = _load_tokenizer(folder)
+    tokenizer = load_tokenizer(folder)
     ids = _encode(tokenizer, prompt, system, raw)
 
-    model = load(folder, device, quantize=quantize)
+    model = load(folder, device, quantize=quantize, experts_device=experts_device)
     context = getattr(model.config, "max_position_embeddings", sys.maxsize)
     if len(ids) >= context:
         raise ValueError(f"the prompt has {len(ids)} tokens, and the model's context is {context}")
     if adapter_folder is not None:
-        from mxfour.models._adapter import apply_adapter  # importing PEFT takes seconds
+        from mxfour.models._adapter import load_adapter  # importing PEFT takes seconds
 
-        model = apply_adapter(model, adapter_folder)
+        model = load_adapter(model, adapter_folder)
 
     options: dict[str, Any] = {"max_new_tokens": min(max_new_tokens, context - len(ids))}
     if temperature is not None:
@@ -61,20 +58,6 @@ def generate(
     print(streamer.summary(len(ids)), file=sys.stderr)
 
 
-def _load_tokenizer(folder: Path) -> Any:
-    with readable(folder, "config.json") as clean:
-        # Given no vocabulary, transformers makes up an empty one.
-        if not any(
-            (clean / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-        ):
-            raise FileNotFoundError(f"{folder} has no tokenizer.json")
-        config = read_config(clean)
-        with blaming("tokenizer.json or tokenizer_config.json"):
-            tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
-            tokenizer("Some settings are not looked at before the first use.")
-    return tokenizer
-
-
 def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
     if any("\ud800" <= character <= "\udfff" for character in prompt + (system or "")):
         raise ValueError("the prompt is not valid UTF-8; check the terminal's encoding")
@@ -92,17 +75,10 @@ def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[
             raise ValueError("the prompt is empty")
         return ids
 
-    # A message that spells out a special token must stay text, and not open a turn of its own.
-    # So render the template around markers, and encode what the user wrote separately.
+    quoting = Quoting(tokenizer)
     texts = {"system": system, "user": prompt}
-    specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    quoted = {
-        role: text
-        for role, text in texts.items()
-        if text and any(special in text for special in specials)
-    }
     messages = [
-        {"role": role, "content": f"\0{role}\0" if role in quoted else text}
+        {"role": role, "content": quoting.quote(text)}
         for role, text in texts.items()
         if text is not None
     ]
@@ -110,15 +86,7 @@ def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[
         rendered = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )
-    ids = []
-    for index, piece in enumerate(rendered.split("\0")):
-        is_quoted = index % 2 == 1
-        ids += tokenizer(
-            quoted[piece] if is_quoted else piece,
-            add_special_tokens=False,
-            split_special_tokens=is_quoted,
-        ).input_ids
-    return ids
+    return quoting.encode(rendered)[0]
 
 
 class _TimedStreamer(TextStreamer):

@@ -4,10 +4,12 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from mxfour import __version__
-from mxfour.bench.shapes import SHAPES
+from mxfour.bench.shapes import MODELS, SHAPES
+from mxfour.train.settings import Settings, flag
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except (OSError, RuntimeError, ValueError) as error:
+    except (FloatingPointError, MemoryError, OSError, RuntimeError, ValueError) as error:
         if arguments.traceback:
             raise
         print(f"mxfour: {error}", file=sys.stderr)
@@ -27,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="mxfour", description="Run MXFP4 mixture-of-experts models on their packed weights."
+        prog="mxfour",
+        description="Run and fine-tune MXFP4 mixture-of-experts models on their packed weights.",
     )
     parser.add_argument("--version", action="version", version=f"mxfour {__version__}")
     common = argparse.ArgumentParser(add_help=False)
@@ -36,9 +39,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     count = _number(int, 1, math.inf)
 
-    generate = commands.add_parser("generate", parents=[common], help="answer a prompt")
+    model = argparse.ArgumentParser(add_help=False, parents=[common])
+    model.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
+    model.add_argument(
+        "--experts-device", metavar="DEVICE", help="cpu keeps the experts in host memory"
+    )
+
+    generate = commands.add_parser("generate", parents=[model], help="answer a prompt")
     generate.set_defaults(run=_generate)
-    generate.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
     generate.add_argument("--prompt", required=True, metavar="TEXT")
     generate.add_argument("--system", metavar="TEXT", help="a system message")
     generate.add_argument(
@@ -59,11 +67,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--seed", type=_number(int, 0, 2**63 - 1), metavar="S")
 
+    finetune = commands.add_parser("finetune", parents=[model], help="train a LoRA adapter")
+    finetune.set_defaults(run=_finetune)
+    finetune.add_argument(
+        "--data", required=True, metavar="FILE", help="JSON Lines, JSON, CSV, Parquet or plain text"
+    )
+    finetune.add_argument("--out", required=True, metavar="DIR", help="for the adapter and the log")
+    finetune.add_argument("--eval-data", metavar="FILE", help="held-out data, instead of --holdout")
+    finetune.add_argument("--resume", action="store_true", help="go on with the run in --out")
+    finetune.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+    _add_settings(finetune)
+
     bench = commands.add_parser(
         "bench", parents=[common], help="time the kernels beside their peers"
     )
     bench.set_defaults(run=_bench)
-    bench.add_argument("suite", nargs="?", choices=["moe"], default="moe")
+    bench.add_argument("suite", nargs="?", choices=["moe", "train"], default="moe")
     bench.add_argument(
         "--shapes", nargs="+", choices=SHAPES, metavar="NAME", help=", ".join(SHAPES)
     )
@@ -77,9 +96,37 @@ def _parser() -> argparse.ArgumentParser:
         help="draw expert e in proportion to 1/(e+1)^S (default: 0, uniform)",
     )
     bench.add_argument("--backward", action="store_true", help="time the backward pass too")
+    bench.add_argument(
+        "--expert-ranks",
+        nargs="+",
+        type=_number(int, 0, 128),
+        default=[0, 8],
+        metavar="R",
+        help="for train; 0 leaves the experts without adapters (default: 0 8)",
+    )
     bench.add_argument("--no-peers", action="store_true")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    """`Settings` checks the values."""
+    for each in fields(Settings):
+        kind, text, default = each.metadata["kind"], each.metadata["help"], each.default
+        if kind is bool:
+            action = argparse.BooleanOptionalAction if default else "store_true"
+            parser.add_argument(flag(each.name), action=action, default=default, help=text)
+        elif isinstance(default, tuple):
+            text += f" (default: {' '.join(default)})"
+            parser.add_argument(
+                flag(each.name), nargs="+", default=default, metavar="NAME", help=text
+            )
+        else:
+            text += "" if default is None else f" (default: {default})"
+            metavar = {int: "N", float: "X", str: "NAME"}[kind]
+            parser.add_argument(
+                flag(each.name), type=kind, default=default, metavar=metavar, help=text
+            )
 
 
 def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
@@ -95,6 +142,7 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 def _generate(arguments: argparse.Namespace) -> None:
     from mxfour._generate import generate
 
+    _quieten()
     generate(
         arguments.model,
         arguments.prompt,
@@ -103,13 +151,62 @@ def _generate(arguments: argparse.Namespace) -> None:
         adapter=arguments.adapter,
         quantize=arguments.quantize,
         device=arguments.device,
+        experts_device=arguments.experts_device,
         max_new_tokens=arguments.max_new_tokens,
         temperature=arguments.temperature,
         seed=arguments.seed,
     )
 
 
+def _finetune(arguments: argparse.Namespace) -> None:
+    settings = {each.name: getattr(arguments, each.name) for each in fields(Settings)}
+    Settings(**settings)
+    from mxfour.train._finetune import finetune
+
+    _quieten()
+    finetune(
+        arguments.model,
+        arguments.data,
+        arguments.out,
+        eval_data=arguments.eval_data,
+        device=arguments.device,
+        experts_device=arguments.experts_device,
+        resume=arguments.resume,
+        overwrite=arguments.overwrite,
+        **settings,
+    )
+
+
+def _quieten() -> None:
+    from transformers.utils import logging
+
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+
+
 def _bench(arguments: argparse.Namespace) -> None:
+    (_bench_train if arguments.suite == "train" else _bench_moe)(arguments)
+
+
+def _bench_train(arguments: argparse.Namespace) -> None:
+    if arguments.kernels or arguments.skew or arguments.backward:
+        raise ValueError("--kernels, --skew and --backward belong to bench moe")
+    if not set(arguments.shapes or ()) <= set(MODELS):
+        raise ValueError(f"bench train knows the shapes {' and '.join(MODELS)}")
+    from mxfour.bench.train import bench_train
+    from mxfour.kernels import choose_device
+
+    bench_train(
+        choose_device(arguments.device),
+        models=arguments.shapes,
+        tokens=arguments.tokens,
+        expert_ranks=arguments.expert_ranks,
+        with_peers=not arguments.no_peers,
+        json_path=arguments.json,
+    )
+
+
+def _bench_moe(arguments: argparse.Namespace) -> None:
     from mxfour.bench.report import bench_moe
     from mxfour.kernels import choose_device
 

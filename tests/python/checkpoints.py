@@ -46,6 +46,50 @@ def stock_gpt_oss(folder):
     return model.eval()
 
 
+SMALL = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.08,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 96},
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": {
+        "num_local_experts": 5,
+        "tie_word_embeddings": True,
+        "attention_multiplier": 0.25,
+    },
+    "llama": {"mlp_bias": True},
+}
+
+
+def write_family(folder, family, dtype=torch.bfloat16, **settings):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.2)
+    model.to(dtype).save_pretrained(folder)
+    return model.float().eval()
+
+
+def round_experts(stock):
+    """Gives a stock model the weights that `quantize=True` packs."""
+    for name, parameter in stock.named_parameters():
+        if parameter.dim() == 3 or (".mlp." in name and name.endswith("_proj.weight")):
+            rows = parameter.data.mT if stock.config.model_type == "gpt_oss" else parameter.data
+            rows.copy_(mxfour.reference.dequantize(mxfour.quantize(rows)))
+    return stock
+
+
 def some_ids(length=48):
     return torch.randint(250, (2, length), generator=torch.Generator().manual_seed(0))
 

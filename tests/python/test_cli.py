@@ -122,13 +122,16 @@ def test_a_bad_setting_names_its_file(generate, scratch_gpt_oss, file, text, mes
     assert message in generate(scratch_gpt_oss, status=1).err
 
 
-def test_an_expert_adapter_is_refused_and_not_dropped(generate, small_gpt_oss, tmp_path):
-    config = LoraConfig(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
-    get_peft_model(stock_gpt_oss(small_gpt_oss), config).save_pretrained(tmp_path)
-    assert (
-        "experts.lora_A.weight has no place"
-        in generate(small_gpt_oss, "--adapter", tmp_path, status=1).err
+def test_a_stock_expert_adapter_is_applied(generate, small_gpt_oss, tmp_path):
+    torch.manual_seed(0)
+    config = LoraConfig(
+        target_modules=[],
+        target_parameters=["mlp.experts.down_proj"],
+        lora_alpha=64,
+        init_lora_weights=False,
     )
+    get_peft_model(stock_gpt_oss(small_gpt_oss), config).save_pretrained(tmp_path)
+    assert generate(small_gpt_oss, "--adapter", tmp_path).out != generate(small_gpt_oss).out
 
 
 def test_mistakes_get_a_message(generate, scratch_gpt_oss):

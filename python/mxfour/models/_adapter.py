@@ -1,31 +1,73 @@
 """Applies a saved PEFT adapter, whole or not at all."""
 
+import json
+import os
+import re
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file, save_file
 
 from mxfour.models._checkpoint import tensor_types
-from mxfour.models._folder import ADAPTER_CONFIG, blaming, readable
+from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, blaming, locate, readable
+from mxfour.models._lora import prepare_for_training
+from mxfour.models._modules import RoutedExperts
 
 
-def apply_adapter(model: Any, folder: Path) -> Any:
-    with readable(folder, ADAPTER_CONFIG) as clean:
-        weights = clean / "adapter_model.safetensors"
-        if not weights.is_file():
+def load_adapter(
+    model: Any, adapter: str | os.PathLike[str], *, trainable: bool = False
+) -> PeftModel:
+    """Wraps a model from `mxfour.load` with the PEFT adapter in a folder or on the Hub."""
+    folder = locate(adapter)
+    with readable(folder, ADAPTER_CONFIG) as clean, tempfile.TemporaryDirectory() as scratch:
+        if not (clean / ADAPTER_WEIGHTS).is_file():
             raise FileNotFoundError(
-                f"{folder} has no {weights.name}; pickled adapters are never loaded"
+                f"{folder} has no {ADAPTER_WEIGHTS}; pickled adapters are never loaded"
             )
-        stored = set(tensor_types(weights))
+        stored = set(tensor_types(clean / ADAPTER_WEIGHTS))
         # What PEFT only warns about is an error below.
         with blaming(f"the adapter in {folder}"), warnings.catch_warnings(action="ignore"):
-            adapted = PeftModel.from_pretrained(model, str(clean))
+            source = _in_todays_layout(model, clean, Path(scratch))
+            adapted = PeftModel.from_pretrained(model, str(source), is_trainable=trainable)
     if unused := stored - set(get_peft_model_state_dict(adapted, save_embedding_layers=True)):
-        raise ValueError(
-            f"the adapter's {min(unused)} has no place in the packed model; "
-            "packed weights take no adapters"
-        )
+        raise ValueError(f"the adapter's {min(unused)} has no place in the model")
     if absent := set(get_peft_model_state_dict(adapted, save_embedding_layers=False)) - stored:
         raise ValueError(f"the adapter has no {min(absent)}")
+    prepare_for_training(adapted)
     return adapted
+
+
+def _in_todays_layout(model: Any, folder: Path, scratch: Path) -> Path:
+    """Some releases of PEFT took an expert's inputs for its outputs, which a square one hides."""
+    settings = (folder / ADAPTER_CONFIG).read_text(encoding="utf-8")
+    config = json.loads(settings)
+    if not config.get("target_parameters"):
+        return folder
+    version = tuple(map(int, re.findall(r"\d+", config.get("peft_version") or "0.17.0")[:3]))
+    swapped = {
+        name: module.num_experts
+        for name, module in model.named_modules()
+        if isinstance(module, RoutedExperts)
+        and (version == (0, 19, 0) if module.is_transposed else version <= (0, 19, 0))
+    }
+    if not swapped:
+        return folder
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    for name, count in swapped.items():
+        for nesting in ("", ".base_layer"):
+            a, b = (f"base_model.model.{name}{nesting}.lora_{side}.weight" for side in "AB")
+            if a in tensors and b in tensors:
+                tensors[a], tensors[b] = (
+                    tensors[b]
+                    .unflatten(1, (-1, count))
+                    .permute(2, 1, 0)
+                    .flatten(0, 1)
+                    .contiguous(),
+                    tensors[a].unflatten(0, (count, -1)).permute(2, 1, 0).flatten(1).contiguous(),
+                )
+    save_file(tensors, scratch / ADAPTER_WEIGHTS)
+    (scratch / ADAPTER_CONFIG).write_text(settings, encoding="utf-8")
+    return scratch

@@ -13,6 +13,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MAX_TEXT_BYTES = 256 * 2**20
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -22,7 +23,7 @@ _HUB_FILES = [
     "*.txt",
     "*.model",
     "model*.safetensors",
-    "adapter_model.safetensors",
+    ADAPTER_WEIGHTS,
 ]
 _TEXT_FILES = (
     "config.json",

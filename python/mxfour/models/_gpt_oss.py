@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
 
 from mxfour._native import native
 from mxfour.models._checkpoint import Checkpoint
-from mxfour.models._modules import ModelExperts
+from mxfour.models._modules import RoutedExperts
 from mxfour.packed import BLOCK, Packed
 
 MODEL_TYPE = "gpt_oss"
@@ -41,9 +42,9 @@ def build(
     down: Packed,
     down_bias: Tensor,
     device: torch.device,
-) -> ModelExperts:
+) -> RoutedExperts:
     """Gate and up alternate in the rows of `gate_up`."""
-    return ModelExperts(
+    return RoutedExperts(
         gate_up[:, 0::2],
         gate_up[:, 1::2],
         down,
@@ -56,7 +57,7 @@ def build(
     )
 
 
-def read(checkpoint: Checkpoint, prefix: str, config: Any, device: torch.device) -> ModelExperts:
+def read(checkpoint: Checkpoint, prefix: str, config: Any, device: torch.device) -> RoutedExperts:
     count, hidden, intermediate = (
         config.num_local_experts,
         config.hidden_size,
@@ -96,8 +97,23 @@ def published_state(model: torch.nn.Module) -> dict[str, Tensor]:
     """The model's state dict, with its experts on the host in the published layout."""
     state = model.state_dict()
     for prefix, module in model.named_modules():
-        if isinstance(module, ModelExperts):
+        if isinstance(module, RoutedExperts):
             own = {name: state.pop(f"{prefix}.{name}") for name in module.state_dict()}
             gate_up, down = module.packed()
             state.update(publish(prefix, gate_up, own["gate_up_bias"], down, own["down_bias"]))
     return state
+
+
+class _FusedNorm(GptOssRMSNorm):
+    """The same arithmetic, FP32 up to one rounding, in one kernel rather than seven."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype != self.weight.dtype:
+            return super().forward(x)
+        return torch.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon).to(x.dtype)
+
+
+def fuse_norms(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is GptOssRMSNorm:
+            module.__class__ = _FusedNorm

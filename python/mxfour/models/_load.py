@@ -10,6 +10,7 @@ from mxfour.kernels import choose_device
 from mxfour.models import _gpt_oss
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import ADAPTER_CONFIG, blaming, locate, readable
+from mxfour.models._modules import ModelExperts, install
 from mxfour.models._quantizer import Config
 
 
@@ -18,15 +19,18 @@ def load(
     device: str | torch.device | None = None,
     *,
     quantize: bool = False,
+    experts_device: str | torch.device | None = None,
     attn_implementation: str | None = None,
 ) -> PreTrainedModel:
     """Loads a folder or a Hub id as a BF16 transformers model whose experts stay packed.
 
     `device` defaults to a GPU if there is one. With `quantize`, the experts of an unquantised
-    model, or else its gated MLPs, are packed on the way in. Only safetensors are read, and a
-    model's own code is never run.
+    model, or else its gated MLPs, are packed on the way in. `experts_device="cpu"` keeps them in
+    host memory and runs them there, wherever the rest of the model goes. Only safetensors are read,
+    and a model's own code is never run.
     """
     device = choose_device(device)
+    home = device if experts_device is None else choose_device(experts_device)
     source = locate(model)
     if (source / ADAPTER_CONFIG).exists():  # transformers would attach it half way through loading
         warnings.warn(f"{model} also holds an adapter, which load() does not apply", stacklevel=2)
@@ -48,7 +52,10 @@ def load(
             output_loading_info=True,
         )
         _check_tensors(loaded, checkpoint, report)
-        _install_experts(loaded, checkpoint, device)
+        _install_experts(loaded, checkpoint, home)
+    for module in loaded.modules():
+        if isinstance(module, ModelExperts):
+            module.is_pinned = experts_device is not None
     loaded.name_or_path = loaded.config.name_or_path = str(model)
     return loaded.to(device).eval()
 
@@ -118,8 +125,6 @@ def _install_experts(model: Any, checkpoint: Checkpoint, device: torch.device) -
     while quantizer.sites:  # dropping each site frees its copy of the weights
         site = quantizer.sites.pop(0)
         if quantizer.quantization_config.is_packed:
-            model.set_submodule(
-                site.name, _gpt_oss.read(checkpoint, site.name, model.config, device)
-            )
+            install(model, site.name, _gpt_oss.read(checkpoint, site.name, model.config, device))
         else:
-            model.set_submodule(site.name, site.build(device))
+            install(model, site.name, site.build(device))

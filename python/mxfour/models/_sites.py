@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from mxfour.models import _gpt_oss
-from mxfour.models._modules import GatedMlp, ModelExperts
+from mxfour.models._modules import GatedMlp, ModelExperts, RoutedExperts
 from mxfour.packed import Packed, quantize
 
 
@@ -67,7 +67,7 @@ class ExpertsSite(Site):
     def build(self, device: torch.device) -> torch.nn.Module:
         gate_up, down = (self.packed[weight] for weight in self.weights)
         half = down.shape[-1]
-        return ModelExperts(gate_up[:, :half], gate_up[:, half:], down, "silu", device=device)
+        return RoutedExperts(gate_up[:, :half], gate_up[:, half:], down, "silu", device=device)
 
 
 class MlpSite(Site):

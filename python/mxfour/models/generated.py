@@ -1,5 +1,6 @@
 """A gpt-oss of any size in the published layout, with random weights."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -13,6 +14,8 @@ from transformers import AutoModelForCausalLM, GptOssConfig, PreTrainedTokenizer
 
 from mxfour.generated import random_normal, random_packed
 from mxfour.models import _gpt_oss
+from mxfour.models._modules import install
+from mxfour.packed import Packed
 
 _SPECIAL_TOKENS = ["<|start|>", "<|message|>", "<|end|>"]
 _CHAT_TEMPLATE = (
@@ -59,7 +62,9 @@ def write_gpt_oss_weights(folder: Path, generator: torch.Generator) -> None:
     size = 0
     for shard in range(config.num_hidden_layers + 1):
         tensors = (
-            _random_experts(config, shard, generator)
+            _gpt_oss.publish(
+                f"model.layers.{shard}.mlp.experts", *_random_experts(config, generator)
+            )
             if shard < config.num_hidden_layers
             else _random_dense(model, generator)
         )
@@ -71,15 +76,51 @@ def write_gpt_oss_weights(folder: Path, generator: torch.Generator) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _random_experts(config: Any, layer: int, generator: torch.Generator) -> dict[str, Tensor]:
+def packed_gpt_oss(config: Any, generator: torch.Generator) -> Any:
+    """A model as `mxfour.load` gives it, built on the generator's device without a file.
+
+    The layers' experts are copies of one another, which costs the same time and memory.
+    """
+    experts = _gpt_oss.build(config, *_random_experts(config, generator), generator.device)
+    model = _without_experts(config, generator)
+    for layer in range(config.num_hidden_layers):
+        install(
+            model, f"model.layers.{layer}.mlp.experts", copy.deepcopy(experts) if layer else experts
+        )
+    return model.eval()
+
+
+def bf16_gpt_oss(config: Any, generator: torch.Generator) -> Any:
+    """transformers' own model, with weights of the same scale."""
+    model = _without_experts(config, generator)
+    for name, parameter in list(model.named_parameters()):
+        if parameter.is_meta:
+            owner, _, own = name.rpartition(".")
+            deviation = 1 / math.sqrt(parameter.shape[1]) if parameter.dim() == 3 else 0.1
+            values = random_normal(parameter.shape, generator, deviation)
+            model.get_submodule(owner).register_parameter(own, torch.nn.Parameter(values))
+    return model.eval()
+
+
+def _without_experts(config: Any, generator: torch.Generator) -> Any:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.load_state_dict(_random_dense(model, generator), strict=False, assign=True)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(generator.device)
+    return model
+
+
+def _random_experts(
+    config: Any, generator: torch.Generator
+) -> tuple[Packed, Tensor, Packed, Tensor]:
+    """Gate and up, their bias, down and its bias."""
     count, hidden, intermediate = (
         config.num_local_experts,
         config.hidden_size,
         config.intermediate_size,
     )
     gate_up, down = (count, 2 * intermediate, hidden), (count, hidden, intermediate)
-    return _gpt_oss.publish(
-        f"model.layers.{layer}.mlp.experts",
+    return (
         random_packed(gate_up, generator),
         random_normal(gate_up[:2], generator, 0.1),
         random_packed(down, generator),

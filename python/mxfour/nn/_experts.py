@@ -113,21 +113,20 @@ class Experts(PackedModule):
     def _block(self, gate_up_lora: Lora | None = None, down_lora: Lora | None = None) -> Block:
         gate_up = self.gate_up
         count, hidden, intermediate = self.num_experts, self.hidden_size, self.intermediate_size
+        fused, plain = (count, 2 * intermediate, hidden), (count, hidden, intermediate)
+        gate_up_a, gate_up_b = kernel_factors(
+            "experts", "gate_up_lora", gate_up_lora, fused, gate_up.device
+        )
+        down_a, down_b = kernel_factors("experts", "down_lora", down_lora, plain, gate_up.device)
         return Block(
             gate_up,
             self.down,
             self.gate_up_bias,
             self.down_bias,
-            *kernel_factors(
-                "experts",
-                "gate_up_lora",
-                gate_up_lora,
-                (count, 2 * intermediate, hidden),
-                gate_up.device,
-            ),
-            *kernel_factors(
-                "experts", "down_lora", down_lora, (count, hidden, intermediate), gate_up.device
-            ),
+            gate_up_a,
+            gate_up_b,
+            down_a,
+            down_b,
             hidden,
             intermediate,
             list(LIMITS).index(self.recipe),

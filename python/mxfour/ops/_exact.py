@@ -13,7 +13,7 @@ def split(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """FP32 `a @ b` for a BF16 `b`, which is never widened whole. An FP32 `a` keeps its precision."""
+    """FP32 `a @ b` for a BF16 `b`, which is never widened whole. `a` may be FP32."""
     with torch.autocast(a.device.type, enabled=False):
         if not a.is_cuda:
             return _on_cpu(a.float(), b)

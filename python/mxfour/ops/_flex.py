@@ -6,6 +6,7 @@ kernels to compile, and which one a call gets never depends on earlier calls.
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,11 +66,11 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: BlockMask, scale: float
 ) -> Tensor:
+    extra: Any
     out, extra = flex_attention(
         q, k, v, block_mask=mask, scale=scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
     )
     if sinks is not None:
-        assert extra.lse is not None
         out = (out * torch.sigmoid(extra.lse - sinks.float()[:, None])[..., None]).to(q.dtype)
     return out[0].transpose(0, 1).contiguous()
 

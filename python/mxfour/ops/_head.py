@@ -1,4 +1,4 @@
-"""The vocabulary head: FP32 logits from frozen BF16 weights, and losses that never hold them all."""
+"""The vocabulary head: FP32 logits from frozen BF16 weights, and losses that hold few."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,0 +1,166 @@
+"""A whole LoRA step of gpt-oss, beside transformers and PEFT on BF16 weights."""
+
+import gc
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import GptOssConfig
+
+import mxfour
+from mxfour.bench.shapes import MODELS
+from mxfour.models.generated import bf16_gpt_oss, packed_gpt_oss
+from mxfour.train import _memory
+from mxfour.train._batches import Batch
+from mxfour.train._learner import Learner
+from mxfour.train.settings import Settings
+
+RANK = 32
+PEER = "transformers + PEFT"
+
+_UNTIMED_STEPS = 2
+_TIMED_STEPS = 3
+
+Step = Callable[[Batch], float]
+
+
+@dataclass
+class Row:
+    model: str
+    trainer: str
+    expert_rank: int  # 0 for adapters on attention alone
+    tokens: int
+    tokens_per_second: float | None = None  # None if it does not fit
+    peak_gib: float | None = None
+    estimated_gib: float | None = None
+    losses: tuple[float, float] | None = None  # of the first and the last step
+
+
+def bench_train(
+    device: torch.device,
+    *,
+    models: list[str] | None,
+    tokens: list[int] | None,
+    expert_ranks: list[int],
+    with_peers: bool,
+    json_path: Path | None,
+) -> None:
+    if device.type != "cuda":
+        raise ValueError("bench train needs a GPU")
+    setup = {
+        "device": torch.cuda.get_device_name(device),
+        "mxfour": mxfour.__version__,
+        "torch": str(torch.__version__),
+        "weights": "generated",
+        "step": f"one sequence, rank {RANK} on attention, checkpointing, AdamW",
+    }
+    print("; ".join(f"{key}: {value}" for key, value in setup.items()))
+    rows: list[Row] = []
+    with torch.cuda.device(device) if device.index is not None else nullcontext():
+        for name in models or MODELS:
+            for row in _run(name, tokens or [4096], expert_ranks, with_peers, device):
+                print(_line(row), flush=True)
+                rows.append(row)
+                if json_path:
+                    results = {**setup, "rows": list(map(asdict, rows))}
+                    json_path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _run(
+    name: str, lengths: list[int], expert_ranks: list[int], with_peers: bool, device: torch.device
+) -> Iterator[Row]:
+    def config() -> Any:
+        return GptOssConfig(**MODELS[name])
+
+    for expert_rank in expert_ranks:
+        targets = ("attention", "experts") if expert_rank else ("attention",)
+        settings = Settings(rank=RANK, expert_rank=expert_rank or 1, targets=targets)
+        rows = [Row(name, "mxfour", expert_rank, tokens) for tokens in lengths]
+        for row in rows:
+            job = _memory.Job(_memory.Sizes.of(config()), settings, row.tokens, device, device)
+            row.estimated_gib = job.needs()[device] / _memory.GIB
+        yield from _measure(rows, _ours, config(), settings, device)
+    if with_peers:
+        rows = [Row(name, PEER, 0, tokens) for tokens in lengths]
+        yield from _measure(rows, _peer, config(), Settings(), device)
+
+
+def _ours(config: Any, settings: Settings, generator: torch.Generator) -> Step:
+    learner = Learner(packed_gpt_oss(config, generator), settings)
+    return lambda batch: learner.step(1, [batch], settings.learning_rate)[0]
+
+
+def _peer(config: Any, settings: Settings, generator: torch.Generator) -> Step:
+    base = bf16_gpt_oss(config, generator)
+    base.set_attn_implementation("flex_attention")
+    base.gradient_checkpointing_enable({"use_reentrant": False})
+    lora = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=[f"{x}_proj" for x in "qkvo"])
+    model = get_peft_model(base, lora).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, settings.learning_rate, fused=True)
+
+    def step(batch: Batch) -> float:
+        ids = batch.ids.to(generator.device)
+        optimizer.zero_grad()
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        return float(loss.detach())
+
+    return step
+
+
+def _measure(
+    rows: list[Row],
+    build: Callable[[Any, Settings, torch.Generator], Step],
+    config: Any,
+    settings: Settings,
+    device: torch.device,
+) -> Iterator[Row]:
+    """Fills in the rows. Wall clock, the median of a few steps on one random sequence."""
+    step = None
+    for row in rows:
+        gc.collect()
+        torch.cuda.empty_cache()
+        ids = torch.randint(
+            config.vocab_size, (1, row.tokens), generator=torch.Generator().manual_seed(0)
+        )
+        places = torch.arange(row.tokens)
+        batch = Batch(ids, places[None], places[:-1], ids[:, 1:])
+        try:
+            step = step or build(config, settings, torch.Generator(device).manual_seed(0))
+            losses = [step(batch) for _ in range(_UNTIMED_STEPS)]
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+            times = []
+            for _ in range(_TIMED_STEPS):
+                start = time.perf_counter()
+                losses.append(step(batch))
+                torch.cuda.synchronize()
+                times.append(time.perf_counter() - start)
+        except torch.OutOfMemoryError:
+            pass
+        else:
+            row.tokens_per_second = row.tokens / statistics.median(times)
+            row.peak_gib = torch.cuda.max_memory_allocated() / _memory.GIB
+            row.losses = losses[0], losses[-1]
+        yield row
+
+
+def _line(row: Row) -> str:
+    experts = f", rank {row.expert_rank} on experts" if row.expert_rank else ""
+    label = f"{row.model:>13}{row.tokens:>7} tokens  {row.trainer + experts:<28}"
+    if row.losses is None:
+        return f"{label}does not fit"
+    estimate = f" (estimated {row.estimated_gib:.1f})" if row.estimated_gib else ""
+    return (
+        f"{label}{row.tokens_per_second:>8,.0f} tokens/s  peak {row.peak_gib:.2f} GiB{estimate}  "
+        f"loss {row.losses[0]:.3f} to {row.losses[1]:.3f}"
+    )

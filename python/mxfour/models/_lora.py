@@ -1,0 +1,93 @@
+"""New adapters on a loaded model."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from mxfour.models import _attention, _gpt_oss, _head
+from mxfour.models._modules import GatedMlp, RoutedExperts
+from mxfour.models._peft_layers import adopt_linears
+from mxfour.nn._lora import check_rank
+
+TARGETS = ("attention", "experts")
+
+
+def add_lora(
+    model: Any,
+    rank: int = 32,
+    targets: Sequence[str] = TARGETS,
+    *,
+    alpha: float | None = None,
+    expert_rank: int | None = None,
+) -> PeftModel:
+    """Wraps a model from `mxfour.load` as a PEFT model with FP32 adapters that do nothing yet.
+
+    Every update is scaled by `alpha / rank`, by default 1. The experts' rank is `expert_rank` if
+    that is given. The model also gets the attention and the loss that take linear memory.
+    """
+    targets = [targets] if isinstance(targets, str) else list(targets)
+    if not targets or not set(targets) <= set(TARGETS):
+        raise ValueError(f"targets must be some of {', '.join(TARGETS)}, got {targets}")
+    if getattr(model, "peft_config", None):
+        raise ValueError("the model has adapters already; load it again for new ones")
+    expert_rank = rank if expert_rank is None else expert_rank
+    check_rank("rank", rank)
+    check_rank("expert_rank", expert_rank)
+    alpha = rank if alpha is None else alpha
+    if not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be positive, got {alpha}")
+
+    attention = _attention_linears(model) if "attention" in targets else []
+    modules, parameters = _expert_weights(model) if "experts" in targets else ([], [])
+    others = [re.escape(name) for name in modules + parameters if expert_rank != rank]
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=attention + modules,
+        target_parameters=parameters or None,
+        rank_pattern=dict.fromkeys(others, expert_rank),
+        alpha_pattern=dict.fromkeys(others, alpha * expert_rank / rank),
+    )
+    adapted = get_peft_model(model, config)
+    prepare_for_training(adapted)
+    return adapted
+
+
+def prepare_for_training(adapted: PeftModel) -> None:
+    model = adapted.get_base_model()
+    adopt_linears(model)
+    _attention.install(model)
+    _head.install(model)
+    _gpt_oss.fuse_norms(model)
+
+
+def _attention_linears(model: torch.nn.Module) -> list[str]:
+    names = {
+        name
+        for module in model.modules()
+        if type(module).__name__.endswith("Attention")
+        for name, child in module.named_children()
+        if isinstance(child, torch.nn.Linear)
+    }
+    if not names:
+        raise ValueError(f"{type(model).__name__} has no attention projections to adapt")
+    return sorted(names)
+
+
+def _expert_weights(model: torch.nn.Module) -> tuple[list[str], list[str]]:
+    """PEFT's `target_modules` and `target_parameters` for everything that is packed."""
+    modules, parameters = set(), set()
+    for name, module in model.named_modules():
+        within_layer = re.sub(r"^.*\.\d+\.", "", name)
+        if isinstance(module, GatedMlp):
+            modules |= {f"{within_layer}.{part}_proj" for part in ("gate", "up", "down")}
+        elif isinstance(module, RoutedExperts):
+            parameters |= {f"{within_layer}.{part}_proj" for part in ("gate_up", "down")}
+    if not modules and not parameters:
+        raise ValueError("the model has no packed experts; load it with mxfour.load")
+    return sorted(modules), sorted(parameters)

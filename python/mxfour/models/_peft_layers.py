@@ -1,0 +1,116 @@
+"""PEFT creates, names, saves and switches the adapters. Here their arithmetic moves to our ops.
+
+Importing PEFT takes seconds, so this file does it only once PEFT has been at the model.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxfour.ops._lora import Lora, bf16_linear
+
+
+class _AbsentWeight(torch.nn.Parameter):
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        raise RuntimeError(
+            "packed weights cannot be read or changed in place, so an adapter on them cannot be "
+            "merged or initialised from them; leave it unmerged, or merge it into the BF16 model"
+        )
+
+
+def absent_weight(shape: tuple[int, ...], device: torch.device) -> torch.nn.Parameter:
+    """A packed weight's shape and device, in no memory. It is FP32 so that its adapters are."""
+    nothing = torch.full((), torch.nan, dtype=torch.float32, device=device)
+    return _AbsentWeight(nothing.expand(shape), requires_grad=False)
+
+
+def factors_of(layer: Any, experts: int = 1) -> Lora | None:
+    """The active adapters of a layer on packed weights, as one pair [E, rank, K], [E, N, rank]."""
+    if not hasattr(layer, "base_layer"):
+        return None
+    if obstacle := _obstacle(layer):
+        raise ValueError(f"adapters on packed weights cannot use {obstacle}")
+    pairs = []
+    for name in _active(layer):
+        # On disk A is expert-major and B rank-major.
+        a = layer.lora_A[name].weight.unflatten(0, (experts, -1))
+        b = layer.lora_B[name].weight.unflatten(1, (-1, experts)).permute(2, 0, 1)
+        pairs.append((a if layer.scaling[name] == 1 else a * layer.scaling[name], b))
+    if len(pairs) <= 1:
+        return pairs[0] if pairs else None
+    return torch.cat([a for a, _ in pairs], 1), torch.cat([b for _, b in pairs], 2)
+
+
+def adopt_wrappers(parent: Any, _inputs: Any) -> None:
+    """Takes over PEFT's wrappers around packed experts, which would form the dense update."""
+    for layer in parent.children():
+        if hasattr(layer, "parameter_name") and hasattr(layer.get_base_layer(), "qweight"):
+            layer.__class__ = _experts_layer()
+
+
+def adopt_linears(model: torch.nn.Module) -> None:
+    """Takes over PEFT's layers on BF16 linears, which would round twice."""
+    from peft.tuners.lora import Linear
+
+    for layer in model.modules():
+        if type(layer) is Linear and type(layer.base_layer) is torch.nn.Linear:
+            layer.__class__ = _linear_layer()
+
+
+def _active(layer: Any) -> list[str]:
+    if layer.disable_adapters:
+        return []
+    return [name for name in layer.active_adapters if name in layer.lora_A]
+
+
+def _obstacle(layer: Any) -> str | None:
+    """What keeps a layer's update from being a plain B A."""
+    if not hasattr(layer, "lora_A"):
+        return f"another method than LoRA ({type(layer).__module__})"
+    for name in _active(layer):
+        if name in layer.lora_variant:
+            return f"a variant of LoRA ({type(layer.lora_variant[name]).__name__})"
+        if layer.lora_bias[name]:
+            return "lora_bias"
+        if layer.training and getattr(layer.lora_dropout[name], "p", 0):
+            return "lora_dropout"
+    return None
+
+
+@cache
+def _experts_layer() -> type:
+    from peft.tuners.lora import layer
+
+    class ParamWrapper(layer.ParamWrapper):  # PEFT knows its wrappers by this name
+        def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            experts, wrapper, loras = self.get_base_layer(), self, {}
+            while wrapper is not experts:  # they nest, one for each parameter
+                loras[wrapper.parameter_name] = factors_of(wrapper, experts.num_experts)
+                wrapper = wrapper.base_layer
+            gate_up = loras.get("gate_up_proj")
+            if gate_up and not experts.is_transposed:  # gate's rows, then up's
+                gate_up = gate_up[0], gate_up[1].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+            return experts(x, ids, weights, gate_up_lora=gate_up, down_lora=loras.get("down_proj"))
+
+    return ParamWrapper
+
+
+@cache
+def _linear_layer() -> type:
+    from peft.tuners.lora import layer
+
+    class Linear(layer.Linear):
+        def forward(self, x: Tensor, *more: Any, **options: Any) -> Tensor:
+            base, names = self.base_layer, _active(self)
+            is_plain = len(names) == 1 and not (more or options or self.merged or _obstacle(self))
+            is_frozen = not any(p.requires_grad for p in base.parameters())
+            if not (is_plain and is_frozen and x.dtype == base.weight.dtype == torch.bfloat16):
+                return super().forward(x, *more, **options)
+            a, b, scale = (part[names[0]] for part in (self.lora_A, self.lora_B, self.scaling))
+            lora = a.weight if scale == 1 else a.weight * scale, b.weight
+            return bf16_linear(x, base.weight, base.bias, lora)
+
+    return Linear

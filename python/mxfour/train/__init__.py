@@ -1,0 +1,1 @@
+"""Fine-tuning from a file of examples. The entry point is `mxfour.finetune`."""

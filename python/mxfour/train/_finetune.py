@@ -1,0 +1,212 @@
+"""A whole run: check everything, then train, saving so that a stop loses nothing."""
+
+import math
+import os
+import threading
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mxfour.kernels import available_kernels, choose_device, forced_kernels
+from mxfour.models import _attention, load
+from mxfour.models._folder import locate, readable
+from mxfour.models._load import read_config
+from mxfour.models._tokenizer import load_tokenizer
+from mxfour.train import _memory
+from mxfour.train._batches import Batch, Plan, hold_out, pack
+from mxfour.train._examples import Encoder, digest
+from mxfour.train._learner import Learner
+from mxfour.train._report import plot, progress, say
+from mxfour.train._state import PLOT, Folder, Identity, State, model_digests
+from mxfour.train._stopping import Stopped, Stopper
+from mxfour.train.settings import Settings
+
+Where = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    log: list[dict[str, Any]]  # as in log.jsonl: an entry for each step that is saved
+    finished: bool
+
+
+def finetune(
+    model: Where,
+    data: Where,
+    out: Where,
+    *,
+    eval_data: Where | None = None,
+    device: str | torch.device | None = None,
+    experts_device: str | torch.device | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    cancel: threading.Event | None = None,
+    **settings: Any,
+) -> Result:
+    """Trains a LoRA adapter for `model` on the file `data`, into the folder `out`.
+
+    `settings` are the command's other flags, with underscores. Setting `cancel` from any thread
+    stops the run at the next op and saves the last whole step. SIGINT and SIGTERM do the same, and
+    then go to the handlers that they had before.
+    """
+    chosen, stopper, folder = Settings(**settings), Stopper(cancel), Folder(Path(out).expanduser())
+    device = choose_device(device)
+    home = device if experts_device is None else choose_device(experts_device)
+    generators = range(torch.cuda.device_count()) if device.type == "cuda" else ()
+    with folder.claim(resume, overwrite) as saved, torch.random.fork_rng(generators):
+        try:
+            run = _Run(model, data, eval_data, chosen, (device, home), folder, saved, stopper)
+        except Stopped:
+            return Result(saved.log if saved else [], finished=False)
+        if resume:
+            say(f"Resuming after step {len(saved.log)}" if saved else f"Nothing to resume in {out}")
+        with stopper.holding_signals():
+            run.train()
+        return Result(run.state.log, len(run.state.log) == run.plan.steps)
+
+
+class _Run:
+    def __init__(
+        self,
+        model: Where,
+        data: Where,
+        eval_data: Where | None,
+        settings: Settings,
+        devices: tuple[torch.device, torch.device],
+        folder: Folder,
+        saved: State | None,
+        stopper: Stopper,
+    ) -> None:
+        """Writes nothing, and loads the weights only when all else has passed."""
+        self.settings, self.folder, self.stopper = settings, folder, stopper
+        self.device, home = devices
+        for path in filter(None, (data, eval_data)):
+            if not Path(path).expanduser().is_file():
+                raise FileNotFoundError(f"{path} is not a file")
+        source = locate(model)
+        with readable(source, "config.json") as clean:
+            config = read_config(clean)
+        started = saved.identity.started if saved else datetime.now().isoformat(timespec="seconds")
+        length = min(settings.max_length, getattr(config, "max_position_embeddings", 2**20))
+        packing = settings.packing and _attention.supports(config)
+
+        encoder = Encoder(
+            load_tokenizer(source), length, settings.special_tokens, datetime.fromisoformat(started)
+        )
+        examples = encoder.read(Path(data).expanduser(), say, stopper.check)
+        if eval_data is None:
+            examples, held_out = hold_out(examples, settings)
+        else:
+            held_out = encoder.read(Path(eval_data).expanduser(), say, stopper.check)
+        if (largest := max(int(e.ids.max()) for e in examples + held_out)) >= config.vocab_size:
+            raise ValueError(f"the tokenizer gives id {largest}, beyond the model's vocabulary")
+        self.plan = Plan(examples, settings, length, packing)
+        self.held_out = pack(held_out, length, packing)
+        say(f"{self.plan.steps:,} steps on {len(examples):,} examples; {len(held_out):,} held out")
+
+        lengths = [len(example.ids) for example in examples + held_out]
+        longest = min(length, sum(lengths)) if packing else max(lengths)
+        job = _memory.Job(_memory.Sizes.of(config), settings, longest, self.device, home)
+        say(f"Memory: {job.check()}")
+
+        identity = Identity(
+            settings=settings.binding(),
+            model=model_digests(source),
+            data={"data": digest(examples), "held-out data": digest(held_out)},
+            started=started,
+            hardware=" and ".join(dict.fromkeys(map(_describe, devices))),
+        )
+        if saved and (differences := identity.differences(saved.identity)):
+            raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
+        if saved and saved.identity.hardware != identity.hardware:
+            say(f"The run began on {saved.identity.hardware}, so its last bits will differ here.")
+        self.state = State(identity, saved.log if saved else [])
+
+        stopper.check()
+        experts_device = None if home == self.device else home
+        loaded = load(
+            source, self.device, quantize=settings.quantize, experts_device=experts_device
+        )
+        loaded.name_or_path = loaded.config.name_or_path = str(model)
+        self.learner = Learner(loaded, settings, stopper.check)
+        if packing and loaded.config._attn_implementation != _attention.NAME:
+            raise ValueError("this model's attention cannot keep examples apart; use --no-packing")
+        if saved:
+            self.learner.restore(folder.read_tensors(), len(saved.log))
+        stopper.watch(self.learner.model)
+        self._evaluate_if_due()  # if a stop cut it short
+        stopper.check()
+
+    def train(self) -> None:
+        log, steps = self.state.log, self.plan.steps
+        self._save()  # from here on there is always a state to resume from
+        try:
+            with progress(len(log), steps) as show:
+                for batches in self.plan.after(len(log)):
+                    self._step(batches)
+                    try:
+                        self._evaluate_if_due()
+                    finally:
+                        self.folder.append_log(log[-1])
+                    if len(log) % self.settings.save_every == 0:
+                        self._save()
+                    show(log[-1])
+        except Stopped:
+            say("Stopping; --resume goes on from here.")
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(
+                f"{self.device} ran out of memory in step {len(log) + 1}; free some and --resume, "
+                "or start anew with a lower --max-length"
+            ) from error
+        finally:
+            if self.saved_steps != len(log):
+                self._save()
+        say(f"Saved step {len(log):,} of {steps:,} in {self.folder.path}")
+
+    def _step(self, batches: list[Batch]) -> None:
+        number, start = len(self.state.log) + 1, time.perf_counter()
+        rate = self.settings.rate_at(number, self.plan.steps)
+        loss, norm = self.learner.step(number, batches, rate)
+        tokens = sum(batch.ids.numel() for batch in batches)
+        self.state.log.append(
+            {
+                "step": number,
+                "loss": loss,
+                "learning_rate": rate,
+                "grad_norm": norm,
+                "tokens": tokens,
+                "tokens_per_second": round(tokens / (time.perf_counter() - start), 1),
+                "peak_gib": round(_memory.peak_bytes(self.device) / _memory.GIB, 2),
+            }
+        )
+
+    def _evaluate_if_due(self) -> None:
+        log = self.state.log
+        is_due = log and (len(log) % self.settings.eval_every == 0 or len(log) == self.plan.steps)
+        if not (self.held_out and is_due) or "held_out_loss" in log[-1]:
+            return
+        loss = self.learner.evaluate(map(Batch.of, self.held_out))
+        if math.isfinite(loss):
+            log[-1]["held_out_loss"] = loss
+        else:
+            say(f"The held-out loss is {loss}.")
+
+    def _save(self) -> None:
+        self.saved_steps = len(self.state.log)  # a save that fails is not tried again
+        self.folder.save(self.state, self.learner.tensors(), self.learner.model)
+        self.folder.write_log(self.state.log)
+        if self.state.log:
+            self.folder.replace(PLOT, plot(self.state.log))
+        else:
+            (self.folder.path / PLOT).unlink(missing_ok=True)
+
+
+def _describe(device: torch.device) -> str:
+    kernels = forced_kernels(device) or available_kernels(device)[0]
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} ({kernels}, torch {torch.__version__})"
+    return f"{torch.get_num_threads()} threads ({kernels}, torch {torch.__version__})"

@@ -1,0 +1,168 @@
+"""What a job will need, from the model's config alone, and what to lower if that is too much."""
+
+import copy
+import resource
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+from mxfour.models._sites import find_sites
+from mxfour.ops._attention import CHUNK_SCORES
+from mxfour.ops._head import chunk_rows
+from mxfour.train.settings import Settings
+
+GIB = 2**30
+HOST = torch.device("cpu")
+
+_TRAINED_BYTES = 16  # a value, its gradient and two moments
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: int
+    hidden: int
+    vocabulary: int
+    dense: int  # parameters
+    attention_sides: int  # inputs plus outputs of all projections
+    blocks: int  # layers with packed experts
+    experts: int
+    intermediate: int
+    top_k: int
+
+    @classmethod
+    def of(cls, config: Any) -> "Sizes":
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        sites = find_sites(model)
+        weights = [sites[0].module.get_parameter(name) for name in sites[0].weights]
+        experts = len(weights[0]) if weights[0].dim() == 3 else 1
+        packed = sum(weight.numel() for weight in weights)
+        return cls(
+            layers=config.num_hidden_layers,
+            hidden=config.hidden_size,
+            vocabulary=config.vocab_size,
+            dense=sum(p.numel() for p in model.parameters()) - packed * len(sites),
+            attention_sides=sum(
+                child.in_features + child.out_features
+                for module in model.modules()
+                if type(module).__name__.endswith("Attention")
+                for child in module.children()
+                if isinstance(child, torch.nn.Linear)
+            ),
+            blocks=len(sites),
+            experts=experts,
+            intermediate=packed // (3 * experts * config.hidden_size),
+            top_k=getattr(config, "num_experts_per_tok", 1) if experts > 1 else 1,
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    sizes: Sizes
+    settings: Settings
+    tokens: int  # in the longest sequence
+    device: torch.device
+    experts_device: torch.device
+
+    def needs(self) -> Counter[torch.device]:
+        """Bytes at the peak, on each device."""
+        s, settings, tokens = self.sizes, self.settings, self.tokens
+        here, there = self.device, self.experts_device
+        hidden, intermediate, slots = s.hidden, s.intermediate, tokens * s.top_k
+        wide = 2 if there.type == "cuda" else 4  # bytes in which the expert kernels hold a value
+
+        fixed, kept, passing = (Counter[torch.device]() for _ in range(3))
+        fixed[here] += 2 * s.dense
+        fixed[there] += s.blocks * s.experts * 3 * hidden * intermediate * 17 // 32
+        kept[here] += tokens * (2 * s.attention_sides // s.layers + 6 * hidden)  # by one layer
+        kept[there] += slots * 4 * intermediate
+        passing[there] += slots * (4 * hidden + 2 * wide * intermediate)
+        if "attention" in settings.targets:
+            fixed[here] += _TRAINED_BYTES * settings.rank * s.attention_sides
+        if "experts" in settings.targets:
+            block = s.experts * settings.expert_rank * (2 * hidden + 3 * intermediate)
+            fixed[there] += _TRAINED_BYTES * s.blocks * block
+            kept[there] += slots * wide * (hidden + intermediate) + 4 * block
+        if here == HOST:
+            passing[here] += 24 * min(CHUNK_SCORES, tokens**2 * 64)
+
+        head = 8 * min(tokens, chunk_rows(s.vocabulary)) * s.vocabulary + 14 * tokens * hidden
+        if settings.checkpointing:
+            fixed[here] += 2 * s.layers * tokens * hidden
+            passing += kept
+        else:
+            fixed += Counter({device: s.layers * size for device, size in kept.items()})
+        return fixed + (passing | Counter({here: head}))
+
+    def check(self) -> str:
+        """Describes the needs, or raises MemoryError with the changes that would meet them."""
+        needs = self.needs()
+        room = {device: free_bytes(device) for device in (*needs, HOST)}
+        if self.settings.max_memory is not None:
+            room[self.device] = int(self.settings.max_memory * GIB)
+        summary = " and ".join(
+            f"about {size / GIB:.2f} GiB on {device}, of {room[device] / GIB:.2f} available"
+            for device, size in needs.items()
+        )
+
+        def fits(job: Job) -> bool:
+            return all(size <= room[device] for device, size in job.needs().items())
+
+        if fits(self):
+            return summary
+        ways = [next((text for text, job in jobs if fits(job)), "") for jobs in self._lowerings()]
+        advice = ", or ".join(filter(None, ways))
+        raise MemoryError(
+            f"the job needs {summary}; "
+            + (
+                f"it would fit with {advice}"
+                if advice
+                else "no single change is enough: lower "
+                "--max-length, --rank and --expert-rank together, or use a larger device"
+            )
+            + " (--max-memory overrides this check)"
+        )
+
+    def _lowerings(self) -> list[list[tuple[str, "Job"]]]:
+        """For each setting, ever larger changes."""
+
+        def halves(value: int, least: int) -> list[int]:
+            return [1 << n for n in reversed(range((value - 1).bit_length())) if 1 << n >= least]
+
+        def having(**changes: Any) -> Job:
+            return replace(self, settings=replace(self.settings, **changes))
+
+        return [
+            [("--checkpointing", having(checkpointing=True))],
+            [(f"--max-length {n}", replace(self, tokens=n)) for n in halves(self.tokens, 64)],
+            [
+                (f"--expert-rank {n}", having(expert_rank=n))
+                for n in halves(self.settings.expert_rank, 1)
+            ],
+            [(f"--rank {n}", having(rank=n)) for n in halves(self.settings.rank, 1)],
+            [("--targets attention", having(targets=("attention",)))],
+            [("--experts-device cpu", replace(self, experts_device=HOST))],
+        ]
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
+        path = Path("/sys/fs/cgroup", name)
+        if path.exists() and (limit := path.read_text().strip()).isdigit():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

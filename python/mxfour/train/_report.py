@@ -1,0 +1,61 @@
+"""What the user sees of a run: a progress bar, or a line a step in a file, and the loss plot."""
+
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Entry = dict[str, Any]
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(done: int, steps: int) -> Iterator[Callable[[Entry], None]]:
+    """Gives the function that shows a step's entry of the log."""
+    columns = (
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(),
+    )
+    on_terminal = sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True), disable=not on_terminal) as bar:
+        task = bar.add_task("starting", total=steps, completed=done)
+
+        def show(entry: Entry) -> None:
+            text = (
+                f"loss {entry['loss']:.4f}  {entry['tokens_per_second']:,.0f} tokens/s  "
+                f"{entry['peak_gib']:.1f} GiB"
+            )
+            bar.update(task, completed=entry["step"], description=text)
+            if "held_out_loss" in entry:
+                text += f"  held-out loss {entry['held_out_loss']:.4f}"
+            if "held_out_loss" in entry or not on_terminal:
+                say(f"step {entry['step']}/{steps}  {text}")
+
+        yield show
+
+
+def plot(log: list[Entry]) -> bytes:
+    """A PNG."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="loss")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for key, label, marker in (("loss", "training", "."), ("held_out_loss", "held out", "o")):
+        if points := [(entry["step"], entry[key]) for entry in log if key in entry]:
+            axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=label)
+            axes.legend()
+    axes.grid(alpha=0.3)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=120)
+    return image.getvalue()

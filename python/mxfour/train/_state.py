@@ -1,0 +1,185 @@
+"""A run's folder. state.safetensors is the truth, and every other file can be rewritten from it."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from mxfour.models._checkpoint import Checkpoint
+from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, readable
+from mxfour.train.settings import flag
+
+FORMAT_VERSION = 1
+STATE, LOG, PLOT = "state.safetensors", "log.jsonl", "loss.png"
+
+_SCRATCH = ".partial"
+_ENTRY = "mxfour"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a resumed run must share with its start."""
+
+    settings: dict[str, Any]
+    model: dict[str, str]  # each file's digest
+    data: dict[str, str]  # of the tokens to train on, and of those held out
+    started: str  # the time that the chat template is shown
+    hardware: str  # only the last bits depend on this
+
+    def differences(self, saved: "Identity") -> list[str]:
+        found = [
+            f"{flag(name)} was {saved.settings[name]} and is now {value}"
+            for name, value in self.settings.items()
+            if saved.settings.get(name, value) != value
+        ]
+        files = sorted({name for name, _ in self.model.items() ^ saved.model.items()})
+        if files:
+            found.append(f"the model has changed ({', '.join(files[:3])})")
+        if not found:  # or these would follow from the above
+            found = [
+                f"the {name} has changed, or the tokenizer or chat template has"
+                for name, value in self.data.items()
+                if saved.data.get(name) != value
+            ]
+        return found
+
+
+@dataclass
+class State:
+    identity: Identity
+    log: list[dict[str, Any]] = field(default_factory=list)  # an entry for each whole step
+
+
+def model_digests(folder: Path) -> dict[str, str]:
+    def of_file(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with readable(folder, "config.json") as clean, ThreadPoolExecutor() as pool:
+        shards = sorted(set(Checkpoint(clean).files.values()))
+        config = json.dumps(json.loads((clean / "config.json").read_bytes()), sort_keys=True)
+        digests = dict(zip((path.name for path in shards), pool.map(of_file, shards), strict=True))
+    return digests | {"config.json": hashlib.sha256(config.encode()).hexdigest()}
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def claim(self, resume: bool, overwrite: bool) -> Iterator[State | None]:
+        """Locks the folder against other runs, and gives the state to resume from, if any."""
+        if resume and overwrite:
+            raise ValueError("give --resume or --overwrite, not both")
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"{self.path} is a file; --out must name a folder")
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        handle = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                is_new = False
+                raise RuntimeError(f"another run is writing to {self.path}") from None
+            except OSError:
+                pass  # some network file systems have no such locks
+            yield self._inspect(resume, overwrite)
+        finally:
+            if is_new and not any(self.path.iterdir()):
+                self.path.rmdir()
+            os.close(handle)
+
+    def read_tensors(self) -> dict[str, Tensor]:
+        tensors = load_file(self.path / STATE)
+        del tensors["log"]
+        return tensors
+
+    def save(self, state: State, tensors: dict[str, Tensor], model: Any) -> None:
+        """The state and then the adapter, each file whole or as it was."""
+        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise FloatingPointError(
+                f"step {len(state.log)} made the adapter non-finite, so it was not saved; "
+                "try a lower --learning-rate"
+            )
+        log = torch.frombuffer(bytearray(json.dumps(state.log).encode()), dtype=torch.uint8)
+        header = {"format_version": FORMAT_VERSION, **asdict(state.identity)}
+        with self._staging(STATE, ADAPTER_CONFIG, ADAPTER_WEIGHTS) as scratch:
+            try:
+                save_file(tensors | {"log": log}, scratch / STATE, {_ENTRY: json.dumps(header)})
+                model.save_pretrained(scratch, save_embedding_layers=False)
+            except SafetensorError as error:
+                raise OSError(f"could not save to {self.path}: {error}") from error
+
+    def replace(self, name: str, content: bytes) -> None:
+        with self._staging(name) as scratch:
+            (scratch / name).write_bytes(content)
+
+    def write_log(self, log: list[dict[str, Any]]) -> None:
+        self.replace(LOG, "".join(json.dumps(entry) + "\n" for entry in log).encode())
+
+    def append_log(self, entry: dict[str, Any]) -> None:
+        with (self.path / LOG).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def _inspect(self, resume: bool, overwrite: bool) -> State | None:
+        has_state = (self.path / STATE).exists()
+        if resume and has_state:
+            return self._read_state()
+        if not overwrite and any(path.name != _SCRATCH for path in self.path.iterdir()):
+            problem = f"has no {STATE} to resume from" if resume else "is in use"
+            choices = "--resume continues its run, and " if has_state else ""
+            raise FileExistsError(f"{self.path} {problem}; {choices}--overwrite starts anew there")
+        return None
+
+    def _read_state(self) -> State:
+        path = self.path / STATE
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads(file.metadata()[_ENTRY])
+                if (version := header.pop("format_version")) == FORMAT_VERSION:
+                    return State(
+                        Identity(**header), json.loads(file.get_tensor("log").numpy().tobytes())
+                    )
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is damaged, or is not a training state: {error}") from error
+        raise ValueError(
+            f"{path} has format version {version}, and this mxfour reads up to {FORMAT_VERSION}"
+        )
+
+    @contextmanager
+    def _staging(self, *names: str) -> Iterator[Path]:
+        scratch = self.path / _SCRATCH
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            yield scratch
+            for name in names:
+                (scratch / name).chmod(scratch.stat().st_mode & 0o666)  # as the umask asks
+                _sync(scratch / name)
+            for name in names:
+                (scratch / name).replace(self.path / name)
+                _sync(self.path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

@@ -1,0 +1,101 @@
+"""What a run can be told. The command's flags are made from this, without importing PyTorch."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _setting(
+    default: Any,
+    kind: type,
+    text: str,
+    low: float = 0,
+    high: float = math.inf,
+    *,
+    is_free: bool = False,
+) -> Any:
+    """A free setting takes no part in the arithmetic, so it may change on resuming."""
+    about = {"kind": kind, "help": text, "low": low, "high": high, "is_free": is_free}
+    return field(default=default, metadata=about)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    rank: int = _setting(32, int, "of the adapters", 1, 128)
+    expert_rank: int = _setting(8, int, "of the experts' adapters", 1, 128)
+    alpha: float | None = _setting(
+        None, float, "updates are scaled by alpha / rank (default: the rank)", 1e-6
+    )
+    targets: tuple[str, ...] = _setting(("attention", "experts"), tuple, "what gets adapters")
+    quantize: bool = _setting(False, bool, "pack a BF16 model while loading it")
+
+    steps: int | None = _setting(None, int, "how many updates (default: as --epochs needs)", 1)
+    epochs: int | None = _setting(None, int, "passes over the data (default: 1)", 1)
+    max_length: int = _setting(2048, int, "tokens in a sequence", 2, 2**20)
+    accumulate: int = _setting(1, int, "sequences in a step", 1)
+    packing: bool = _setting(True, bool, "fill each sequence with several examples")
+    special_tokens: bool = _setting(
+        False, bool, "let special tokens that the data spells out count as such"
+    )
+    holdout: float = _setting(
+        0.05, float, "share of the examples, at most 256, kept for the held-out loss", 0, 0.9
+    )
+    seed: int = _setting(
+        0, int, "of the adapters, the order and the held-out examples", 0, 2**63 - 1
+    )
+
+    learning_rate: float = _setting(2e-4, float, "AdamW's, at its peak")
+    warmup: float = _setting(0.05, float, "share of the steps in which the rate rises", 0, 1)
+    decay: str = _setting("cosine", str, "how it then falls: cosine, linear or none")
+    weight_decay: float = _setting(0.0, float, "AdamW's")
+    max_grad_norm: float = _setting(1.0, float, "gradients are scaled down to this; 0 for never")
+
+    checkpointing: bool = _setting(
+        True, bool, "recompute each layer in the backward pass, to save memory", is_free=True
+    )
+    save_every: int = _setting(100, int, "steps between saves", 1, is_free=True)
+    eval_every: int = _setting(100, int, "steps between held-out losses", 1, is_free=True)
+    max_memory: float | None = _setting(
+        None, float, "GiB that the job may plan on (default: what is free)", is_free=True
+    )
+
+    def __post_init__(self) -> None:
+        targets = [self.targets] if isinstance(self.targets, str) else self.targets
+        object.__setattr__(self, "targets", tuple(sorted(set(targets))))
+        for each in fields(self):
+            value, about = getattr(self, each.name), each.metadata
+            if about["kind"] not in (int, float) or (value is None and each.default is None):
+                continue
+            low, high = about["low"], about["high"]
+            if (
+                not isinstance(value, about["kind"] | int)
+                or not low <= value <= high
+                or value == math.inf
+            ):
+                bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                number = "a whole number" if about["kind"] is int else "a number"
+                raise ValueError(f"{flag(each.name)} must be {number}, {bounds}; got {value!r}")
+        if not self.targets or not set(self.targets) <= {"attention", "experts"}:
+            raise ValueError(f"--targets must be attention, experts or both; got {list(targets)}")
+        if self.decay not in ("cosine", "linear", "none"):
+            raise ValueError(f"--decay must be cosine, linear or none; got {self.decay!r}")
+        if self.steps and self.epochs:
+            raise ValueError("give --steps or --epochs, not both")
+
+    def binding(self) -> dict[str, Any]:
+        """Those that a resumed run must share with its start, as JSON holds them."""
+        values = {f.name: getattr(self, f.name) for f in fields(self) if not f.metadata["is_free"]}
+        return values | {"targets": list(self.targets)}
+
+    def rate_at(self, step: int, steps: int) -> float:
+        """For steps 1 to `steps`, none of which gets a rate of zero."""
+        rising = int(self.warmup * steps)
+        if step <= rising:
+            return self.learning_rate * step / rising
+        done = (step - 1 - rising) / (steps - rising)
+        shares = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1}
+        return self.learning_rate * shares[self.decay]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,281 @@
+"""Whole runs: what they leave, and that stopping them loses nothing."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import mxfour
+import pytest
+import torch
+from checkpoints import edit_tensors, logits_of, stock_gpt_oss
+from mxfour.cli import main
+from mxfour.train import _learner
+from mxfour.train.settings import Settings
+from peft import PeftModel
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import median_row_error
+
+ADAPTER, STATE = "adapter_model.safetensors", "state.safetensors"
+SETTINGS = {
+    "steps": 12,
+    "rank": 4,
+    "expert_rank": 2,
+    "max_length": 96,
+    "accumulate": 2,
+    "learning_rate": 5e-3,
+    "holdout": 0.1,
+    "eval_every": 5,
+}
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+
+
+@pytest.fixture(scope="module")
+def squares(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "squares.csv"
+    path.write_text(
+        "prompt,completion\n" + "".join(f"{n} squared?,It is {n * n}.\n" for n in range(40))
+    )
+    return path
+
+
+@pytest.fixture
+def run(small_gpt_oss, squares, tmp_path):
+    def finetune(name="out", model=small_gpt_oss, data=squares, **options):
+        return mxfour.finetune(
+            model, data, tmp_path / name, **SETTINGS | {"device": "cpu"} | options
+        )
+
+    return finetune
+
+
+@pytest.fixture(scope="module")
+def unbroken(small_gpt_oss, squares, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    assert (
+        main(
+            [
+                "finetune",
+                str(small_gpt_oss),
+                f"--data={squares}",
+                f"--out={out}",
+                "--device=cpu",
+                *FLAGS,
+            ]
+        )
+        == 0
+    )
+    return out
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(a, b):
+    assert (a / ADAPTER).read_bytes() == (b / ADAPTER).read_bytes()
+    first, second = (
+        [(e["step"], e["loss"], e.get("held_out_loss")) for e in log_of(f)] for f in (a, b)
+    )
+    assert first == second
+
+
+class CancelAt(threading.Event):
+    """Is set from the nth time that it is asked."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.left = count
+
+    def is_set(self):
+        self.left -= 1
+        return self.left < 0
+
+
+def test_a_run_learns_and_its_adapter_loads_in_stock_peft(unbroken, small_gpt_oss):
+    names = {ADAPTER, STATE, "adapter_config.json", "log.jsonl", "loss.png"}
+    assert {path.name for path in unbroken.iterdir()} == names
+    assert (unbroken / "loss.png").read_bytes().startswith(b"\x89PNG")
+    log = log_of(unbroken)
+    assert [entry["step"] for entry in log] == list(range(1, 13))
+    assert [entry["step"] for entry in log if "held_out_loss" in entry] == [5, 10, 12]
+    assert max(log[-1]["loss"], log[-1]["held_out_loss"]) < log[0]["loss"] - 1
+    ours = mxfour.load_adapter(mxfour.load(small_gpt_oss, "cpu"), unbroken)
+    stock = PeftModel.from_pretrained(stock_gpt_oss(small_gpt_oss), unbroken, torch_device="cpu")
+    assert median_row_error(logits_of(ours), logits_of(stock)) <= 0.015
+
+
+def test_packing_and_accumulation_leave_a_steps_loss_and_gradient_alone(run):
+    whole = {"steps": None, "holdout": 0}
+    (packed,) = run("a", max_length=2048, **whole).log
+    (apart,) = run("b", packing=False, accumulate=40, **whole).log
+    assert packed["tokens"] == apart["tokens"]
+    assert packed["loss"] == pytest.approx(apart["loss"], rel=1e-3)
+    assert packed["grad_norm"] == pytest.approx(apart["grad_norm"], rel=2e-2)
+
+
+def test_checkpointing_changes_no_bit(run, unbroken, tmp_path):
+    run(checkpointing=False)
+    assert_same_run(tmp_path / "out", unbroken)
+
+
+def test_the_schedule():
+    rates = [
+        Settings(learning_rate=1, warmup=0.2, decay="linear").rate_at(n, 10) for n in range(1, 11)
+    ]
+    assert rates == pytest.approx([0.5, 1, *(n / 8 for n in range(8, 0, -1))])
+    assert Settings(learning_rate=2, warmup=0).rate_at(6, 10) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "where", ["cpu", *(pytest.param(w, marks=pytest.mark.gpu) for w in ("cuda", "cuda, cpu"))]
+)
+def test_cancelling_anywhere_and_resuming_gives_the_same_bits(run, tmp_path, where):
+    devices = dict(zip(("device", "experts_device"), where.split(", "), strict=False))
+    counter = CancelAt(10**9)
+    run("unbroken", cancel=counter, **devices)
+    checks = 10**9 - counter.left
+    assert checks > 12 * 100  # so a request waits for an op, not for a step
+    reached = []
+    for attempt in range(12):
+        result = run(resume=True, cancel=CancelAt(20 + attempt * (checks // 25 + 1)), **devices)
+        reached.append(len(result.log))
+        if result.finished:
+            break
+    assert reached == sorted(reached)
+    assert len(set(reached)) > 4
+    assert run(resume=True, **devices).finished
+    assert_same_run(tmp_path / "out", tmp_path / "unbroken")
+
+
+def test_another_thread_can_cancel(run, tmp_path):
+    cancel, results = threading.Event(), []
+    worker = threading.Thread(target=lambda: results.append(run(steps=10**6, cancel=cancel)))
+    worker.start()
+    wait_for_steps(tmp_path / "out", 2, worker.is_alive)
+    with pytest.raises(RuntimeError, match="another run is writing"):
+        run(overwrite=True)
+    cancel.set()
+    worker.join()
+    assert not results[0].finished
+    assert log_of(tmp_path / "out") == results[0].log
+
+
+def wait_for_steps(out, steps, is_alive):
+    log = out / "log.jsonl"
+    while not log.exists() or log.read_text().count("\n") < steps:
+        assert is_alive()
+        time.sleep(0.005)
+
+
+def test_signals(small_gpt_oss, squares, unbroken, run, tmp_path):
+    out = tmp_path / "out"
+    command = [sys.executable, "-m", "mxfour", "finetune", small_gpt_oss, "--data", squares]
+    command += ["--out", out, "--device=cpu", "--resume", *FLAGS]
+    for steps, number, status in ((2, signal.SIGINT, 130), (5, signal.SIGTERM, -15), (8, 9, -9)):
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            wait_for_steps(out, steps, lambda process=process: process.poll() is None)
+            process.send_signal(number)
+            said = process.communicate()[1]
+        assert process.returncode == status, said
+        assert number == 9 or f"Saved step {len(log_of(out))} of 12" in said
+    run(resume=True)
+    assert_same_run(out, unbroken)
+
+
+@pytest.mark.parametrize("renames", range(7))
+def test_dying_between_any_two_writes(run, unbroken, tmp_path, monkeypatch, renames):
+    """Nothing changes the folder but a rename or a line of the log, so these are all its states."""
+    allowed = iter(range(renames))
+    rename = os.replace
+
+    def replace(source, target):
+        if next(allowed, None) is None:
+            raise SystemExit
+        rename(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
+        patch.setattr(os, "replace", replace)
+        run(save_every=4)
+    (tmp_path / "out" / ".partial").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "out" / ".partial" / STATE).write_text("half")
+    if (log := tmp_path / "out" / "log.jsonl").exists():
+        log.write_text(log.read_text() + '{"step": ')
+    run(resume=True)
+    assert_same_run(tmp_path / "out", unbroken)
+
+
+def test_a_non_finite_loss_is_never_saved(run, unbroken, tmp_path, monkeypatch):
+    calls, log_probs = iter(range(100)), _learner.log_probs
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            _learner, "log_probs", lambda *a: log_probs(*a) * (torch.nan if next(calls) == 7 else 1)
+        )
+        with pytest.raises(FloatingPointError, match="step 4 has a loss of nan"):
+            run()
+    assert len(log_of(tmp_path / "out")) == 3
+    run(resume=True)
+    assert_same_run(tmp_path / "out", unbroken)
+    with pytest.raises(FloatingPointError):
+        run("wild", learning_rate=1e39, save_every=1)
+    assert all(t.isfinite().all() for t in load_file(tmp_path / "wild" / STATE).values())
+
+
+def test_resuming_names_what_changed(run, scratch_gpt_oss, squares, tmp_path):
+    run(steps=2, model=scratch_gpt_oss)
+    before = (tmp_path / "out" / STATE).read_bytes()
+
+    def resume(**options):
+        return run(**{"steps": 2, "model": scratch_gpt_oss, "resume": True} | options)
+
+    with pytest.raises(ValueError, match="--rank was 4 and is now 5; --seed was 0 and is now 1"):
+        resume(rank=5, seed=1)
+    other = tmp_path / "other.csv"
+    other.write_text(squares.read_text().replace("is 4.", "is 5."))
+    with pytest.raises(ValueError, match="data has changed"):
+        resume(data=other)
+    other.write_text("\ufeff" + squares.read_text().replace(",", ";"), newline="\r\n")
+    edit_tensors(scratch_gpt_oss, lambda tensors: tensors["model.norm.weight"][3].add_(1))
+    with pytest.raises(ValueError, match="the model has changed"):
+        resume()
+    assert (tmp_path / "out" / STATE).read_bytes() == before
+    assert run(steps=2, data=other, resume=True, save_every=7).finished
+
+
+def test_a_used_folder_and_other_formats_are_left_alone(run, tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    (out / "notes.txt").write_text("mine")
+    for options in ({}, {"resume": True}):
+        with pytest.raises(FileExistsError, match="--overwrite starts anew"):
+            run(**options)
+    run(steps=1, overwrite=True)
+    assert (out / "notes.txt").read_text() == "mine"
+    with pytest.raises(FileExistsError, match="--resume continues"):
+        run(steps=1)
+
+    with safe_open(out / STATE, "pt") as file:
+        header = json.loads(file.metadata()["mxfour"])
+    assert header["format_version"] == 1
+    save_file({}, out / STATE, {"mxfour": json.dumps(header | {"format_version": 2})})
+    with pytest.raises(ValueError, match="has format version 2"):
+        run(steps=1, resume=True)
+    (out / STATE).write_text("junk")
+    with pytest.raises(ValueError, match="is damaged"):
+        run(steps=1, resume=True)
+
+
+def test_mistakes_stop_the_run_before_it_writes(run, tmp_path):
+    with pytest.raises(MemoryError, match=r"needs about .* would fit with --max-length 512"):
+        run(max_length=2048, max_memory=0.5)
+    with pytest.raises(ValueError, match="--rank must be a whole number, from 1 to 128; got 0"):
+        run(rank=0)
+    with pytest.raises(ValueError, match="--learning-rate must be a number"):
+        run(learning_rate=torch.nan)
+    with pytest.raises(FileNotFoundError, match=r"absent\.csv is not a file"):
+        run(data=tmp_path / "absent.csv")
+    assert not (tmp_path / "out").exists()
