@@ -83,7 +83,7 @@ def test_gradients_follow_the_decoded_model(small_gpt_oss, device, tmp_path):
         for layer in model.base_model.model.model.layers:  # a margin that rounding cannot cross
             layer.mlp.router.weight.data.zero_()
             layer.mlp.router.bias.data.copy_(torch.arange(8) % 2)
-        loss_of(model).backward()
+        loss_of(model, use_cache=False).backward()
     assert len(trained(ours)) == 24
     errors = [
         relative_error(p.grad, trained(stock)[name].grad) for name, p in trained(ours).items()
@@ -185,6 +185,13 @@ def test_packed_documents_and_padding_stay_apart(pair, device):
     assert median_row_error(packed[:, 150:], alone) < 0.005
     assert median_row_error(padded[:, 150:], alone) < 0.005
     assert median_row_error(joined[:, 150:], alone) > 0.05
+
+
+def test_training_and_generating_see_the_same_model(pair, device):
+    model = randomise(mxfour.add_lora(mxfour.load(pair[0], device, quantize=True), 4))
+    ids = some_ids(200).to(device)
+    training = model.train()(input_ids=ids, use_cache=False).logits
+    assert median_row_error(training, logits_of(model.eval(), ids)) <= 0.01
 
 
 def test_the_window_and_the_cache_match_transformers(small_gpt_oss, device):

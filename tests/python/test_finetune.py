@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,9 +12,10 @@ import time
 import mxfour
 import pytest
 import torch
-from checkpoints import edit_tensors, logits_of, stock_gpt_oss
+from checkpoints import FAMILIES, edit_tensors, logits_of, stock_gpt_oss, write_family
 from mxfour.cli import main
 from mxfour.train import _learner
+from mxfour.train._batches import Batch
 from mxfour.train.settings import Settings
 from peft import PeftModel
 from safetensors import safe_open
@@ -85,14 +87,16 @@ def assert_same_run(a, b):
 
 
 class CancelAt(threading.Event):
-    """Is set from the nth time that it is asked."""
+    """Is set once it has been asked so many times since the log reached so many steps."""
 
-    def __init__(self, count):
+    def __init__(self, out, steps, checks):
         super().__init__()
-        self.left = count
+        self.log, self.steps, self.left = out / "log.jsonl", steps, checks
 
     def is_set(self):
-        self.left -= 1
+        self.left -= self.steps == 0 or (
+            self.log.exists() and self.log.read_text().count("\n") >= self.steps
+        )
         return self.left < 0
 
 
@@ -136,20 +140,42 @@ def test_the_schedule():
 )
 def test_cancelling_anywhere_and_resuming_gives_the_same_bits(run, tmp_path, where):
     devices = dict(zip(("device", "experts_device"), where.split(", "), strict=False))
-    counter = CancelAt(10**9)
-    run("unbroken", cancel=counter, **devices)
-    checks = 10**9 - counter.left
-    assert checks > 12 * 100  # so a request waits for an op, not for a step
-    reached = []
-    for attempt in range(12):
-        result = run(resume=True, cancel=CancelAt(20 + attempt * (checks // 25 + 1)), **devices)
-        reached.append(len(result.log))
-        if result.finished:
-            break
-    assert reached == sorted(reached)
-    assert len(set(reached)) > 4
+    run("unbroken", **devices)
+    # While reading the data, in a forward pass, in a backward pass, in the held-out loss, ...
+    points = [(0, 9), (1, 1), (2, 30), (3, 70), (4, 0), (5, 3), (7, 55), (9, 2)]
+    if where == "cuda":  # where a whole sequence is one op
+        points = [(0, 9), (0, 60), (1, 1), (3, 2), (4, 4), (7, 0)]
+    for steps, checks in points:
+        result = run(resume=True, cancel=CancelAt(tmp_path / "out", steps, checks), **devices)
+        assert steps <= len(result.log) <= steps + 1
     assert run(resume=True, **devices).finished
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gpt_oss", *FAMILIES])
+def test_graphs_train_as_plain_calls_do(run, small_gpt_oss, tmp_path, monkeypatch, family):
+    folder = tmp_path / "model"
+    write_family(folder, family, vocab_size=260)
+    for file in (*small_gpt_oss.glob("tokenizer*"), *small_gpt_oss.glob("*.jinja")):
+        shutil.copy(file, folder)
+    options = {"model": folder, "device": "cuda", "quantize": True, "max_length": 300}
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    graphed = run("graphed", **options).log
+    assert len(replays) == 24
+    monkeypatch.setattr(_learner, "can_capture", lambda model: False)
+    plain = run("plain", **options).log
+    assert [e["loss"] for e in graphed] == pytest.approx([e["loss"] for e in plain], rel=1e-2)
+    assert graphed[0]["grad_norm"] == pytest.approx(plain[0]["grad_norm"], rel=1e-2)
+
+
+def test_padding_changes_nothing(small_gpt_oss):
+    learner = _learner.Learner(mxfour.load(small_gpt_oss, "cpu"), Settings(rank=2))
+    ids, places = torch.arange(40)[None], torch.arange(5, 39)
+    batch = Batch(ids, ids, places, ids[:, 6:])
+    plain, padded = (learner.step(1, [each], rate=0) for each in (batch, batch.padded(128, 64)))
+    assert [value * 64 / 34 for value in padded] == pytest.approx(plain, rel=1e-3)
 
 
 def test_another_thread_can_cancel(run, tmp_path):

@@ -39,6 +39,7 @@ class Row:
     tokens: int
     tokens_per_second: float | None = None  # None if it does not fit
     peak_gib: float | None = None
+    reserved_gib: float | None = None
     estimated_gib: float | None = None
     losses: tuple[float, float] | None = None  # of the first and the last step
 
@@ -81,7 +82,7 @@ def _run(
 
     for expert_rank in expert_ranks:
         targets = ("attention", "experts") if expert_rank else ("attention",)
-        settings = Settings(rank=RANK, expert_rank=expert_rank or 1, targets=targets)
+        settings = Settings(rank=RANK, expert_rank=expert_rank or None, targets=targets)
         rows = [Row(name, "mxfour", expert_rank, tokens) for tokens in lengths]
         for row in rows:
             job = _memory.Job(_memory.Sizes.of(config()), settings, row.tokens, device, device)
@@ -136,9 +137,10 @@ def _measure(
         batch = Batch(ids, places[None], places[:-1], ids[:, 1:])
         try:
             step = step or build(config, settings, torch.Generator(device).manual_seed(0))
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()  # now: a graph allocates only as it is captured
             losses = [step(batch) for _ in range(_UNTIMED_STEPS)]
             torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
             times = []
             for _ in range(_TIMED_STEPS):
                 start = time.perf_counter()
@@ -150,6 +152,7 @@ def _measure(
         else:
             row.tokens_per_second = row.tokens / statistics.median(times)
             row.peak_gib = torch.cuda.max_memory_allocated() / _memory.GIB
+            row.reserved_gib = torch.cuda.max_memory_reserved() / _memory.GIB
             row.losses = losses[0], losses[-1]
         yield row
 
@@ -159,8 +162,9 @@ def _line(row: Row) -> str:
     label = f"{row.model:>13}{row.tokens:>7} tokens  {row.trainer + experts:<28}"
     if row.losses is None:
         return f"{label}does not fit"
-    estimate = f" (estimated {row.estimated_gib:.1f})" if row.estimated_gib else ""
+    estimate = f", {row.estimated_gib:.1f} estimated" if row.estimated_gib else ""
     return (
-        f"{label}{row.tokens_per_second:>8,.0f} tokens/s  peak {row.peak_gib:.2f} GiB{estimate}  "
+        f"{label}{row.tokens_per_second:>8,.0f} tokens/s  peak {row.peak_gib:.2f} GiB "
+        f"({row.reserved_gib:.1f} reserved{estimate})  "
         f"loss {row.losses[0]:.3f} to {row.losses[1]:.3f}"
     )

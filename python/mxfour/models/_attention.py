@@ -16,7 +16,7 @@ NAME = "mxfour"
 
 
 @dataclass
-class _Mask:
+class Mask:
     """What a model's layers of one kind share during one pass over whole sequences."""
 
     padding: Tensor | None
@@ -54,11 +54,11 @@ def install(model: Any) -> None:
         )
 
 
-def _mask(**request: Any) -> _Mask | Tensor | None:
+def _mask(**request: Any) -> Mask | Tensor | None:
     """Queries that follow a cache get transformers' own mask, and then its own attention."""
     if request["q_length"] != request["kv_length"] or request["q_offset"] != 0:
         return eager_mask(**request)
-    return _Mask(request["attention_mask"], request.get("local_size"))
+    return Mask(request["attention_mask"], request.get("local_size"))
 
 
 def _attention(
@@ -66,11 +66,12 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _Mask | Tensor | None,
+    attention_mask: Mask | Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if not isinstance(attention_mask, _Mask):
-        eager = sys.modules[type(module).__module__].eager_attention_forward
+    if not isinstance(attention_mask, Mask):
+        homes = (sys.modules[kind.__module__] for kind in type(module).__mro__)
+        eager = next(filter(None, (getattr(h, "eager_attention_forward", None) for h in homes)))
         return eager(module, query, key, value, attention_mask, **options)
     visibility = attention_mask.resolve(query, options.get("position_ids"))
     query, key = query.to(value.dtype), key.to(value.dtype)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
 
 from mxfour._native import native
 from mxfour.models._checkpoint import Checkpoint
@@ -102,18 +101,3 @@ def published_state(model: torch.nn.Module) -> dict[str, Tensor]:
             gate_up, down = module.packed()
             state.update(publish(prefix, gate_up, own["gate_up_bias"], down, own["down_bias"]))
     return state
-
-
-class _FusedNorm(GptOssRMSNorm):
-    """The same arithmetic, FP32 up to one rounding, in one kernel rather than seven."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype != self.weight.dtype:
-            return super().forward(x)
-        return torch.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon).to(x.dtype)
-
-
-def fuse_norms(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is GptOssRMSNorm:
-            module.__class__ = _FusedNorm

@@ -69,6 +69,13 @@ def install(model: Any) -> None:
         model.loss_function = _causal_loss
 
 
+def select(logits: Tensor, places: Tensor) -> Tensor:
+    """`logits[:, places]`, still deferred if they were."""
+    if isinstance(logits, DeferredLogits) and logits.computed is None:
+        return DeferredLogits(logits.hidden.index_select(1, places), logits.weight, logits.scale)
+    return logits.index_select(1, places)
+
+
 def log_probs(
     logits: Tensor, targets: Tensor, between_chunks: Callable[[], None] = lambda: None
 ) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from mxfour.models import _attention, _gpt_oss, _head
+from mxfour.models import _attention, _gpt_oss_training, _head
 from mxfour.models._modules import GatedMlp, RoutedExperts
 from mxfour.models._peft_layers import adopt_linears
 from mxfour.nn._lora import check_rank
@@ -43,15 +43,17 @@ def add_lora(
 
     attention = _attention_linears(model) if "attention" in targets else []
     modules, parameters = _expert_weights(model) if "experts" in targets else ([], [])
-    others = [re.escape(name) for name in modules + parameters if expert_rank != rank]
+    # The exceptions are put on attention: PEFT warns, wrongly, that patterns miss parameters.
+    usual = expert_rank if "experts" in targets else rank
+    exceptions = attention if usual != rank else []
     config = LoraConfig(
         task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=alpha,
+        r=usual,
+        lora_alpha=alpha if usual == rank else alpha * usual / rank,
         target_modules=attention + modules,
         target_parameters=parameters or None,
-        rank_pattern=dict.fromkeys(others, expert_rank),
-        alpha_pattern=dict.fromkeys(others, alpha * expert_rank / rank),
+        rank_pattern=dict.fromkeys(exceptions, rank),
+        alpha_pattern=dict.fromkeys(exceptions, alpha),
     )
     adapted = get_peft_model(model, config)
     prepare_for_training(adapted)
@@ -63,7 +65,7 @@ def prepare_for_training(adapted: PeftModel) -> None:
     adopt_linears(model)
     _attention.install(model)
     _head.install(model)
-    _gpt_oss.fuse_norms(model)
+    _gpt_oss_training.install(model)
 
 
 def _attention_linears(model: torch.nn.Module) -> list[str]:

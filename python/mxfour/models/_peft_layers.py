@@ -3,6 +3,7 @@
 Importing PEFT takes seconds, so this file does it only once PEFT has been at the model.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -60,6 +61,30 @@ def adopt_linears(model: torch.nn.Module) -> None:
             layer.__class__ = _linear_layer()
 
 
+def apply_together(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    """Linear layers on one input: in one product, if we have taken over all of them."""
+    loras = [_plain_lora(layer, x) if type(layer) is _linear_layer() else None for layer in layers]
+    pairs = [lora for lora in loras if lora]
+    if len(pairs) < len(layers) or any(layer.base_layer.bias is None for layer in layers):
+        return [layer(x) for layer in layers]
+    weights, biases = zip(*(layer.base_layer.parameters() for layer in layers), strict=True)
+    lora = torch.cat([a for a, _ in pairs]), torch.block_diag(*(b for _, b in pairs))
+    out = bf16_linear(x, torch.cat(weights), torch.cat(biases), lora)
+    return out.split([len(weight) for weight in weights], -1)
+
+
+def _plain_lora(layer: Any, x: Tensor) -> Lora | None:
+    """A linear's adapter, if `bf16_linear` can apply it."""
+    base, names = layer.base_layer, _active(layer)
+    if len(names) != 1 or layer.merged or _obstacle(layer):
+        return None
+    if any(p.requires_grad or p.dtype != torch.bfloat16 for p in base.parameters()):
+        return None
+    a, b, scale = (part[names[0]] for part in (layer.lora_A, layer.lora_B, layer.scaling))
+    lora = a.weight if scale == 1 else a.weight * scale, b.weight
+    return lora if x.dtype == torch.bfloat16 else None
+
+
 def _active(layer: Any) -> list[str]:
     if layer.disable_adapters:
         return []
@@ -104,13 +129,8 @@ def _linear_layer() -> type:
 
     class Linear(layer.Linear):
         def forward(self, x: Tensor, *more: Any, **options: Any) -> Tensor:
-            base, names = self.base_layer, _active(self)
-            is_plain = len(names) == 1 and not (more or options or self.merged or _obstacle(self))
-            is_frozen = not any(p.requires_grad for p in base.parameters())
-            if not (is_plain and is_frozen and x.dtype == base.weight.dtype == torch.bfloat16):
+            if more or options or not (lora := _plain_lora(self, x)):
                 return super().forward(x, *more, **options)
-            a, b, scale = (part[names[0]] for part in (self.lora_A, self.lora_B, self.scaling))
-            lora = a.weight if scale == 1 else a.weight * scale, b.weight
-            return bf16_linear(x, base.weight, base.bias, lora)
+            return bf16_linear(x, self.base_layer.weight, self.base_layer.bias, lora)
 
     return Linear

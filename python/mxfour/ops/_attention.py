@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mxfour.ops._common import check_device, wants_grad
+from mxfour.ops._rotary import Rotation, rotate
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -93,7 +94,9 @@ def attend(
     visibility: Visibility,
     scale: float | None,
     dropout: float = 0.0,
+    rotation: Rotation | None = None,
 ) -> Tensor:
+    """`attention` without its checks. `rotation` is applied to `q` and `k` first."""
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if q.numel() == 0:
         return q.transpose(1, 2).clone()
@@ -102,7 +105,9 @@ def attend(
         if q.is_cuda and wants_grad(q, k, v) and not dropout and q.shape[-1] >= 16:
             from mxfour.ops._flex import flex
 
-            return flex(q, k, v, sinks, visibility.blocks, scale)
+            return flex(q, k, v, sinks, visibility.blocks, scale, rotation)
+        if rotation is not None:
+            q, k = (rotate(x, *(part[:, None] for part in rotation)) for x in (q, k))
         return _chunked(q, k, v, sinks, visibility, scale, dropout)
 
 

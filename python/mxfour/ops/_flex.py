@@ -12,9 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from mxfour.ops._rotary import Rotation, rotate
+
 BLOCK = 128
 _SHORTEST = 1024
 _MAX_COMPILATIONS = 64
+
+# With this mask and heads of 64, PyTorch's own tiles of 128 take twice as long in the forward pass.
+_HOPPER_TILES = {
+    **{f"fwd_BLOCK_{side}": 64 for side in ("M", "N")},
+    **{f"bwd_BLOCK_{side}": 64 for side in ("M1", "N1", "M2", "N2")},
+    "bwd_num_warps": 4,
+}
 
 
 def block_mask(documents: Tensor, reach: int) -> BlockMask:
@@ -42,19 +51,33 @@ def block_mask(documents: Tensor, reach: int) -> BlockMask:
 
 
 def flex(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: BlockMask, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    mask: BlockMask,
+    scale: float,
+    rotation: Rotation | None,
 ) -> Tensor:
     batch, heads, length, _ = q.shape
+    padding = mask.seq_lengths[0] - batch * length
 
     def end_to_end(x: Tensor) -> Tensor:
-        x = x.transpose(0, 1).flatten(1, 2)[None]
-        padding = mask.seq_lengths[0] - batch * length
-        x = torch.nn.functional.pad(x, (0, 0, 0, padding)) if padding else x
-        return x.contiguous().view(x.shape)  # the view settles the stride of the axis of 1
+        """From [B, heads, T, D] to [tokens, heads, D], without a copy if there is no padding."""
+        x = x.expand(batch, -1, -1, -1).transpose(1, 2).flatten(0, 1)
+        return torch.nn.functional.pad(x, (0, 0, 0, 0, 0, padding)) if padding else x
 
+    angles = [end_to_end(part[:, None]) for part in rotation or ()]
     with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILATIONS):
-        out = _compiled()(*map(end_to_end, (q, k, v)), sinks, mask, scale)
-    return out[: batch * length].view(batch, length, heads, -1)
+        out = _compiled()(*map(end_to_end, (q, k, v)), angles, sinks, mask, scale, _tiles(q))
+    return (out[: batch * length] if padding else out).view(batch, length, heads, -1)
+
+
+def _tiles(q: Tensor) -> dict[str, int]:
+    is_measured = q.shape[-1] == 64 and q.dtype == torch.bfloat16
+    return (
+        _HOPPER_TILES if is_measured and torch.cuda.get_device_capability(q.device)[0] == 9 else {}
+    )
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,18 +87,37 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: BlockMask, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    angles: list[Tensor],
+    sinks: Tensor | None,
+    mask: BlockMask,
+    scale: float,
+    tiles: Any,
 ) -> Tensor:
+    if angles:
+        q, k = rotate(q, *angles), rotate(k, *angles)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     extra: Any
     out, extra = flex_attention(
-        q, k, v, block_mask=mask, scale=scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        q,
+        k,
+        v,
+        block_mask=mask,
+        scale=scale,
+        enable_gqa=True,
+        kernel_options=tiles,
+        return_aux=AuxRequest(lse=True),
     )
+    out, lse = (x.squeeze(0).transpose(0, 1) for x in (out, extra.lse))
     if sinks is not None:
-        out = (out * torch.sigmoid(extra.lse - sinks.float()[:, None])[..., None]).to(q.dtype)
-    return out[0].transpose(0, 1).contiguous()
+        out = (out * torch.sigmoid(lse - sinks.float())[..., None]).to(q.dtype)
+    return out.contiguous()
 
 
 @cache
 def _compiled() -> Callable[..., Tensor]:
     # Without "deterministic", a reduction's order would follow from a race between candidates.
-    return torch.compile(_attend, fullgraph=True, dynamic=False, options={"deterministic": True})
+    options: Any = {"deterministic": True, "emulate_precision_casts": True}
+    return torch.compile(_attend, fullgraph=True, dynamic=False, options=options)

@@ -27,8 +27,6 @@ def check_lora(
             f"{op}: {name} must be A [{lead}rank, {columns}] and B [{lead}{rows}, rank], "
             f"got {list(a.shape)} and {list(b.shape)}"
         )
-    if not 1 <= rank <= MAX_RANK:
-        raise ValueError(f"{op}: {name} must have a rank from 1 to {MAX_RANK}, got {rank}")
     if not (a.is_floating_point() and b.is_floating_point()):
         raise TypeError(f"{op}: {name} must be floating-point, got {a.dtype} and {b.dtype}")
     check_device(op, device, **{f"{name}'s A": a, f"{name}'s B": b})
@@ -41,6 +39,8 @@ def kernel_factors(
     if lora is None:
         return None, None
     check_lora(op, name, lora, shape, device)
+    if not 1 <= (rank := lora[1].shape[-1]) <= MAX_RANK:
+        raise ValueError(f"{op}: {name} must have a rank from 1 to {MAX_RANK}, got {rank}")
     return lora[0].float().contiguous(), lora[1].mT.float().contiguous()
 
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from mxfour.ops._head import IGNORE
 from mxfour.train._examples import Example
 from mxfour.train.settings import Settings
 
@@ -33,6 +35,19 @@ class Batch(NamedTuple):
         trained = np.concatenate([example.trained for example in sequence]).nonzero()[0]
         parts = ids[None], positions[None], trained - 1, ids[None, trained]
         return cls(*(torch.from_numpy(part).long() for part in parts))
+
+    def padded(self, tokens: int, targets: int) -> "Batch":
+        """With tokens that each stand alone, and targets that do not count."""
+        more_tokens, more_targets = (0, tokens - self.ids.numel()), (0, targets - len(self.places))
+        return Batch(
+            pad(self.ids, more_tokens),
+            pad(self.positions, more_tokens),
+            pad(self.places, more_targets),
+            pad(self.targets, more_targets, value=IGNORE),
+        )
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(part.to(device) for part in self))
 
 
 def derive_seed(*parts: object) -> int:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfour.models._head import log_probs
+from mxfour.models._head import log_probs, select
 from mxfour.models._lora import add_lora
 from mxfour.train._batches import Batch, derive_seed
+from mxfour.train._graphs import Graphs, can_capture
 from mxfour.train.settings import Settings
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -28,10 +29,12 @@ class Learner:
             settings.rank,
             settings.targets,
             alpha=settings.alpha,
-            expert_rank=settings.expert_rank,
+            expert_rank=settings.experts_rank,
         )
+        self.graphs = Graphs(self.device) if can_capture(model) else None
         if settings.checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            options = {"use_reentrant": False, "preserve_rng_state": self.graphs is None}
+            model.gradient_checkpointing_enable(options)
         # With or without checkpointing, the first layer then takes the same path as the others.
         model.enable_input_require_grads()
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
@@ -39,6 +42,7 @@ class Learner:
             self.parameters.values(), weight_decay=settings.weight_decay, fused=True
         )
         for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
             moments = {name: torch.zeros_like(parameter) for name in _MOMENTS}
             self.optimizer.state[parameter] = {"step": parameter.new_zeros(()), **moments}
 
@@ -46,13 +50,18 @@ class Learner:
         """Returns the mean loss over all the batches' targets, and the gradient's norm."""
         torch.manual_seed(derive_seed(self.settings.seed, "step", number))  # for any dropout
         self.model.train()
-        self.optimizer.zero_grad()
-        targets = sum(len(batch.places) for batch in batches)
+        if self.graphs:
+            for batch in batches:
+                self.graphs.prepare(batch, self._differentiate)
+        self.optimizer.zero_grad(set_to_none=False)
+        weight = 1 / sum(len(batch.places) for batch in batches)
         parts = []
         for batch in batches:
-            part = self._summed_loss(batch) / targets
-            part.backward()
-            parts.append(part.detach())
+            self.check()
+            part = self.graphs.replay(batch, weight) if self.graphs else None
+            parts.append(
+                self._differentiate(batch.to(self.device), weight) if part is None else part
+            )
         limit = self.settings.max_grad_norm or math.inf
         norm = float(torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit))
         loss = float(torch.stack(parts).sum())
@@ -69,7 +78,10 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         self.model.eval()
-        sums = [(float(self._summed_loss(batch)), len(batch.places)) for batch in batches]
+        sums = [
+            (float(self._summed_loss(batch.to(self.device))), len(batch.places))
+            for batch in batches
+        ]
         return sum(loss for loss, _ in sums) / sum(targets for _, targets in sums)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -89,9 +101,11 @@ class Learner:
         for state in self.optimizer.state.values():
             state["step"].fill_(steps)
 
+    def _differentiate(self, batch: Batch, weight: Tensor | float) -> Tensor:
+        loss = self._summed_loss(batch) * weight
+        loss.backward()
+        return loss.detach()
+
     def _summed_loss(self, batch: Batch) -> Tensor:
-        ids, positions, places, targets = (part.to(self.device) for part in batch)
-        output = self.model(
-            input_ids=ids, position_ids=positions, logits_to_keep=places, use_cache=False
-        )
-        return -log_probs(output.logits, targets, self.check).sum()
+        output = self.model(input_ids=batch.ids, position_ids=batch.positions, use_cache=False)
+        return -log_probs(select(output.logits, batch.places), batch.targets, self.check).sum()

@@ -20,6 +20,7 @@ GIB = 2**30
 HOST = torch.device("cpu")
 
 _TRAINED_BYTES = 16  # a value, its gradient and two moments
+_GPU_SLACK = 2 * GIB  # for kernels' code, the allocator's gaps, and a CUDA graph's own pool
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Job:
         if "attention" in settings.targets:
             fixed[here] += _TRAINED_BYTES * settings.rank * s.attention_sides
         if "experts" in settings.targets:
-            block = s.experts * settings.expert_rank * (2 * hidden + 3 * intermediate)
+            block = s.experts * settings.experts_rank * (2 * hidden + 3 * intermediate)
             fixed[there] += _TRAINED_BYTES * s.blocks * block
             kept[there] += slots * wide * (hidden + intermediate) + 4 * block
         if here == HOST:
@@ -142,7 +143,7 @@ class Job:
             [(f"--max-length {n}", replace(self, tokens=n)) for n in halves(self.tokens, 64)],
             [
                 (f"--expert-rank {n}", having(expert_rank=n))
-                for n in halves(self.settings.expert_rank, 1)
+                for n in halves(self.settings.experts_rank, 1)
             ],
             [(f"--rank {n}", having(rank=n)) for n in halves(self.settings.rank, 1)],
             [("--targets attention", having(targets=("attention",)))],
@@ -153,7 +154,7 @@ class Job:
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return torch.cuda.mem_get_info(device)[0] + cached - _GPU_SLACK
     free = psutil.virtual_memory().available
     for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
         path = Path("/sys/fs/cgroup", name)

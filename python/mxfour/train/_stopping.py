@@ -22,7 +22,10 @@ class Stopper:
         self.signal: int | None = None
 
     def check(self, *_: Any) -> None:
-        if self.signal is not None or (self.cancel is not None and self.cancel.is_set()):
+        is_asked = self.signal is not None or (self.cancel is not None and self.cancel.is_set())
+        if is_asked and not (
+            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        ):
             raise Stopped
 
     def watch(self, model: torch.nn.Module) -> None:
@@ -53,5 +56,5 @@ class Stopper:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self.signal is not None:
-            signal.raise_signal(self.signal)
+            if self.signal is not None:  # even after an error: it may have hit a compiler's process
+                signal.raise_signal(self.signal)

@@ -22,7 +22,9 @@ def _setting(
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     rank: int = _setting(32, int, "of the adapters", 1, 128)
-    expert_rank: int = _setting(8, int, "of the experts' adapters", 1, 128)
+    expert_rank: int | None = _setting(
+        None, int, "of the experts' adapters (default: --rank, but at most 8)", 1, 128
+    )
     alpha: float | None = _setting(
         None, float, "updates are scaled by alpha / rank (default: the rank)", 1e-6
     )
@@ -81,6 +83,11 @@ class Settings:
             raise ValueError(f"--decay must be cosine, linear or none; got {self.decay!r}")
         if self.steps and self.epochs:
             raise ValueError("give --steps or --epochs, not both")
+
+    @property
+    def experts_rank(self) -> int:
+        """`expert_rank`, or its default. Experts are so many that a high rank takes gigabytes."""
+        return self.expert_rank or min(self.rank, 8)
 
     def binding(self) -> dict[str, Any]:
         """Those that a resumed run must share with its start, as JSON holds them."""

@@ -17,10 +17,8 @@ __global__ void __launch_bounds__(kWarps * 32) order_rows_kernel(const Parameter
   __shared__ int counts[kWarps];
   ptx::follow_previous_kernel();
   const int expert = blockIdx.x;
-  const int index = find_first_run(p.schedule, expert);
-  if (index == __ldcg(&p.schedule.totals->runs)) return;
-  const Run run = load_run(p.schedule.runs + index);
-  if (run.expert != expert) return;
+  const ExpertRows own = find_rows(p.schedule, expert);
+  if (own.octets == 0) return;
 
   const int warp = threadIdx.x / 32;
   const int lane = ptx::lane_id();
@@ -44,7 +42,7 @@ __global__ void __launch_bounds__(kWarps * 32) order_rows_kernel(const Parameter
   if (lane == 0) counts[warp] = count;
   __syncthreads();
 
-  Row* rows = p.schedule.rows + int64_t{run.first_octet} * kOctet +
+  Row* rows = p.schedule.rows + int64_t{own.first_octet} * kOctet +
               __reduce_add_sync(~0U, lane < warp ? counts[lane] : 0);
   for_each_ballot([&](int slot, uint32_t ballot) {
     if ((ballot >> lane & 1) != 0) {

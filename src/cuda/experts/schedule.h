@@ -1,8 +1,8 @@
 // Slots sorted by expert, built on the device.
 //
-// Each expert's slots become consecutive rows, padded to whole octets and cut into runs of nearly
-// equal length. A row's place within its expert varies from call to call. Only sums over rows
-// depend on it, and order_rows() settles it for them.
+// Each expert's slots become consecutive rows, padded to whole octets and cut into runs of one
+// length, but for a shorter last one. A row's place within its expert varies from call to call.
+// Only sums over rows depend on it, and order_rows() settles it for them.
 #pragma once
 
 #include <algorithm>
@@ -73,6 +73,29 @@ __device__ __forceinline__ int find_first_run(const Schedule& schedule, int expe
     count = min(step - 1, count - skipped);
   }
   return first;
+}
+
+struct ExpertRows {
+  int expert;
+  int first_octet;
+  int octets;
+  int run_octets;  // at least 1
+
+  /// Past the last run, one without octets.
+  [[nodiscard]] __device__ Run run(int index) const {
+    const int skipped = index * run_octets;
+    return {expert, first_octet + skipped, min(run_octets, octets - skipped)};
+  }
+};
+
+/// Called by a whole warp.
+__device__ __forceinline__ ExpertRows find_rows(const Schedule& schedule, int expert) {
+  const int first = find_first_run(schedule, expert);
+  const int end = find_first_run(schedule, expert + 1);
+  if (first == end) return {expert, 0, 0, 1};
+  const Run head = load_run(schedule.runs + first);
+  const Run tail = load_run(schedule.runs + end - 1);
+  return {expert, head.first_octet, tail.first_octet + tail.octets - head.first_octet, head.octets};
 }
 #endif
 

@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1) shrink_kerne
   const int blocks = p.low.columns / (8 * kSlabGroups * kSlabs);  // for one set of rows
   const int octet = blockIdx.x / blocks;
   const int first_slab = blockIdx.x % blocks * kSlabs;
+  const Run run = load_run(p.schedule.run_of_octet + octet);  // stale past the last octet
   if (octet >= __ldcg(&p.schedule.totals->octets)) return;
-  const Run run = load_run(p.schedule.run_of_octet + octet);
   const int first = octet - run.first_octet;
   if (first % kOctets != 0) return;
   const int octets = min(kOctets, run.octets - first);
@@ -53,6 +53,10 @@ __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1) shrink_kerne
   for (int group = warp * 4 + lane % 4; group < p.wide.columns / 8; group += kWarps * 4) {
     const auto* rows =
         reinterpret_cast<const uint4*>(p.wide.matrices(run, group)) + first * kOctet + lane / 4;
+    if (const int ahead = group + 2 * kWarps * 4; lane < 4 && ahead < p.wide.columns / 8) {
+      ptx::prefetch(p.wide.matrices(run, ahead) + first * Panel::kMatrixWords,
+                    octets * Panel::kMatrixBytes);
+    }
     uint4 b[kOctets];
 #pragma unroll
     for (int j = 0; j < kOctets; ++j) b[j] = j < octets ? __ldcg(rows + j * kOctet) : uint4{};

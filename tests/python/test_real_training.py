@@ -1,0 +1,71 @@
+"""100 steps on a trained model and real text, beside stock PEFT in FP32 on the decoded weights.
+
+MXFOUR_TRAINED_MODEL names another model than the default.
+"""
+
+import json
+import os
+from pydoc_data.topics import topics
+
+import mxfour
+import pytest
+import torch
+from checkpoints import round_experts
+from mxfour.models._folder import locate
+from mxfour.train import _learner
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+MODEL = os.environ.get("MXFOUR_TRAINED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def test_the_loss_curve_follows_stock_peft(tmp_path, monkeypatch):
+    try:
+        source = locate(MODEL)
+    except FileNotFoundError:
+        pytest.skip(f"needs {MODEL} from the Hub")
+    paragraphs = dict.fromkeys(
+        " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
+    )
+    data = tmp_path / "manual.json"
+    data.write_text(json.dumps([{"text": p} for p in paragraphs if len(p) > 250]))
+
+    seen, step = [], _learner.Learner.step
+
+    def recording(learner, number, batches, rate):
+        if number == 1:
+            learner.model.save_pretrained(tmp_path / "start")
+        seen.append((*batches, rate))
+        return step(learner, number, batches, rate)
+
+    monkeypatch.setattr(_learner.Learner, "step", recording)
+    settings = {"steps": 100, "rank": 8, "max_length": 64, "learning_rate": 5e-4, "holdout": 0}
+    log = mxfour.finetune(
+        source, data, tmp_path / "out", device="cpu", quantize=True, checkpointing=False, **settings
+    ).log
+
+    stock = round_experts(AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32))
+    stock = PeftModel.from_pretrained(
+        stock, tmp_path / "start", is_trainable=True, torch_device="cpu"
+    )
+    trained = [parameter for parameter in stock.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, weight_decay=0, fused=True)
+    losses = []
+    for batch, rate in seen:
+        documents = batch.ids[0].tensor_split((batch.positions[0] == 0).nonzero()[1:, 0])
+        loss = sum(stock(ids[None], labels=ids[None]).loss * (len(ids) - 1) for ids in documents)
+        (loss / len(batch.places)).backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item() / len(batch.places))
+
+    ours, theirs = torch.tensor([entry["loss"] for entry in log]), torch.tensor(losses)
+    gaps = (ours / theirs - 1).abs()
+    smoothed = (ours.view(-1, 10).mean(1) / theirs.view(-1, 10).mean(1) - 1).abs()
+    print(f"a step: mean {gaps.mean():.2%}, most {gaps.max():.2%}; tens: most {smoothed.max():.2%}")
+    print(f"loss {theirs[:10].mean():.3f} to {theirs[-10:].mean():.3f}")
+    assert theirs[-20:].mean() < theirs[:20].mean() - 0.15
+    assert gaps.mean() <= 0.01
+    assert smoothed.max() <= 0.01
