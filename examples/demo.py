@@ -1,4 +1,4 @@
-"""Packs a trained model, generates from it, and trains a LoRA adapter through its packed experts.
+"""Packs a trained model, generates from it, fine-tunes it, and shows its answer before and after.
 
     python examples/demo.py [MODEL]
 
@@ -6,9 +6,10 @@ Without a network, and with no MODEL named, it does the same with a small genera
 """
 
 import argparse
+import json
+import shlex
 import sys
 import tempfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -16,8 +17,8 @@ from typing import Any
 import mxfour
 import torch
 from huggingface_hub import snapshot_download
+from mxfour import cli
 from mxfour.models.generated import write_small_gpt_oss
-from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 HUB_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -34,6 +35,7 @@ LESSONS = {
     "How large is an MXFP4 weight?": "4.25 bits: a 4-bit code, and one scale byte for every 32.",
 }
 STEPS = 12
+OUT = Path("build/demo-adapter")
 
 
 def find_model(scratch: Path) -> str:
@@ -81,32 +83,37 @@ def ask(model: Any, tokenizer: Any, question: str) -> None:
     )
 
 
-def train(model: Any, tokenizer: Any) -> list[float]:
-    """Teaches the lessons, with the loss on the answers alone, and returns each step's."""
-    examples = []
-    for question, answer in LESSONS.items():
-        prompt = chat_ids(tokenizer, question)
-        reply = [*tokenizer(answer, add_special_tokens=False).input_ids, tokenizer.eos_token_id]
-        examples.append(
-            torch.tensor([[prompt + reply], [[-100] * len(prompt) + reply]], device=DEVICE)
-        )
+def finetune(source: str, scratch: Path) -> list[float]:
+    """Teaches the lessons through the command, and returns each step's loss."""
+    data = scratch / "lessons.jsonl"
+    lessons = ({"prompt": question, "completion": answer} for question, answer in LESSONS.items())
+    data.write_text("".join(json.dumps(lesson) + "\n" for lesson in lessons))
+    command = [
+        "finetune",
+        source,
+        "--quantize",
+        "--data",
+        str(data),
+        "--out",
+        str(OUT),
+        "--overwrite",
+    ]
+    command += [
+        "--steps",
+        str(STEPS),
+        "--rank",
+        "16",
+        "--learning-rate",
+        "2e-3",
+        "--no-checkpointing",
+    ]
+    print("$ mxfour", shlex.join(command), flush=True)
+    if status := cli.main(command):
+        sys.exit(status)
+    return [json.loads(line)["loss"] for line in (OUT / "log.jsonl").read_text().splitlines()]
 
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
-    losses = []
-    for step in range(1, STEPS + 1):
-        start, total = time.perf_counter(), 0.0
-        for ids, labels in examples:
-            loss = model(input_ids=ids, labels=labels).loss / len(examples)
-            loss.backward()
-            total += loss.item()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(total)
-        print(f"step {step:2}  loss {total:.3f}  {time.perf_counter() - start:.1f} s")
-    return losses
 
-
-def run(source: str) -> None:
+def run(source: str, scratch: Path) -> None:
     print(f"\n== Packing {source} ({DEVICE}, {mxfour.available_kernels(DEVICE)[0]} kernels)")
     model = mxfour.load(source, DEVICE, quantize=True)
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -124,17 +131,16 @@ def run(source: str) -> None:
     ask(model, tokenizer, QUESTION)
     ask(model, tokenizer, next(iter(LESSONS)))
 
-    print("\n== Training a LoRA adapter on attention")
-    torch.manual_seed(0)
-    model = get_peft_model(
-        model,
-        LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"]),
-    )
-    losses = train(model, tokenizer)
+    print("\n== Fine-tuning adapters on attention and on every expert")
+    del model  # the command loads its own
+    losses = finetune(source, scratch)
+
+    print("\n== The same question, with the adapter")
+    model = mxfour.load_adapter(mxfour.load(source, DEVICE, quantize=True), OUT)
     ask(model, tokenizer, next(iter(LESSONS)))
     if not losses[-1] < losses[0]:
         sys.exit("The loss did not fall.")
-    print(f"\nThe loss fell from {losses[0]:.3f} to {losses[-1]:.3f}.")
+    print(f"\nThe loss fell from {losses[0]:.3f} to {losses[-1]:.3f}. The adapter is in {OUT}.")
 
 
 if __name__ == "__main__":
@@ -143,6 +149,6 @@ if __name__ == "__main__":
     named = parser.parse_args().model
     with tempfile.TemporaryDirectory() as folder:
         try:
-            run(named or find_model(Path(folder)))
+            run(named or find_model(Path(folder)), Path(folder))
         except (OSError, ValueError) as problem:
             sys.exit(f"demo: {problem}")

@@ -18,7 +18,6 @@ from pathlib import Path
 import mxfour
 import torch
 from mxfour.models.generated import write_gpt_oss_weights
-from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 NEW_TOKENS = 64
@@ -55,9 +54,7 @@ def run(folder: Path) -> None:
     print(repr(tokenizer.decode(output[0, -8:])))
 
     model.gradient_checkpointing_enable()
-    model = get_peft_model(
-        model, LoraConfig(r=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
-    ).train()
+    model = mxfour.add_lora(model, rank=32, expert_rank=8).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     ids = torch.randint(len(tokenizer), (1, TRAINING_TOKENS), device="cuda")
     for _ in range(3):

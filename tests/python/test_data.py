@@ -78,6 +78,7 @@ FORMS = {
     "plain.csv": table(PAIRS),
     "excel.csv": "\ufeff" + table(PAIRS, delimiter=";").replace("\n", "\r\n") + ";\r\n\r\n",
     "titled.csv": "sep=;\nMy data\n\n" + table(PAIRS, delimiter=";").replace("prompt", " PROMPT"),
+    "spaced.csv": table(PAIRS, delimiter="|").replace("|", "| "),
     "tabs.tsv": table(PAIRS, delimiter="\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
     "messages.csv": table(
         [
@@ -122,7 +123,7 @@ GOOD = '{"text": "a"}\n\n'
         ("a.json", '[\n{"text": "a"},\n', "the file ends before its array does"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 fields under 2 columns"),
         ("a.csv", 'text\na\n"b\nc\n', "line 3: not valid CSV"),
-        ("a.csv", "question,answer\na,b\n", "line 1: expected a header"),
+        ("a.csv", "question,answer\na,b\ntext,c\nd,e\n", "line 1: expected a header"),
         ("a.txt", "\n \n", "has no example"),
         ("a.parquet", "text", "cannot be read as Parquet"),
         ("a.xlsx", "", "must end in"),

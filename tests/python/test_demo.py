@@ -11,8 +11,14 @@ DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 def test_falls_back_to_a_generated_model_and_trains_it(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     result = subprocess.run(
-        [sys.executable, DEMO], env=offline, capture_output=True, text=True, check=False
+        [sys.executable, DEMO],
+        env=offline,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert result.returncode == 0, result.stderr
     assert "Using a generated gpt-oss" in result.stdout
     assert "The loss fell" in result.stdout
+    assert (tmp_path / "build" / "demo-adapter" / "adapter_model.safetensors").exists()

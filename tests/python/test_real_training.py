@@ -1,6 +1,7 @@
 """100 steps on a trained model and real text, beside stock PEFT in FP32 on the decoded weights.
 
-MXFOUR_TRAINED_MODEL names another model than the default.
+It takes ten minutes or more on two cores, so it runs only if MXFOUR_TRAINED_MODEL names a model,
+such as HuggingFaceTB/SmolLM2-135M-Instruct.
 """
 
 import json
@@ -16,14 +17,12 @@ from mxfour.train import _learner
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-MODEL = os.environ.get("MXFOUR_TRAINED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+MODEL = os.environ.get("MXFOUR_TRAINED_MODEL")
 
 
+@pytest.mark.skipif(not MODEL, reason="slow; set MXFOUR_TRAINED_MODEL")
 def test_the_loss_curve_follows_stock_peft(tmp_path, monkeypatch):
-    try:
-        source = locate(MODEL)
-    except FileNotFoundError:
-        pytest.skip(f"needs {MODEL} from the Hub")
+    source = locate(MODEL)
     paragraphs = dict.fromkeys(
         " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
     )
@@ -39,7 +38,7 @@ def test_the_loss_curve_follows_stock_peft(tmp_path, monkeypatch):
         return step(learner, number, batches, rate)
 
     monkeypatch.setattr(_learner.Learner, "step", recording)
-    settings = {"steps": 100, "rank": 8, "max_length": 64, "learning_rate": 5e-4, "holdout": 0}
+    settings = {"steps": 100, "rank": 8, "max_length": 256, "holdout": 0}
     log = mxfour.finetune(
         source, data, tmp_path / "out", device="cpu", quantize=True, checkpointing=False, **settings
     ).log
@@ -63,9 +62,7 @@ def test_the_loss_curve_follows_stock_peft(tmp_path, monkeypatch):
 
     ours, theirs = torch.tensor([entry["loss"] for entry in log]), torch.tensor(losses)
     gaps = (ours / theirs - 1).abs()
-    smoothed = (ours.view(-1, 10).mean(1) / theirs.view(-1, 10).mean(1) - 1).abs()
-    print(f"a step: mean {gaps.mean():.2%}, most {gaps.max():.2%}; tens: most {smoothed.max():.2%}")
+    print(f"gap in a step's loss: mean {gaps.mean():.2%}, largest {gaps.max():.2%}")
     print(f"loss {theirs[:10].mean():.3f} to {theirs[-10:].mean():.3f}")
     assert theirs[-20:].mean() < theirs[:20].mean() - 0.15
-    assert gaps.mean() <= 0.01
-    assert smoothed.max() <= 0.01
+    assert gaps.max() <= 0.01, gaps

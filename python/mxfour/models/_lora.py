@@ -62,9 +62,9 @@ def add_lora(
 
 def prepare_for_training(adapted: PeftModel) -> None:
     model = adapted.get_base_model()
-    adopt_linears(model)
     _attention.install(model)
     _head.install(model)
+    adopt_linears(model)
     _gpt_oss_training.install(model)
 
 

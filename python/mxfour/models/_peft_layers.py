@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfour.ops._common import wants_grad
+from mxfour.ops._exact import frozen_linear
 from mxfour.ops._lora import Lora, bf16_linear
 
 
@@ -20,6 +22,16 @@ class _AbsentWeight(torch.nn.Parameter):
             "packed weights cannot be read or changed in place, so an adapter on them cannot be "
             "merged or initialised from them; leave it unmerged, or merge it into the BF16 model"
         )
+
+
+class _FrozenLinear(torch.nn.Linear):
+    """On a CPU without BF16 instructions, PyTorch's backward pass is tens of times as slow."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_bf16 = input.dtype == self.weight.dtype == torch.bfloat16
+        if input.is_cpu and is_bf16 and wants_grad(input) and not self.weight.requires_grad:
+            return frozen_linear(input, self.weight, self.bias).bfloat16()
+        return super().forward(input)
 
 
 def absent_weight(shape: tuple[int, ...], device: torch.device) -> torch.nn.Parameter:
@@ -53,19 +65,25 @@ def adopt_wrappers(parent: Any, _inputs: Any) -> None:
 
 
 def adopt_linears(model: torch.nn.Module) -> None:
-    """Takes over PEFT's layers on BF16 linears, which would round twice."""
+    """Takes over frozen linears, and PEFT's layers on them, which would round twice."""
     from peft.tuners.lora import Linear
 
     for layer in model.modules():
         if type(layer) is Linear and type(layer.base_layer) is torch.nn.Linear:
             layer.__class__ = _linear_layer()
+        elif type(layer) is torch.nn.Linear and not layer.weight.requires_grad:
+            layer.__class__ = _FrozenLinear
 
 
 def apply_together(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
-    """Linear layers on one input: in one product, if we have taken over all of them."""
+    """Linear layers on one input: on a GPU one product, if we have taken over all of them."""
     loras = [_plain_lora(layer, x) if type(layer) is _linear_layer() else None for layer in layers]
     pairs = [lora for lora in loras if lora]
-    if len(pairs) < len(layers) or any(layer.base_layer.bias is None for layer in layers):
+    if (
+        not x.is_cuda
+        or len(pairs) < len(layers)
+        or any(layer.base_layer.bias is None for layer in layers)
+    ):
         return [layer(x) for layer in layers]
     weights, biases = zip(*(layer.base_layer.parameters() for layer in layers), strict=True)
     lora = torch.cat([a for a, _ in pairs]), torch.block_diag(*(b for _, b in pairs))

@@ -1,5 +1,7 @@
 """FP32 results from BF16 operands, on PyTorch's own products."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,24 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         if a.dtype == torch.bfloat16:
             return torch.mm(a, b, out_dtype=torch.float32)
         return torch.add(*product(torch.cat(split(a)), b).view(2, len(a), b.shape[1]))
+
+
+def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """FP32 `x @ weight.T + bias`, with the gradient of `x` alone."""
+    out = _FrozenLinear.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], len(weight))
+    return out if bias is None else out + bias
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return product(x, weight.mT)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return product(grad, *ctx.saved_tensors), None
 
 
 def _on_cpu(a: Tensor, b: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mxfour.ops._common import check_device, wants_grad
-from mxfour.ops._exact import product
+from mxfour.ops._exact import frozen_linear, product
 
 IGNORE = -100
 CHUNK_LOGITS = 2**27
@@ -21,7 +21,7 @@ def chunk_rows(vocabulary: int) -> int:
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     """FP32 [..., V] from BF16 or FP32 `x` [..., H] and frozen BF16 `weight` [V, H]."""
     _check("logits", x, weight)
-    return _Logits.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], len(weight))
+    return frozen_linear(x, weight)
 
 
 def log_probs(x: Tensor, weight: Tensor, targets: Tensor, *, scale: float = 1.0) -> Tensor:
@@ -75,18 +75,6 @@ def _check(op: str, x: Tensor, weight: Tensor) -> None:
     check_device(op, weight.device, x=x)
     if wants_grad(weight):
         raise ValueError(f"{op}: weight must be frozen; it gets no gradient")
-
-
-class _Logits(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        return product(x, weight.mT)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return product(grad, *ctx.saved_tensors), None
 
 
 class _LogProbs(torch.autograd.Function):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mxfour.ops._common import as_bf16, check_device
-from mxfour.ops._exact import product, split
+from mxfour.ops._exact import frozen_linear, product, split
 
 MAX_RANK = 256
 
@@ -69,10 +69,13 @@ def bf16_linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora) -> T
     check_device("linear", weight.device, x=x)
     check_lora("linear", "lora", lora, weight.shape, weight.device)
     with torch.autocast(x.device.type, enabled=False):
-        rows = _Bf16Linear.apply(
-            x.reshape(-1, x.shape[-1]), weight, bias, lora[0].float(), lora[1].float()
-        )
-    return rows.view(*x.shape[:-1], len(weight))
+        rows, a, b = x.reshape(-1, x.shape[-1]), lora[0].float(), lora[1].float()
+        if x.is_cuda:
+            out = _Bf16Linear.apply(rows, weight, bias, a, b)
+        else:  # most CPUs multiply FP32 many times as fast as BF16
+            rows = rows.float()
+            out = torch.addmm(frozen_linear(rows, weight, bias), rows @ a.mT, b.mT).bfloat16()
+    return out.view(*x.shape[:-1], len(weight))
 
 
 class _Bf16Linear(torch.autograd.Function):

@@ -100,7 +100,10 @@ def _csv(path: Path, text: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     lines = list(io.StringIO(text))
     start, delimiter, names = _find_header(path, lines)
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in lines[start]  # then the spaces after delimiters are not text
+    reader = csv.reader(
+        lines[start + 1 :], delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
     while True:
         place = f"{path}, line {start + 2 + reader.line_num}"
         try:
@@ -120,23 +123,30 @@ def _csv(path: Path, text: str) -> Iterator[Row]:
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names a known column, under whichever delimiter finds the most."""
+    """The first line that names a known column, under whichever delimiter finds the most.
+
+    Lines above it are titles, unless one has as many fields: that is a header with other names.
+    """
+
+    def names(line: str, delimiter: str) -> list[str]:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return list(map(column_name, cells))
+
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
-        readings = {
-            delimiter: list(
-                map(
-                    column_name,
-                    next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []),
-                )
-            )
-            for delimiter in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
-        }
-        delimiter = max(readings, key=lambda d: sum(name in COLUMNS for name in readings[d]))
-        known = [name for name in readings[delimiter] if name in COLUMNS]
-        if len(set(known)) < len(known):
+        known = {d: [name for name in names(line, d) if name in COLUMNS] for d in delimiters}
+        delimiter = max(known, key=lambda d: len(known[d]))
+        if not (found := known[delimiter]):
+            continue
+        if len(set(found)) < len(found):
             raise ValueError(f"{path}, line {index + 1}: two columns have the same name")
-        if known:
-            return index, delimiter, readings[delimiter]
+        header = names(line, delimiter)
+        if any(
+            sum(map(bool, names(above, delimiter))) >= max(2, len(header))
+            for above in lines[:index]
+        ):
+            break
+        return index, delimiter, header
     raise ValueError(
         f"{path}, line 1: expected a header with messages, prompt and completion, or text"
     )
