@@ -10,4 +10,5 @@ def test_the_snippets_in_ops_md():
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(snippet, names)
     assert names["y"].shape == (5, 96)
+    assert names["adapted"].down.b.grad.any()
     assert names["x"].grad.any()
