@@ -102,7 +102,7 @@ def test_one_entry_in_each_factor_changes_one_weight(tmp_path, parameter, output
     for each in trained(model).values():
         each.data.zero_()
     layer.lora_A.default.weight.data[2 * 3 + 1, 40] = 0.5  # expert 2, rank 1
-    layer.lora_B.default.weight.data[output, 1 * 4 + 2] = 4.0
+    layer.lora_B.default.weight.data[output, 1 * 4 + 2] = 8.0
     model.save_pretrained(tmp_path / "adapter")
 
     before = {name: p.clone() for name, p in round_experts(stock).named_parameters()}

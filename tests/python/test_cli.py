@@ -80,6 +80,7 @@ def test_an_adapter_is_applied(generate, small_gpt_oss, tmp_path):
     config = LoraConfig(target_modules=["v_proj", "o_proj"], lora_alpha=64, init_lora_weights=False)
     model = get_peft_model(mxfour.load(small_gpt_oss), config)
     model.save_pretrained(tmp_path)
+    model = mxfour.load_adapter(mxfour.load(small_gpt_oss), tmp_path)
     out = generate(small_gpt_oss, "--raw", "--adapter", tmp_path).out
     assert out == greedy(model, small_gpt_oss, "Hi") != generate(small_gpt_oss, "--raw").out
 
@@ -93,6 +94,7 @@ def test_an_adapter_in_the_models_folder_is_applied_only_when_named(generate, sc
     model.save_pretrained(folder)
     with pytest.warns(UserWarning, match="also holds an adapter"):
         outs = [generate(folder, "--raw", *flags).out for flags in ((), ("--adapter", folder))]
+    model = mxfour.load_adapter(model.unload(), folder)
     assert plain == outs[0] != outs[1] == greedy(model, folder, "Hi")
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, GptOssRMSNorm
 
 from mxfour.models._attention import Mask
@@ -26,12 +27,13 @@ class _Attention(GptOssAttention):
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Any,
-        past_key_values: Any = None,
+        *more: Any,
         **options: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        if past_key_values is not None or not isinstance(attention_mask, Mask):
+        has_cache = any(isinstance(value, Cache) for value in options.values())  # its name varies
+        if more or has_cache or not isinstance(attention_mask, Mask):
             return super().forward(
-                hidden_states, position_embeddings, attention_mask, past_key_values, **options
+                hidden_states, position_embeddings, attention_mask, *more, **options
             )
         q, k, v = (
             each.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
