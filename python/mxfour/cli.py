@@ -164,7 +164,7 @@ def _finetune(arguments: argparse.Namespace) -> None:
     from mxfour.train._finetune import finetune
 
     _quieten()
-    finetune(
+    result = finetune(
         arguments.model,
         arguments.data,
         arguments.out,
@@ -175,6 +175,8 @@ def _finetune(arguments: argparse.Namespace) -> None:
         overwrite=arguments.overwrite,
         **settings,
     )
+    if not result.finished:  # by a signal that this process was started to ignore
+        raise KeyboardInterrupt
 
 
 def _quieten() -> None:

@@ -27,7 +27,10 @@ def test_the_loss_curve_follows_stock_peft(tmp_path, monkeypatch):
         " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
     )
     data = tmp_path / "manual.json"
-    data.write_text(json.dumps([{"text": p} for p in paragraphs if len(p) > 250]))
+    # Prose alone. On a document that opens with a table's border, SmolLM2 is so ill-conditioned
+    # that transformers' own BF16 and FP32 losses differ by a tenth.
+    prose = [p for p in paragraphs if 200 < len(p) < 800 and p[0].isupper() and "+-" not in p]
+    data.write_text(json.dumps([{"text": p} for p in prose]))
 
     seen, step = [], _learner.Learner.step
 
@@ -65,4 +68,4 @@ def test_the_loss_curve_follows_stock_peft(tmp_path, monkeypatch):
     print(f"gap in a step's loss: mean {gaps.mean():.2%}, largest {gaps.max():.2%}")
     print(f"loss {theirs[:10].mean():.3f} to {theirs[-10:].mean():.3f}")
     assert theirs[-20:].mean() < theirs[:20].mean() - 0.15
-    assert gaps.max() <= 0.01, gaps
+    assert gaps.max() <= 0.01, gaps.topk(5)
