@@ -18,6 +18,7 @@ import mxfour
 import torch
 from huggingface_hub import snapshot_download
 from mxfour import cli
+from mxfour._ckpt import find_program
 from mxfour.models.generated import write_small_gpt_oss
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
@@ -83,34 +84,34 @@ def ask(model: Any, tokenizer: Any, question: str) -> None:
     )
 
 
+def command(*words: object) -> None:
+    arguments = list(map(str, words))
+    print("$ mxfour", shlex.join(arguments), flush=True)
+    if status := cli.main(arguments):
+        sys.exit(status)
+
+
 def finetune(source: str, scratch: Path) -> list[float]:
     """Teaches the lessons through the command, and returns each step's loss."""
     data = scratch / "lessons.jsonl"
     lessons = ({"prompt": question, "completion": answer} for question, answer in LESSONS.items())
     data.write_text("".join(json.dumps(lesson) + "\n" for lesson in lessons))
-    command = [
-        "finetune",
-        source,
-        "--quantize",
-        "--data",
-        str(data),
-        "--out",
-        str(OUT),
-        "--overwrite",
-    ]
-    command += [
-        "--steps",
-        str(STEPS),
-        "--rank",
-        "16",
-        "--learning-rate",
-        "2e-3",
-        "--no-checkpointing",
-    ]
-    print("$ mxfour", shlex.join(command), flush=True)
-    if status := cli.main(command):
-        sys.exit(status)
+    settings = f"--steps {STEPS} --rank 16 --learning-rate 2e-3 --no-checkpointing --overwrite"
+    command("finetune", source, "--quantize", "--data", data, "--out", OUT, *settings.split())
     return [json.loads(line)["loss"] for line in (OUT / "log.jsonl").read_text().splitlines()]
+
+
+def convert(scratch: Path) -> None:
+    print("\n== Converting a generated gpt-oss to GGUF")
+    try:
+        find_program()
+    except FileNotFoundError as error:
+        print(f"Skipped: {error}.")
+        return
+    (source := scratch / "generated").mkdir()
+    write_small_gpt_oss(source)
+    command("convert", source, "--outfile", scratch / "generated.gguf")
+    command("diff", source, scratch / "generated.gguf")
 
 
 def run(source: str, scratch: Path) -> None:
@@ -141,6 +142,7 @@ def run(source: str, scratch: Path) -> None:
     if not losses[-1] < losses[0]:
         sys.exit("The loss did not fall.")
     print(f"\nThe loss fell from {losses[0]:.3f} to {losses[-1]:.3f}. The adapter is in {OUT}.")
+    convert(scratch)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
+from mxfour._hub import locate
 from mxfour.models import _gpt_oss, load
-from mxfour.models._folder import blaming, locate
+from mxfour.models._folder import blaming
 from mxfour.models._tokenizer import Quoting, load_tokenizer
 
 

@@ -7,14 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from mxfour import __version__
+from mxfour import __version__, _ckpt
 from mxfour.bench.shapes import MODELS, SHAPES
 from mxfour.train.settings import Settings, flag
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    is_native = bool(words) and words[0] in _ckpt.COMMANDS
+    arguments = argparse.Namespace(traceback=False) if is_native else _parser().parse_args(words)
     try:
+        if is_native:
+            return _ckpt.run(words)
         arguments.run(arguments)
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -30,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mxfour",
-        description="Run and fine-tune MXFP4 mixture-of-experts models on their packed weights.",
+        description="Run, fine-tune and convert MXFP4 mixture-of-experts models.",
     )
     parser.add_argument("--version", action="version", version=f"mxfour {__version__}")
     common = argparse.ArgumentParser(add_help=False)
@@ -77,6 +81,9 @@ def _parser() -> argparse.ArgumentParser:
     finetune.add_argument("--resume", action="store_true", help="go on with the run in --out")
     finetune.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     _add_settings(finetune)
+
+    for name, text in _ckpt.COMMANDS.items():
+        commands.add_parser(name, help=text)
 
     bench = commands.add_parser(
         "bench", parents=[common], help="time the kernels beside their peers"

@@ -12,7 +12,7 @@ import mxfour
 import pytest
 import torch
 from checkpoints import round_experts
-from mxfour.models._folder import locate
+from mxfour._hub import locate
 from mxfour.train import _learner
 from peft import PeftModel
 from transformers import AutoModelForCausalLM

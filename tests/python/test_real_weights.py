@@ -11,8 +11,8 @@ from pydoc_data.topics import topics
 
 import mxfour
 import pytest
+from mxfour._hub import locate
 from mxfour.generated import ExpertWeights
-from mxfour.models._folder import locate
 from safetensors.torch import load_file, save_file
 from support import TOLERANCE, on, relative_error, with_gradients
 from transformers import AutoTokenizer

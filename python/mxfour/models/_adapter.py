@@ -11,8 +11,9 @@ from typing import Any
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
+from mxfour._hub import locate
 from mxfour.models._checkpoint import tensor_types
-from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, blaming, locate, readable
+from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, blaming, readable
 from mxfour.models._lora import prepare_for_training
 from mxfour.models._modules import RoutedExperts
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
+from mxfour._hub import locate
 from mxfour.kernels import choose_device
 from mxfour.models import _gpt_oss
 from mxfour.models._checkpoint import Checkpoint
-from mxfour.models._folder import ADAPTER_CONFIG, blaming, locate, readable
+from mxfour.models._folder import ADAPTER_CONFIG, blaming, readable
 from mxfour.models._modules import ModelExperts, install
 from mxfour.models._quantizer import Config
 

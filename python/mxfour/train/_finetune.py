@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from mxfour._hub import locate
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
 from mxfour.models import _attention, load
-from mxfour.models._folder import locate, readable
+from mxfour.models._folder import readable
 from mxfour.models._load import read_config
 from mxfour.models._tokenizer import load_tokenizer
 from mxfour.train import _memory

@@ -1,0 +1,19 @@
+# Provides nlohmann_json::nlohmann_json if it is installed or can be downloaded. Failing that, only
+# mxfour-ckpt is lost, so it is no error.
+find_package(nlohmann_json 3.10 QUIET)
+if(nlohmann_json_FOUND)
+  return()
+endif()
+
+set(header ${PROJECT_BINARY_DIR}/json/nlohmann/json.hpp)
+if(NOT EXISTS ${header})
+  file(DOWNLOAD https://github.com/nlohmann/json/releases/download/v3.11.3/json.hpp ${header}.part
+    STATUS ignored TIMEOUT 30)
+  file(SHA256 ${header}.part digest)
+  if(NOT digest STREQUAL 9bea4c8066ef4a1c206b2be5a36302f8926f7fdc6087af5d20b417d0cf103ea6)
+    return()
+  endif()
+  file(RENAME ${header}.part ${header})
+endif()
+add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
+target_include_directories(nlohmann_json::nlohmann_json INTERFACE ${PROJECT_BINARY_DIR}/json)
