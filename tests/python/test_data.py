@@ -207,6 +207,13 @@ def test_the_published_gpt_oss_template(read, data, tmp_path):
     )
 
 
+def test_a_template_sees_the_runs_first_day(read, tokenizer):
+    clock = """{{ strftime_now('%B %d, %Y') + strftime_now( "/%m" ) }}"""
+    tokenizer.chat_template = clock + tokenizer.chat_template
+    (example,) = read("a.jsonl", jsonl(PAIRS[:1]))
+    assert tokenizer.decode(example.ids).startswith("January 02, 2030/01<|start|>")
+
+
 def test_a_template_that_rewrites_earlier_turns(read, tokenizer):
     tokenizer.chat_template = tokenizer.chat_template.replace(
         "<|end|>", "{{ '!' if loop.last and message.role == 'assistant' }}<|end|>\n"

@@ -13,6 +13,7 @@ import mxfour
 import pytest
 from mxfour._hub import locate
 from mxfour.generated import ExpertWeights
+from mxfour.models._peft_layers import adopt_linears
 from safetensors.torch import load_file, save_file
 from support import TOLERANCE, on, relative_error, with_gradients
 from transformers import AutoTokenizer
@@ -36,6 +37,8 @@ def record(source, folder):
     blocks = {layer: model.model.layers[layer].block_sparse_moe.experts for layer in LAYERS}
     for block in blocks.values():
         block.register_forward_hook(keep)
+    adopt_linears(model.requires_grad_(False))  # or the backward pass takes minutes on some CPUs
+    model.enable_input_require_grads()
     model(ids, labels=ids).loss.backward()
     for layer, block in blocks.items():
         (x, chosen, weights, out), (gate_up, down) = calls[block], block.packed()

@@ -1,5 +1,6 @@
 """Finds what the assistant writes in a conversation, as the model's chat template renders it."""
 
+import json
 import re
 from datetime import datetime
 from os.path import commonprefix
@@ -9,6 +10,9 @@ from mxfour.models._folder import blaming
 from mxfour.train._records import Message
 
 Span = tuple[int, int]
+
+# Replaced in the template's text, because some releases of transformers pass it no functions.
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 class Chat:
@@ -37,13 +41,17 @@ class Chat:
 
     def _text(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
         with blaming("the chat template"):
+            template = self.tokenizer.get_chat_template(None, tools)
             return self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                strftime_now=self.today.strftime,
+                chat_template=_CLOCK.sub(self._frozen, template),
             )
+
+    def _frozen(self, call: re.Match[str]) -> str:
+        return json.dumps(self.today.strftime(call[2]))
 
     def _by_growth(
         self, text: str, messages: list[Message], turns: list[int], tools: list[Any] | None
