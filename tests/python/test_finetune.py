@@ -13,6 +13,7 @@ import mxfour
 import pytest
 import torch
 from checkpoints import FAMILIES, edit_tensors, logits_of, stock_gpt_oss, write_family
+from mxfour.bench import train as bench
 from mxfour.cli import main
 from mxfour.train import _learner
 from mxfour.train._batches import Batch
@@ -21,6 +22,7 @@ from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import median_row_error
+from transformers import GptOssConfig
 
 ADAPTER, STATE = "adapter_model.safetensors", "state.safetensors"
 SETTINGS = {
@@ -125,6 +127,30 @@ def test_packing_and_accumulation_leave_a_steps_loss_and_gradient_alone(run):
 def test_checkpointing_changes_no_bit(run, unbroken, tmp_path):
     run(checkpointing=False)
     assert_same_run(tmp_path / "out", unbroken)
+
+
+def test_the_flags_for_held_out_data_and_the_experts_device(
+    small_gpt_oss, squares, tmp_path, capsys
+):
+    (held := tmp_path / "held.txt").write_text("One.\n\nTwo.\n")
+    command = ["finetune", str(small_gpt_oss), f"--data={squares}", f"--eval-data={held}"]
+    command += [f"--out={tmp_path / 'out'}", "--device=cpu", "--steps=1"]
+    assert main([*command, "--experts-device=cuda:99"]) == 1
+    assert "cuda:99 is not available" in capsys.readouterr().err
+    assert main([*command, "--experts-device=cpu"]) == 0
+    assert "on 40 examples; 2 held out" in capsys.readouterr().err
+    assert log_of(tmp_path / "out")[0]["held_out_loss"] > 1
+
+
+def test_the_benchmarks_own_step_trains(capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8}
+    config = GptOssConfig(num_hidden_layers=2, num_local_experts=4, vocab_size=300, **sizes)
+    step = bench._ours(config, Settings(), torch.Generator().manual_seed(0))
+    ids = torch.arange(64)[None]
+    first, *_, last = (step(Batch(ids, ids, ids[0, :-1], ids[:, 1:])) for _ in range(3))
+    assert last < first
+    assert main(["bench", "train", "--device=cpu"]) == 1
+    assert "needs a GPU" in capsys.readouterr().err
 
 
 def test_the_schedule():

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from mxfour.models import _attention, _gpt_oss_training, _head
 from mxfour.models._modules import GatedMlp, RoutedExperts
 from mxfour.models._peft_layers import adopt_linears
+from mxfour.models._sites import attention_linears
 from mxfour.nn._lora import check_rank
 
 TARGETS = ("attention", "experts")
@@ -41,7 +42,7 @@ def add_lora(
     if not 0 < alpha < math.inf:
         raise ValueError(f"alpha must be positive, got {alpha}")
 
-    attention = _attention_linears(model) if "attention" in targets else []
+    attention = _attention_names(model) if "attention" in targets else []
     modules, parameters = _expert_weights(model) if "experts" in targets else ([], [])
     # The exceptions are put on attention: PEFT warns, wrongly, that patterns miss parameters.
     usual = expert_rank if "experts" in targets else rank
@@ -68,14 +69,8 @@ def prepare_for_training(adapted: PeftModel) -> None:
     _gpt_oss_training.install(model)
 
 
-def _attention_linears(model: torch.nn.Module) -> list[str]:
-    names = {
-        name
-        for module in model.modules()
-        if type(module).__name__.endswith("Attention")
-        for name, child in module.named_children()
-        if isinstance(child, torch.nn.Linear)
-    }
+def _attention_names(model: torch.nn.Module) -> list[str]:
+    names = {name for name, _ in attention_linears(model)}
     if not names:
         raise ValueError(f"{type(model).__name__} has no attention projections to adapt")
     return sorted(names)

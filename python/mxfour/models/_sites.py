@@ -130,6 +130,17 @@ def find_sites(model: Any) -> list[Site]:
     return sites
 
 
+def attention_linears(model: torch.nn.Module) -> list[tuple[str, torch.nn.Linear]]:
+    """The projections of every attention layer, each with its name within that layer."""
+    return [
+        (name, child)
+        for module in model.modules()
+        if type(module).__name__.endswith("Attention")
+        for name, child in module.named_children()
+        if isinstance(child, torch.nn.Linear)
+    ]
+
+
 def _probe(*shape: int) -> Tensor:
     """Values large enough to meet any clamp."""
     return 30 * torch.randn(

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ class Encoder:
                 whole = self._encode(safe)
             except ValueError as error:
                 raise ValueError(f"{record.place}: {error}") from None
-            pieces = list(self._pieces(whole))[: 1 if record.text is None else None]
+            pieces = islice(self._pieces(whole), 1 if record.text is None else None)
             kept = [piece for piece in pieces if piece.trained.any()]
             examples += kept
             if record.text is None and len(whole.ids) > self.max_length:
@@ -65,7 +66,8 @@ class Encoder:
             if safe != record:
                 quoted.append(record.place)
 
-        tokens, trained = (sum(map(measure, examples)) for measure in (_length, _trained))
+        tokens = sum(len(example.ids) for example in examples)
+        trained = sum(int(example.trained.sum()) for example in examples)
         say(f"{path}: {count:,} records, {tokens:,} tokens, {trained:,} of them with a loss")
         texts = (
             f"cut short at {self.max_length:,} tokens (--max-length)",
@@ -116,11 +118,3 @@ class Encoder:
             trained = whole.trained[part].copy()
             trained[0] = False
             yield Example(whole.ids[part].copy(), trained)
-
-
-def _length(example: Example) -> int:
-    return len(example.ids)
-
-
-def _trained(example: Example) -> int:
-    return int(example.trained.sum())

@@ -11,7 +11,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from mxfour.models._sites import find_sites
+from mxfour.models._sites import attention_linears, find_sites
 from mxfour.ops._attention import CHUNK_SCORES
 from mxfour.ops._head import chunk_rows
 from mxfour.train.settings import Settings
@@ -49,11 +49,7 @@ class Sizes:
             vocabulary=config.vocab_size,
             dense=sum(p.numel() for p in model.parameters()) - packed * len(sites),
             attention_sides=sum(
-                child.in_features + child.out_features
-                for module in model.modules()
-                if type(module).__name__.endswith("Attention")
-                for child in module.children()
-                if isinstance(child, torch.nn.Linear)
+                layer.in_features + layer.out_features for _, layer in attention_linears(model)
             ),
             blocks=len(sites),
             experts=experts,
