@@ -64,17 +64,7 @@ endif()
 
 include(cmake/json.cmake)
 if(TARGET nlohmann_json::nlohmann_json)
-  set(reader_sources
-    convert/view.cpp
-    format/mxfp4.cpp
-    io/file.cpp
-    io/gguf.cpp
-    io/gguf_reader.cpp
-    io/json.cpp
-    io/safetensors.cpp
-    io/stored.cpp
-    io/text.cpp)
-  list(TRANSFORM reader_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
+  include(cmake/convert.cmake)
   add_subdirectory(tools)
 else()
   message(WARNING "Building without mxfour-ckpt: nlohmann-json is not installed, and did not download.")

@@ -1,89 +1,57 @@
 // mxfour-ckpt: arguments and output. The work is in src/convert.
-#include <getopt.h>
+#include <sys/resource.h>
 
-#include <charconv>
 #include <csignal>
 #include <iomanip>
 
+#include "arguments.h"
 #include "console.h"
+#include "convert/convert.h"
 #include "convert/examine.h"
-#include "convert/to_gguf.h"
-#include "core/fail.h"
+#include "convert/retype.h"
 #include "io/json.h"
 
 namespace mxfour::tools {
 namespace {
 
 constexpr std::string_view kUsage =
-    R"(usage: mxfour-ckpt convert SOURCE [options]   a gpt-oss folder to GGUF
-       mxfour-ckpt inspect PATH [--json]      tensors, types, sizes and validity
-       mxfour-ckpt diff A B                   decoded values; exit status 1 if they differ
+    R"(usage: mxfour-ckpt convert SOURCE [options]       a model or an adapter, to another form
+       mxfour-ckpt merge MODEL ADAPTER [options]  a model with an adapter folded in
+       mxfour-ckpt inspect PATH [--json]          tensors, types, sizes and validity
+       mxfour-ckpt diff A B                       decoded values; exit status 1 if they differ
 
-options of convert:
-  --outfile PATH           a file or a folder (default: SOURCE); {ftype} becomes the type
+gpt-oss goes from a folder or a GGUF to either. DeepSeek-V4 and PEFT adapters go to a GGUF.
+
+options of convert and merge:
+  --outfile PATH           NAME.gguf, or a new folder; {ftype} becomes the type. A folder
+                           converts to a GGUF inside PATH if that exists (default: SOURCE)
+  --to gguf|folder         whatever PATH suggests
   --outtype TYPE           auto, bf16, f16, f32 or q8_0, for all but packed experts
-  --experts mxfp4          pack experts that are not packed yet
+  --experts mxfp4|bf16     pack or unpack the experts
+  --tokenizer DIR          for a source without one
+  --chat-template FILE     instead of the tokenizer's
+  --base MODEL             an adapter's model, of which only the settings are read
   --model-name NAME        default: the folder's
   --metadata FILE          JSON with general.* keys
   --vocab-only             keys and no tensors
   --split-max-size N[KMG]  of the tensors in a shard, in powers of 1000
   --split-max-tensors N    in a shard
+  --no-tensor-first-split  the first shard has the keys alone
   --dry-run                check the headers and show the plan, but write nothing
   --verbose                list the tensors
 )";
 
-struct UsageError : Error {
-  using Error::Error;
-};
-
-struct Arguments {
-  std::vector<std::string> paths;
-  std::map<std::string, std::string> flags;
-
-  [[nodiscard]] bool has(const std::string& flag) const { return flags.contains(flag); }
-  [[nodiscard]] std::string get(const std::string& flag, const std::string& usual = "") const {
-    return has(flag) ? flags.at(flag) : usual;
-  }
-
-  /// 0 if the flag is absent.
-  [[nodiscard]] int64_t size(const std::string& flag, bool with_units) const {
-    const std::string text = get(flag, "0");
-    int64_t value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    const std::map<std::string, int64_t> units{
-        {"", 1}, {"K", 1'000}, {"M", 1'000'000}, {"G", 1'000'000'000}};
-    const auto unit = units.find(end);
-    if (error != std::errc() || unit == units.end() || (!with_units && unit->second > 1) ||
-        value < 0 || value > INT64_MAX / unit->second) {
-      throw UsageError("--" + flag + " must be a whole number" +
-                       (with_units ? ", with K, M or G if wanted" : "") + "; got " + text);
-    }
-    return value * unit->second;
-  }
-};
-
-/// `words` begins with the command. A flag's name that ends in '=' takes a value.
-Arguments parse(std::span<char*> words, size_t paths, std::vector<std::string> names) {
-  std::vector<option> options;
-  for (std::string& name : names) {
-    const bool has_value = name.ends_with('=');
-    if (has_value) name.pop_back();
-    options.push_back({name.c_str(), has_value ? required_argument : no_argument, nullptr, 0});
-  }
-  options.emplace_back();
-  Arguments arguments;
-  for (int index = 0, found = 0; (found = getopt_long(static_cast<int>(words.size()), words.data(),
-                                                      ":", options.data(), &index)) != -1;) {
-    if (found != 0)
-      throw UsageError(std::string(words[optind - 1]) +
-                       (found == ':' ? " needs a value" : " is not an option here"));
-    arguments.flags[names[index]] = optarg == nullptr ? "" : optarg;
-  }
-  arguments.paths.assign(words.begin() + optind, words.end());
-  if (arguments.paths.size() != paths)
-    throw UsageError(std::string(words[0]) + (paths == 1 ? " takes one path" : " takes two paths"));
-  return arguments;
-}
+/// Flags of llama.cpp's scripts that ask for something else than is done here.
+constexpr std::pair<const char*, const char*> kExplained[] = {
+    {"bigendian", "only little-endian files are written"},
+    {"remote", "this program reads local files; `mxfour convert` takes a Hub id"},
+    {"mmproj", "these models have no vision or audio part"},
+    {"mtp", "DeepSeek-V4's drafter is not converted"},
+    {"dspark", "DeepSeek-V4's drafter is not converted"},
+    {"mistral-format", "only gpt-oss and DeepSeek-V4 convert"},
+    {"fuse-gate-up-exps", "llama.cpp reads these models' gate and up apart"},
+    {"fuse-qkv", "q, k and v are written apart, which llama.cpp reads as well"},
+    {"trust-remote-code", "a model's own code is never run"}};
 
 void print_tensor(const std::string& name, const io::Type& type, const io::Shape& shape) {
   std::cout << std::left << std::setw(56) << printable(name) << ' ' << std::setw(8) << type.name
@@ -91,35 +59,98 @@ void print_tensor(const std::string& name, const io::Type& type, const io::Shape
             << type.bytes_of(io::elements_of(shape)) << '\n';
 }
 
-int run_convert(std::span<char*> words) {
-  const Arguments arguments =
-      parse(words, 1,
-            {"outfile=", "outtype=", "experts=", "model-name=", "metadata=", "vocab-only",
-             "split-max-size=", "split-max-tensors=", "dry-run", "verbose", "use-temp-file",
-             "no-lazy", "bigendian", "no-tensor-first-split"});
-  for (const std::string flag : {"bigendian", "no-tensor-first-split"}) {
-    if (arguments.has(flag)) throw UsageError("--" + flag + " is not supported");
+Arguments parse_conversion(std::span<char*> words, size_t paths) {
+  std::vector<std::string> names{
+      "outfile=", "to=", "outtype=", "experts=", "tokenizer=", "chat-template=", "model-name=",
+      "metadata=", "split-max-size=", "split-max-tensors=", "no-tensor-first-split", "dry-run",
+      "verbose",
+      // These ask for what is done anyway, or for a way of doing it that makes no difference.
+      "use-temp-file", "no-lazy", "no-mtp", "no-nextn"};
+  if (paths == 1) names.insert(names.end(), {"base=", "vocab-only"});
+  for (const auto& explained : kExplained) names.emplace_back(explained.first);
+  Arguments arguments = parse(words, paths, names);
+  for (const auto& [flag, reason] : kExplained) {
+    if (arguments.has(flag)) throw UsageError(std::string("--") + flag + ": " + reason);
   }
-  if (arguments.get("experts", "mxfp4") != "mxfp4") throw UsageError("--experts must be mxfp4");
-  Console console;
-  const convert::GgufOptions options{.outfile = arguments.get("outfile"),
-                                     .outtype = arguments.get("outtype", "auto"),
-                                     .pack_experts = arguments.has("experts"),
-                                     .vocabulary_only = arguments.has("vocab-only"),
-                                     .model_name = arguments.get("model-name"),
-                                     .metadata = arguments.get("metadata"),
-                                     .max_bytes = arguments.size("split-max-size", true),
-                                     .max_tensors = arguments.size("split-max-tensors", false)};
-  const convert::GgufPlan plan = plan_gguf(arguments.paths[0], options, console.reporter());
-  if (!arguments.has("dry-run")) write_gguf(plan, console.reporter());
-  console.wipe();
-  for (const convert::Shard& shard : plan.shards) {
-    for (const io::Stored& tensor : shard.tensors) {
-      if (arguments.has("verbose")) print_tensor(tensor.name, tensor.type, tensor.shape);
+  if (arguments.get("outtype") == "mxfp4")
+    throw UsageError("only experts can be MXFP4; --experts mxfp4 packs them");
+  return arguments;
+}
+
+convert::Options options_of(const Arguments& arguments) {
+  using convert::ExpertStorage;
+  using convert::Target;
+  return {
+      .target = arguments.choose<std::optional<Target>>(
+          "to", {{"auto", {}}, {"gguf", Target::kGguf}, {"folder", Target::kFolder}}),
+      .outfile = arguments.get("outfile"),
+      .type = arguments.choose<std::optional<io::Type>>("outtype", {{"auto", {}},
+                                                                    {"bf16", io::kBf16},
+                                                                    {"f16", io::kF16},
+                                                                    {"f32", io::kF32},
+                                                                    {"q8_0", io::kQ8}}),
+      .experts = arguments.choose<ExpertStorage>("experts", {{"auto", ExpertStorage::kAsFound},
+                                                             {"mxfp4", ExpertStorage::kPacked},
+                                                             {"bf16", ExpertStorage::kUnpacked}}),
+      .limits = {arguments.size("split-max-size", true),
+                 arguments.size("split-max-tensors", false)},
+      .tokenizer = arguments.get("tokenizer"),
+      .chat_template = arguments.get("chat-template"),
+      .base = arguments.get("base"),
+      .vocabulary_only = arguments.has("vocab-only"),
+      .keys_apart = arguments.has("no-tensor-first-split"),
+      .model_name = arguments.get("model-name"),
+      .metadata = arguments.get("metadata")};
+}
+
+void carry_out(const convert::Plan& plan, const Arguments& arguments) {
+  if (!arguments.has("dry-run")) write(plan, Console().reporter());
+  for (const convert::Output& file : plan.files) {
+    for (const convert::Placement& each : file.placements) {
+      if (!arguments.has("verbose")) break;
+      print_tensor(each.tensor.name, each.view.type, each.view.shape);
     }
-    std::cout << (arguments.has("dry-run") ? "Would write " : "Wrote ") << shard.path.native()
-              << ": " << shard.tensors.size() << " tensors, " << shard.bytes << " bytes\n";
+    std::cout << (arguments.has("dry-run") ? "Would write " : "Wrote ") << file.path.native()
+              << ": ";
+    if (!file.placements.empty()) std::cout << file.placements.size() << " tensors, ";
+    std::cout << file.bytes << " bytes\n";
   }
+}
+
+int run_convert(std::span<char*> words) {
+  if (words.size() == 2 && std::string_view(words[1]) == "--print-supported-models") {
+    std::cout << "GptOssForCausalLM\nDeepseekV4ForCausalLM\n";
+    return 0;
+  }
+  const Arguments arguments = parse_conversion(words, 1);
+  carry_out(plan_conversion(arguments.paths[0], options_of(arguments), Console().reporter()),
+            arguments);
+  return 0;
+}
+
+void print_survival(const std::string& group, const convert::Tally& tally) {
+  if (tally.update == 0) {
+    std::cout << group << ": the update is zero\n";
+    return;
+  }
+  std::cout << std::fixed << std::setprecision(1) << group << ": " << 100 * tally.survived()
+            << "% of the update survived rounding, beside noise of " << 100 * tally.noise()
+            << "% of it; the update is " << std::setprecision(2) << 100 * tally.size()
+            << "% of the weights" << std::endl;
+  if (tally.survived() >= 0.5 && tally.noise() <= 1) return;
+  Console().reporter().warn("most of the update to the " + group + " is lost" +
+                            (tally.survived() < 0.5 ? "" : " in noise") +
+                            "; keep the adapter unmerged, or merge with " +
+                            (group.ends_with("MXFP4") ? "--experts bf16" : "a wider --outtype"));
+}
+
+int run_merge(std::span<char*> words) {
+  const Arguments arguments = parse_conversion(words, 2);
+  convert::Survival survival;
+  carry_out(plan_merge(arguments.paths[0], arguments.paths[1], options_of(arguments), survival,
+                       Console().reporter()),
+            arguments);
+  for (const auto& [group, tally] : survival.groups) print_survival(group, tally);
   return 0;
 }
 
@@ -133,12 +164,12 @@ void print_json(const convert::Contents& contents, const std::vector<std::string
     all["keys"][name] =
         value.integer() ? io::Json(value.integer().value_or(0)) : io::Json(value.describe());
   }
-  for (const convert::View& view : contents.views) {
-    all["tensors"].push_back({{"name", view.name},
-                              {"type", view.type().name},
+  for (const auto& [name, view] : contents.tensors) {
+    all["tensors"].push_back({{"name", name},
+                              {"type", view.type.name},
                               {"shape", view.shape},
-                              {"bytes", view.type().bytes_of(io::elements_of(view.shape))},
-                              {"checked", view.can_decode()}});
+                              {"bytes", view.bytes()},
+                              {"checked", convert::can_decode(view.type)}});
   }
   std::cout << all.dump(1, ' ', true, io::Json::error_handler_t::replace) << '\n';
 }
@@ -155,13 +186,13 @@ int run_inspect(std::span<char*> words) {
     std::cout << printable(name + " = " + value.describe()) << '\n';
   int64_t bytes = 0;
   int64_t unchecked = 0;
-  for (const convert::View& view : contents.views) {
-    print_tensor(view.name, view.type(), view.shape);
-    bytes += view.type().bytes_of(io::elements_of(view.shape));
-    unchecked += view.can_decode() ? 0 : 1;
+  for (const auto& [name, view] : contents.tensors) {
+    print_tensor(name, view.type, view.shape);
+    bytes += view.bytes();
+    unchecked += convert::can_decode(view.type) ? 0 : 1;
   }
   for (const std::string& problem : problems) std::cout << printable(problem) << '\n';
-  std::cout << contents.views.size() << " tensors, " << bytes << " bytes: " << problems.size()
+  std::cout << contents.tensors.size() << " tensors, " << bytes << " bytes: " << problems.size()
             << " invalid, " << unchecked << " of types whose values are not checked\n";
   return problems.empty() ? 0 : 1;
 }
@@ -183,9 +214,10 @@ int run(std::span<char*> words) {
   }
   const std::string command = words.empty() ? "" : words[0];
   if (command == "convert") return run_convert(words);
+  if (command == "merge") return run_merge(words);
   if (command == "inspect") return run_inspect(words);
   if (command == "diff") return run_diff(words);
-  throw UsageError("the command must be convert, inspect or diff");
+  throw UsageError("the command must be convert, merge, inspect or diff");
 }
 
 }  // namespace
@@ -194,6 +226,10 @@ int run(std::span<char*> words) {
 int main(int count, char** words) {
   using mxfour::tools::printable;
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size is then an error like a full disk
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {  // every shard stays open
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   try {
     return mxfour::tools::run(std::span(words, count).subspan(1));
   } catch (const mxfour::tools::UsageError& error) {

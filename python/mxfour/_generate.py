@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from mxfour._hub import locate
+from mxfour._hub import locate, opened
 from mxfour.models import _gpt_oss, load
 from mxfour.models._folder import blaming
 from mxfour.models._tokenizer import Quoting, load_tokenizer
@@ -27,12 +27,11 @@ def generate(
     temperature: float | None,
     seed: int | None,
 ) -> None:
-    folder = locate(source)
-    adapter_folder = None if adapter is None else locate(adapter)
-    tokenizer = load_tokenizer(folder)
-    ids = _encode(tokenizer, prompt, system, raw)
-
-    model = load(folder, device, quantize=quantize, experts_device=experts_device)
+    with opened(source) as folder:
+        adapter_folder = None if adapter is None else locate(adapter)
+        tokenizer = load_tokenizer(folder)
+        ids = _encode(tokenizer, prompt, system, raw)
+        model = load(folder, device, quantize=quantize, experts_device=experts_device)
     context = getattr(model.config, "max_position_embeddings", sys.maxsize)
     if len(ids) >= context:
         raise ValueError(f"the prompt has {len(ids)} tokens, and the model's context is {context}")

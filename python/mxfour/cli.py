@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     count = _number(int, 1, math.inf)
 
     model = argparse.ArgumentParser(add_help=False, parents=[common])
-    model.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
+    model.add_argument("model", metavar="MODEL", help="a folder, a Hub id or a gpt-oss GGUF")
     model.add_argument(
         "--experts-device", metavar="DEVICE", help="cpu keeps the experts in host memory"
     )
@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
         "bench", parents=[common], help="time the kernels beside their peers"
     )
     bench.set_defaults(run=_bench)
-    bench.add_argument("suite", nargs="?", choices=["moe", "train"], default="moe")
+    bench.add_argument("suite", nargs="?", choices=_SUITES, default="moe")
     bench.add_argument(
         "--shapes", nargs="+", choices=SHAPES, metavar="NAME", help=", ".join(SHAPES)
     )
@@ -194,20 +194,35 @@ def _quieten() -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    (_bench_train if arguments.suite == "train" else _bench_moe)(arguments)
+    run, own = _SUITES[arguments.suite]
+    for name in sorted({name for _, names in _SUITES.values() for name in names} - set(own)):
+        if getattr(arguments, name):
+            raise ValueError(f"{flag(name)} is not for bench {arguments.suite}")
+    run(arguments)
+
+
+def _models(arguments: argparse.Namespace) -> list[str] | None:
+    if not set(arguments.shapes or ()) <= set(MODELS):
+        raise ValueError(f"bench {arguments.suite} knows the shapes {' and '.join(MODELS)}")
+    models: list[str] | None = arguments.shapes
+    return models
+
+
+def _bench_convert(arguments: argparse.Namespace) -> None:
+    models = _models(arguments) or ["gpt-oss-20b"]
+    from mxfour.bench.convert import bench_convert
+
+    bench_convert({name: MODELS[name] for name in models}, arguments.json)
 
 
 def _bench_train(arguments: argparse.Namespace) -> None:
-    if arguments.kernels or arguments.skew or arguments.backward:
-        raise ValueError("--kernels, --skew and --backward belong to bench moe")
-    if not set(arguments.shapes or ()) <= set(MODELS):
-        raise ValueError(f"bench train knows the shapes {' and '.join(MODELS)}")
+    models = _models(arguments)
     from mxfour.bench.train import bench_train
     from mxfour.kernels import choose_device
 
     bench_train(
         choose_device(arguments.device),
-        models=arguments.shapes,
+        models=models,
         tokens=arguments.tokens,
         expert_ranks=arguments.expert_ranks,
         with_peers=not arguments.no_peers,
@@ -229,3 +244,11 @@ def _bench_moe(arguments: argparse.Namespace) -> None:
         with_peers=not arguments.no_peers,
         json_path=arguments.json,
     )
+
+
+# Each suite, and those of its flags that not every suite has.
+_SUITES: dict[str, tuple[Callable[[argparse.Namespace], None], tuple[str, ...]]] = {
+    "moe": (_bench_moe, ("shapes", "tokens", "kernels", "skew", "backward")),
+    "train": (_bench_train, ("shapes", "tokens")),
+    "convert": (_bench_convert, ("shapes",)),
+}

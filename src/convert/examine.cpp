@@ -2,33 +2,36 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <mutex>
 
+#include "convert/retype.h"
 #include "core/fail.h"
 #include "io/safetensors.h"
 
 namespace mxfour::convert {
 namespace {
 
-bool is_gguf(const io::Path& path) {
-  if (is_directory(path)) return false;
-  const io::InputFile file(path);
-  return path.extension() == ".gguf" || (file.size() >= 4 && file.read(0, 4) == "GGUF");
-}
-
-std::vector<View> views_of(const io::Tensors& tensors) {
-  constexpr std::string_view kCodes = "_blocks";
-  constexpr std::string_view kScales = "_scales";
-  std::vector<View> views;
+std::vector<Named> views_of(const io::Tensors& tensors) {
+  constexpr std::string_view kCodes = "blocks";
+  constexpr std::string_view kScales = "scales";
+  std::vector<Named> views;
   for (const auto& [name, tensor] : tensors) {
     const std::string stem = name.substr(0, name.size() - std::min(name.size(), kCodes.size()));
     const auto scales = tensors.find(stem + kScales.data());
     if (name.ends_with(kCodes) && scales != tensors.end()) {
-      views.push_back(View::packed(stem, tensor, scales->second));
+      views.push_back({stem.substr(0, stem.size() - 1), packed_view(tensor, scales->second)});
     } else if (!name.ends_with(kScales) || !tensors.contains(stem + kCodes.data())) {
-      views.push_back(View::of(tensor));
+      views.push_back({name, stored_view(tensor)});
     }
   }
+  return views;
+}
+
+std::vector<Named> views_of(const Model& model) {
+  std::vector<Named> views;
+  views.reserve(model.tensors.size());
+  for (const Tensor& tensor : model.tensors) views.push_back({tensor.spec.name, tensor.view});
   return views;
 }
 
@@ -46,22 +49,18 @@ struct Gap {
   }
 };
 
-Gap gap_of(const View& a, const View& b, Piece piece, Scratches& scratch) {
-  const int64_t count = piece.rows * a.columns();
-  if (!a.can_decode()) {  // then both have this type
-    a.encode(piece, a.type(), scratch[0]);
-    b.encode(piece, a.type(), scratch[1]);
-    const bool same =
-        std::equal(scratch[0].blocks.data(), scratch[0].blocks.data() + a.type().bytes_of(count),
-                   scratch[1].blocks.data());
-    return {.unequal = same ? 0 : 1};
+Gap gap_of(const View& a, const View& b, Window piece) {
+  if (!can_decode(a.type)) {  // then both have this type
+    const int order =
+        memcmp(a.fetch(piece).get(), b.fetch(piece).get(), a.type.bytes_of(piece.size()));
+    return {.unequal = order == 0 ? 0 : 1};
   }
-  a.decode(piece, scratch[0]);
-  b.decode(piece, scratch[1]);
+  const Buffer<float> first = decode(a, piece);
+  const Buffer<float> second = decode(b, piece);
   Gap gap;
-  for (int64_t i = 0; i < count; ++i) {
-    const double x = scratch[0].values[i];
-    const double y = scratch[1].values[i];
+  for (int64_t i = 0; i < piece.size(); ++i) {
+    const double x = first[i];
+    const double y = second[i];
     gap.reference += x * x;
     if (x == y || (std::isnan(x) && std::isnan(y))) continue;
     gap.add({1, std::isnan(x - y) ? INFINITY : std::abs(x - y), (x - y) * (x - y), 0});
@@ -69,12 +68,12 @@ Gap gap_of(const View& a, const View& b, Piece piece, Scratches& scratch) {
   return gap;
 }
 
-std::string describe(const View& view, const Gap& gap) {
-  if (!view.can_decode())
-    return view.name + ": the " + std::string(view.type().name) + " bytes differ";
+std::string describe(const std::string& name, const View& view, const Gap& gap) {
+  if (!can_decode(view.type))
+    return name + ": the " + std::string(view.type.name) + " bytes differ";
   std::ostringstream text;
   text.precision(3);
-  text << view.name << ": " << gap.unequal << " of " << io::elements_of(view.shape)
+  text << name << ": " << gap.unequal << " of " << io::elements_of(view.shape)
        << " values differ, by at most " << gap.largest << "; relative L2 "
        << std::sqrt(gap.squares / gap.reference);
   return text.str();
@@ -91,16 +90,14 @@ Contents open_contents(const io::Path& path) {
 std::vector<std::string> find_problems(const Contents& contents, const Reporter& reporter) {
   std::mutex mutex;
   std::map<size_t, std::string> found;
-  for_each_piece(contents.views, reporter, [&](size_t index, Piece piece, Scratches& scratch) {
-    const View& view = contents.views[index];
-    if (!view.can_decode()) return;
+  std::vector<View> views;
+  for (const Named& tensor : contents.tensors) {
+    if (can_decode(tensor.view.type)) views.push_back(tensor.view);
+  }
+  for_each_piece(views, reporter, [&](size_t index, Window piece) {
     try {
-      view.decode(piece, scratch[0]);
-      const float* values = scratch[0].values.data();
-      if (!std::all_of(values, values + piece.rows * view.columns(),
-                       [](float v) { return std::isfinite(v); })) {
-        fail(view.data.label(), "holds a value that is not finite");
-      }
+      if (!are_finite(decode(views[index], piece).get(), piece.size()))
+        fail(views[index].label, "holds a value that is not finite");
     } catch (const Error& error) {
       const std::lock_guard lock(mutex);
       found.try_emplace(index, error.what());
@@ -119,26 +116,28 @@ Comparison compare(const io::Path& first, const io::Path& second, const Reporter
   };
   const bool translate = has_common_form(first) && has_common_form(second);
   const auto open = [&](const io::Path& path) {
-    return translate && !is_gguf(path) ? read_model(path, true, {}).views
-                                       : open_contents(path).views;
+    return translate && !is_gguf(path) ? views_of(read_model(path, true, {}))
+                                       : open_contents(path).tensors;
   };
   std::map<std::string, View> others;
-  for (const View& view : open(second)) others.emplace(view.name, view);
+  for (auto& [name, view] : open(second)) others.emplace(name, std::move(view));
 
+  std::vector<std::string> names;
   std::vector<View> left;
   std::vector<View> right;
   std::vector<std::string> differences;
-  for (const View& view : open(first)) {
-    const auto node = others.extract(view.name);
+  for (const auto& [name, view] : open(first)) {
+    const auto node = others.extract(name);
     if (node.empty()) {
-      differences.push_back(view.name + ": only in " + first.native());
+      differences.push_back(name + ": only in " + first.native());
     } else if (const View& other = node.mapped(); other.shape != view.shape) {
-      differences.push_back(view.name + ": shapes " + io::to_string(view.shape) + " and " +
+      differences.push_back(name + ": shapes " + io::to_string(view.shape) + " and " +
                             io::to_string(other.shape));
-    } else if (view.type() != other.type() && !(view.can_decode() && other.can_decode())) {
-      differences.push_back(view.name + ": types " + std::string(view.type().name) + " and " +
-                            std::string(other.type().name) + " cannot be compared");
+    } else if (view.type != other.type && !(can_decode(view.type) && can_decode(other.type))) {
+      differences.push_back(name + ": types " + std::string(view.type.name) + " and " +
+                            std::string(other.type.name) + " cannot be compared");
     } else {
+      names.push_back(name);
       left.push_back(view);
       right.push_back(other);
     }
@@ -148,13 +147,13 @@ Comparison compare(const io::Path& first, const io::Path& second, const Reporter
 
   std::mutex mutex;
   std::vector<Gap> gaps(left.size());
-  for_each_piece(left, reporter, [&](size_t index, Piece piece, Scratches& scratch) {
-    const Gap gap = gap_of(left[index], right[index], piece, scratch);
+  for_each_piece(left, reporter, [&](size_t index, Window piece) {
+    const Gap gap = gap_of(left[index], right[index], piece);
     const std::lock_guard lock(mutex);
     gaps[index].add(gap);
   });
   for (size_t i = 0; i < left.size(); ++i) {
-    if (gaps[i].unequal > 0) differences.push_back(describe(left[i], gaps[i]));
+    if (gaps[i].unequal > 0) differences.push_back(describe(names[i], left[i], gaps[i]));
   }
   return {std::ssize(left), std::move(differences)};
 }

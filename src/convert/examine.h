@@ -8,7 +8,7 @@ namespace mxfour::convert {
 struct Contents {
   bool is_gguf;
   io::gguf::Keys keys;
-  std::vector<View> views;  // NAME_blocks and NAME_scales make one
+  std::vector<Named> tensors;  // NAME_blocks and NAME_scales make one
 };
 
 Contents open_contents(const io::Path& path);

@@ -1,258 +1,243 @@
-// gpt-oss: its settings as keys, and its tensors as views.
-#include <cmath>
-
-#include "convert/model.h"
+// gpt-oss: its settings as keys, and its tensors in each layout that they come in.
+#include "convert/arrange.h"
+#include "convert/config.h"
+#include "convert/family.h"
+#include "convert/retype.h"
 #include "core/fail.h"
-#include "io/json.h"
-#include "io/safetensors.h"
 
 namespace mxfour::convert {
 namespace {
 
 using io::Json;
-using io::member;
 using io::Shape;
-using io::gguf::Value;
 
-constexpr int64_t kMaxLayers = 4096;
-constexpr int64_t kMaxSide = int64_t{1} << 22;
+constexpr KeyName kCounts[] = {{"feed_forward_length", "intermediate_size"},
+                               {"expert_feed_forward_length", "intermediate_size"},
+                               {"expert_count", "num_local_experts"}};
 
-class Config {
- public:
-  explicit Config(const io::Path& path) : where_(path), json_(io::read_json(path)) {}
-
-  [[nodiscard]] const std::string& where() const { return where_; }
-  [[nodiscard]] const Json& operator[](const std::string& key) const { return member(json_, key); }
-
-  [[nodiscard]] int64_t count(const std::string& key, int64_t most = kMaxSide) const {
-    return io::to_integer(where_, key, (*this)[key], 1, most);
-  }
-
-  [[nodiscard]] float positive(const std::string& key, const Json& value) const {
-    const float number = value.is_number() && value.get<double>() < 1e38 ? value.get<float>() : 0;
-    if (!(number > 0)) fail(where_, key, " must be a positive number, got ", io::brief(value));
-    return number;
-  }
-
-  /// For what GGUF has no key for, and llama.cpp takes for granted.
-  void require(const std::string& key, const Json& value, const Json& assumed) const {
-    if (value.is_null() || value == assumed) return;
-    fail(where_, key, " is ", io::brief(value), ", and a GGUF can only mean ", io::brief(assumed));
-  }
-
- private:
-  std::string where_;
-  Json json_;
-};
-
-const Json& either(const Json& first, const Json& second) {
-  return first.is_null() ? second : first;
+std::string replaced(std::string text, std::string_view old, const std::string& fresh) {
+  const size_t at = text.rfind(old);
+  return at == std::string::npos ? text : text.replace(at, old.size(), fresh);
 }
 
-void check_settings(const Config& config) {
-  if (config["model_type"] != "gpt_oss") {
-    fail(config.where(), "model_type is ", io::brief(config["model_type"]),
-         ", and only gpt_oss converts");
-  }
-  const Json& method = member(config["quantization_config"], "quant_method");
-  if (!method.is_null() && method != "mxfp4") {
-    fail(config.where(), "the model is quantised with ", io::brief(method),
-         "; only MXFP4 and unquantised models convert");
-  }
-  config.require("swiglu_limit", config["swiglu_limit"], 7);
-  config.require("attention_bias", config["attention_bias"], true);
-  Json alternating = Json::array();
-  for (int layer = 0; layer < config.count("num_hidden_layers", kMaxLayers); ++layer) {
-    alternating.push_back(layer % 2 == 0 ? "sliding_attention" : "full_attention");
-  }
-  config.require("layer_types", config["layer_types"], alternating);
-  if (config.count("num_experts_per_tok") > config.count("num_local_experts")) {
-    fail(config.where(), "num_experts_per_tok is more than num_local_experts");
-  }
-  if (config.count("num_attention_heads") % config.count("num_key_value_heads") != 0) {
-    fail(config.where(), "num_attention_heads is not a multiple of num_key_value_heads");
-  }
+Json alternating_layers(const Config& config) {
+  Json types = Json::array();
+  for (int layer = 0; layer < config.layers(); ++layer)
+    types.push_back(layer % 2 == 0 ? "sliding_attention" : "full_attention");
+  return types;
 }
 
-void add_rope_keys(const Config& config, io::gguf::Keys& keys, const Reporter& reporter) {
-  const Json& rope = either(config["rope_parameters"], config["rope_scaling"]);
-  const auto add = [&](const std::string& name, Value value) {
-    keys.emplace_back("gpt-oss.rope." + name, std::move(value));
+/// What the published model has, and neither a GGUF nor OpenAI's own config says.
+void add_usual(Config& config) {
+  const Json usual{
+      {"model_type", "gpt_oss"},     {"architectures", Json::array({"GptOssForCausalLM"})},
+      {"attention_bias", true},      {"layer_types", alternating_layers(config)},
+      {"rms_norm_eps", 1e-5},        {"swiglu_limit", 7.0},
+      {"tie_word_embeddings", false}};
+  for (const auto& entry : usual.items()) config.json.emplace(entry.key(), entry.value());
+}
+
+void describe_layer(const Config& config, int layer, std::vector<Spec>& specs) {
+  const std::string number = std::to_string(layer) + ".";
+  const auto add = [&](const std::string& name, const Shape& shape, Role role,
+                       const std::string& parameter, const std::string& original,
+                       Part part = Part::kWhole) {
+    specs.push_back({"blk." + number + name, shape, role, "model.layers." + number + parameter,
+                     "block." + number + original, part});
   };
-  const auto add_number = [&](const std::string& name, const std::string& key, const Json& usual) {
-    add(name, Value::f32(config.positive(key, either(member(rope, key), usual))));
+  const auto linear = [&](const std::string& name, const Shape& shape, Role role,
+                          const std::string& module, const std::string& original) {
+    add(name + ".weight", shape, role, module + ".weight", original + ".weight");
+    add(name + ".bias", {shape[0]}, Role::kExact, module + ".bias", original + ".bias");
   };
-  const Json& type = either(member(rope, "rope_type"), member(rope, "type"));
-  if (type == "yarn") {
-    add("scaling.type", Value::text("yarn"));
-    add_number("scaling.factor", "factor", nullptr);
-    const std::string original = "original_max_position_embeddings";
-    add("scaling.original_context_length",
-        Value::u32(io::to_integer(config.where(), original, member(rope, original), 1, INT32_MAX)));
-    add_number("scaling.yarn_beta_fast", "beta_fast", 32);
-    add_number("scaling.yarn_beta_slow", "beta_slow", 1);
-    for (const char* key : {"attention_factor", "mscale", "mscale_all_dim"})
-      config.require(key, member(rope, key), nullptr);
-    if (member(rope, "truncate") != false) {
-      reporter.warn(
-          "YaRN's truncate is true here and false in the published model, and GGUF has no key for "
-          "it");
+  const auto experts = [&](const std::string& name, const Shape& shape, Part part) {
+    const std::string parameter =
+        part == Part::kWhole ? "mlp.experts.down_proj" : "mlp.experts.gate_up_proj";
+    const std::string original = part == Part::kWhole ? "mlp.mlp2" : "mlp.mlp1";
+    add(name + ".weight", shape, Role::kExperts, parameter, original + "_weight", part);
+    add(name + ".bias", {shape[0], shape[1]}, Role::kExact, parameter + "_bias", original + "_bias",
+        part);
+  };
+  const int64_t hidden = config.count("hidden_size");
+  const int64_t intermediate = config.count("intermediate_size");
+  const int64_t count = config.count("num_local_experts");
+  const int64_t heads = config.count("num_attention_heads");
+  const int64_t queries = heads * config.count("head_dim");
+  const int64_t values = config.count("num_key_value_heads") * config.count("head_dim");
+
+  add("attn_norm.weight", {hidden}, Role::kExact, "input_layernorm.weight", "attn.norm.scale");
+  linear("attn_q", {queries, hidden}, Role::kDense, "self_attn.q_proj", "attn.qkv");
+  linear("attn_k", {values, hidden}, Role::kDense, "self_attn.k_proj", "attn.qkv");
+  linear("attn_v", {values, hidden}, Role::kDense, "self_attn.v_proj", "attn.qkv");
+  linear("attn_output", {hidden, queries}, Role::kDense, "self_attn.o_proj", "attn.out");
+  add("attn_sinks.weight", {heads}, Role::kExact, "self_attn.sinks", "attn.sinks");
+  add("post_attention_norm.weight", {hidden}, Role::kExact, "post_attention_layernorm.weight",
+      "mlp.norm.scale");
+  linear("ffn_gate_inp", {count, hidden}, Role::kExact, "mlp.router", "mlp.gate");
+  experts("ffn_gate_exps", {count, intermediate, hidden}, Part::kGate);
+  experts("ffn_up_exps", {count, intermediate, hidden}, Part::kUp);
+  experts("ffn_down_exps", {count, hidden, intermediate}, Part::kWhole);
+}
+
+std::vector<Spec> describe(const Config& config) {
+  if (config.count("num_experts_per_tok") > config.count("num_local_experts"))
+    fail(config.where, "num_experts_per_tok is more than num_local_experts");
+  if (config.count("num_attention_heads") % config.count("num_key_value_heads") != 0)
+    fail(config.where, "num_attention_heads is not a multiple of num_key_value_heads");
+  const Shape table{config.count("vocab_size"), config.count("hidden_size")};
+  std::vector<Spec> specs{
+      {"token_embd.weight", table, Role::kDense, "model.embed_tokens.weight", "embedding.weight"}};
+  for (int layer = 0; layer < config.layers(); ++layer) describe_layer(config, layer, specs);
+  specs.push_back(
+      {"output_norm.weight", {table[1]}, Role::kExact, "model.norm.weight", "norm.scale"});
+  specs.push_back({"output.weight", table, Role::kDense, "lm_head.weight", "unembedding.weight"});
+  return specs;
+}
+
+/// Where gate and up alternate.
+Axis outputs_of(const Spec& spec) { return spec.shape.size() == 3 ? Axis::kRows : Axis::kColumns; }
+
+Shape fused_shape(const Spec& spec) {
+  Shape shape = spec.shape;
+  if (spec.part != Part::kWhole) shape[1] *= 2;
+  return shape;
+}
+
+View own_part(const Spec& spec, const View& fused, Axis axis) {
+  if (spec.part == Part::kWhole) return fused;
+  return every_other(fused, axis, spec.part == Part::kGate ? 0 : 1);
+}
+
+View find_original(const Config& config, const Spec& spec, Inventory& inventory) {
+  Shape shape = fused_shape(spec);
+  if (spec.original.find(".qkv.") == std::string::npos)
+    return own_part(spec, inventory.values(spec.original, shape), outputs_of(spec));
+  const int64_t queries = config.count("num_attention_heads") * config.count("head_dim");
+  shape[0] = queries + 2 * config.count("num_key_value_heads") * config.count("head_dim");
+  int64_t first = 0;
+  if (spec.name.find("attn_k") != std::string::npos) first = queries;
+  if (spec.name.find("attn_v") != std::string::npos) first = shape[0] - spec.shape[0];
+  return sliced(inventory.values(spec.original, shape), first, spec.shape[0]);
+}
+
+/// Experts that are linear layers of their own, if that is how they are stored.
+std::optional<View> find_singly(const Spec& spec, Inventory& inventory) {
+  const std::string prefix = spec.parameter.substr(0, spec.parameter.rfind('.') + 1);
+  const std::string suffix = spec.shape.size() == 3 ? ".weight" : ".bias";
+  const std::string fused = spec.part == Part::kWhole ? "down_proj" : "gate_up_proj";
+  const auto stack = [&](const std::string& pattern, Shape shape) {
+    shape.erase(shape.begin());
+    std::vector<View> parts;
+    for (int64_t expert = 0; expert < spec.shape[0]; ++expert) {
+      parts.push_back(inventory.values(
+          prefix + replaced(pattern, "#", std::to_string(expert)) + suffix, shape));
     }
-  } else if (type != "default") {
-    fail(config.where(), "rope_type must be yarn or default, got ", io::brief(type));
+    return stacked(std::move(parts));
+  };
+  const auto has = [&](const std::string& pattern) {
+    return inventory.has(prefix + replaced(pattern, "#", "0") + ".bias");
+  };
+  for (const std::string& pattern : {"#." + fused, fused + "s.#"}) {
+    if (has(pattern)) return own_part(spec, stack(pattern, fused_shape(spec)), outputs_of(spec));
   }
-  add_number("freq_base", "rope_theta", config["rope_theta"]);
+  const std::string apart = spec.part == Part::kGate ? "#.gate_proj" : "#.up_proj";
+  if (spec.part != Part::kWhole && has(apart)) return stack(apart, spec.shape);
+  return std::nullopt;
+}
+
+View find_experts(const Spec& spec, Inventory& inventory) {
+  if (std::optional<View> view = find_singly(spec, inventory)) return *view;
+  Shape shape = fused_shape(spec);
+  if (spec.role != Role::kExperts || !inventory.has(spec.parameter))
+    return own_part(spec, inventory.values(spec.parameter, shape), outputs_of(spec));
+  std::swap(shape[1], shape[2]);
+  const View stored = inventory.values(spec.parameter, shape);
+  if (stored.type == io::kMxfp4) fail(stored.label, "is packed along its outputs, not its inputs");
+  return transposed(own_part(spec, stored, Axis::kColumns));
+}
+
+View find(const Config& config, const Spec& spec, Inventory& inventory) {
+  if (inventory.has("embedding.weight")) return find_original(config, spec, inventory);
+  if (spec.parameter.find(".experts.") != std::string::npos) return find_experts(spec, inventory);
+  std::string name = spec.parameter;
+  if (const std::string wrapped = replaced(name, ".router.", ".router.linear.");
+      !inventory.has(name) && inventory.has(wrapped)) {
+    name = wrapped;
+  }
+  if (name == "lm_head.weight" && config["tie_word_embeddings"] == true && !inventory.has(name))
+    name = "model.embed_tokens.weight";
+  return inventory.values(name, spec.shape);
 }
 
 io::gguf::Keys keys_of(const Config& config, const Reporter& reporter) {
-  constexpr std::pair<const char*, const char*> kCounts[] = {
-      {"block_count", "num_hidden_layers"},
-      {"context_length", "max_position_embeddings"},
-      {"embedding_length", "hidden_size"},
-      {"feed_forward_length", "intermediate_size"},
-      {"expert_feed_forward_length", "intermediate_size"},
-      {"expert_count", "num_local_experts"},
-      {"expert_used_count", "num_experts_per_tok"},
-      {"attention.head_count", "num_attention_heads"},
-      {"attention.head_count_kv", "num_key_value_heads"},
-      {"attention.key_length", "head_dim"},
-      {"attention.value_length", "head_dim"},
-      {"attention.sliding_window", "sliding_window"}};
-  io::gguf::Keys keys;
-  for (const auto& [name, key] : kCounts) {
-    keys.emplace_back(std::string("gpt-oss.") + name, Value::u32(config.count(key, INT32_MAX)));
-  }
-  keys.emplace_back("gpt-oss.attention.layer_norm_rms_epsilon",
-                    Value::f32(config.positive("rms_norm_eps", config["rms_norm_eps"])));
-  add_rope_keys(config, keys, reporter);
-  return keys;
+  config.require("swiglu_limit", config["swiglu_limit"], 7);
+  config.require("attention_bias", config["attention_bias"], true);
+  config.require("layer_types", config["layer_types"], alternating_layers(config));
+  return common_keys(config, kCounts, false, reporter);
 }
 
-/// Takes each tensor out of the checkpoint as it finds its place, so that what is left is unknown.
-class Mapper {
- public:
-  Mapper(const io::Path& folder, const Config& config, Model& model)
-      : folder_(folder), left_(io::read_safetensors(folder)), config_(&config), model_(&model) {}
-
-  void map() {
-    const Shape table{model_->vocabulary, config_->count("hidden_size")};
-    add("token_embd.weight", floats("model.embed_tokens.weight", table), Role::kDense);
-    const View embedding = model_->views.back();
-    for (int layer = 0; layer < config_->count("num_hidden_layers"); ++layer) map_layer(layer);
-    add("output_norm.weight", floats("model.norm.weight", {table[1]}), Role::kExact);
-    const bool is_tied =
-        (*config_)["tie_word_embeddings"] == true && !left_.contains("lm_head.weight");
-    add("output.weight", is_tied ? embedding : floats("lm_head.weight", table), Role::kDense);
-    if (!left_.empty())
-      fail(left_.begin()->second.label(), "is unknown to gpt-oss with this config");
+Config config_of(const std::string& where, const io::gguf::Keys& keys) {
+  if (const auto* period = io::gguf::find(keys, "gpt-oss.attention.sliding_window_pattern");
+      period != nullptr && period->integer() != 2) {
+    fail(where, "gpt-oss.attention.sliding_window_pattern must be 2, got ", period->describe());
   }
+  Config config = common_config(where, keys, "gpt-oss", kCounts, false);
+  add_usual(config);
+  return config;
+}
 
- private:
-  void map_layer(int layer) {
-    const std::string from = "model.layers." + std::to_string(layer) + ".";
-    const std::string to = "blk." + std::to_string(layer) + ".";
-    const int64_t hidden = config_->count("hidden_size");
-    const int64_t intermediate = config_->count("intermediate_size");
-    const int64_t experts = config_->count("num_local_experts");
-    const int64_t heads = config_->count("num_attention_heads");
-    const int64_t queries = heads * config_->count("head_dim");
-    const int64_t values = config_->count("num_key_value_heads") * config_->count("head_dim");
-    const auto linear = [&](const std::string& name, const std::string& source, const Shape& shape,
-                            Role role) {
-      add(to + name + ".weight", floats(from + source + ".weight", shape), role);
-      add(to + name + ".bias", floats(from + source + ".bias", {shape[0]}), Role::kExact);
-    };
-
-    add(to + "attn_norm.weight", floats(from + "input_layernorm.weight", {hidden}), Role::kExact);
-    linear("attn_q", "self_attn.q_proj", {queries, hidden}, Role::kDense);
-    linear("attn_k", "self_attn.k_proj", {values, hidden}, Role::kDense);
-    linear("attn_v", "self_attn.v_proj", {values, hidden}, Role::kDense);
-    linear("attn_output", "self_attn.o_proj", {hidden, queries}, Role::kDense);
-    add(to + "attn_sinks.weight", floats(from + "self_attn.sinks", {heads}), Role::kExact);
-    add(to + "post_attention_norm.weight",
-        floats(from + "post_attention_layernorm.weight", {hidden}), Role::kExact);
-    linear("ffn_gate_inp", "mlp.router", {experts, hidden}, Role::kExact);
-
-    const std::string fused = from + "mlp.experts.gate_up_proj";
-    const View weights = matrices(fused, {experts, 2 * intermediate, hidden});
-    const View biases = floats(fused + "_bias", {experts, 2 * intermediate});
-    for (const int side : {0, 1}) {
-      const std::string name = to + (side == 0 ? "ffn_gate_exps" : "ffn_up_exps");
-      add(name + ".weight", half(weights, View::Pairs::kRows, side), Role::kExperts);
-      add(name + ".bias", half(biases, View::Pairs::kColumns, side), Role::kExact);
+/// The published layout, in which unpacked experts are [E, inputs, outputs].
+std::vector<Named> publish(const std::vector<Tensor>& tensors, Config& config) {
+  std::vector<Named> named;
+  std::map<std::string, View> gates;
+  int64_t packed = 0;
+  for (const auto& [spec, own, was_fp8] : tensors) {
+    if (spec.part == Part::kGate) {
+      gates.emplace(spec.parameter, own);
+      continue;
     }
-    const std::string down = from + "mlp.experts.down_proj";
-    add(to + "ffn_down_exps.weight", matrices(down, {experts, hidden, intermediate}),
-        Role::kExperts);
-    add(to + "ffn_down_exps.bias", floats(down + "_bias", {experts, hidden}), Role::kExact);
+    View view =
+        spec.part == Part::kUp ? interleaved(gates.at(spec.parameter), own, outputs_of(spec)) : own;
+    if (spec.role == Role::kExperts && view.type != io::kMxfp4) view = transposed(view);
+    packed += view.type == io::kMxfp4 ? 1 : 0;
+    named.push_back({spec.parameter, std::move(view)});
   }
+  if (packed != 0 && packed != 2 * config.layers())
+    fail(config.where, "only some experts are packed; choose --experts mxfp4 or --experts bf16");
 
-  static View half(View view, View::Pairs pairs, int side) {
-    view.shape[1] /= 2;
-    view.pairs = pairs;
-    view.side = side;
-    return view;
+  config.json["tie_word_embeddings"] = false;  // both are written, and a merge may set them apart
+  config.json.erase("quantization_config");
+  if (packed != 0) {
+    config.json["quantization_config"] = {{"quant_method", "mxfp4"},
+                                          {"modules_to_not_convert",
+                                           {"model.layers.*.self_attn", "model.layers.*.mlp.router",
+                                            "model.embed_tokens", "lm_head"}}};
   }
-
-  io::Stored take(const std::string& name, const Shape& shape) {
-    auto node = left_.extract(name);
-    if (node.empty()) fail(folder_, name, " is missing; expected shape ", io::to_string(shape));
-    if (node.mapped().shape != shape) {
-      fail(node.mapped().label(), "has shape ", io::to_string(node.mapped().shape),
-           ", and the config implies ", io::to_string(shape));
-    }
-    return node.mapped();
-  }
-
-  View floats(const std::string& name, const Shape& shape) {
-    View view = View::of(take(name, shape));
-    if (!view.can_decode())
-      fail(view.data.label(), "must be BF16, F16 or F32, got ", view.type().name);
-    return view;
-  }
-
-  /// [E, N, K]. The tensors decide whether these are packed. Unpacked, they are stored as [E, K,
-  /// N].
-  View matrices(const std::string& name, const Shape& shape) {
-    if (left_.contains(name)) {
-      View view = floats(name, {shape[0], shape[2], shape[1]});
-      view.shape = shape;
-      view.transposed = true;
-      return view;
-    }
-    if (shape[2] % 32 != 0)
-      fail(config_->where(), name, " cannot be packed with rows of ", shape[2]);
-    const io::Stored codes = take(name + "_blocks", {shape[0], shape[1], shape[2] / 32, 16});
-    return View::packed(name, codes, take(name + "_scales", {shape[0], shape[1], shape[2] / 32}));
-  }
-
-  void add(const std::string& name, View view, Role role) {
-    view.name = name;
-    model_->views.push_back(std::move(view));
-    model_->roles.push_back(role);
-  }
-
-  std::string folder_;
-  io::Tensors left_;
-  const Config* config_;
-  Model* model_;
-};
+  return named;
+}
 
 }  // namespace
 
-bool is_known_model(const io::Path& folder) {
-  return exists(folder / "config.json") &&
-         Config(folder / "config.json")["model_type"] == "gpt_oss";
-}
+const Family kGptOss{"gpt_oss", "gpt-oss", true,      describe, find,
+                     nullptr,   keys_of,   config_of, publish};
 
-Model read_model(const io::Path& folder, bool with_tensors, const Reporter& reporter) {
-  if (!is_directory(folder))
-    fail(folder.native(), "is not a folder; name the one that holds config.json");
-  const Config config(folder / "config.json");
-  check_settings(config);
-  Model model{"gpt-oss", keys_of(config, reporter), {}, {}, config.count("vocab_size")};
-  if (with_tensors) Mapper(folder, config, model).map();
-  return model;
+void adopt_original_gpt_oss(Config& config) {
+  if (!config["model_type"].is_null() || config["rope_ntk_beta"].is_null()) return;
+  const int64_t length = config.count("initial_context_length");
+  const double factor = config.positive("rope_scaling_factor");
+  Json& json = config.json;
+  json["num_local_experts"] = config.count("num_experts");
+  json["num_experts_per_tok"] = config.count("experts_per_token");
+  json["max_position_embeddings"] = static_cast<int64_t>(std::min(length * factor, 0x1p40));
+  json["rope_scaling"] = {{"rope_type", factor > 1 ? "yarn" : "default"},
+                          {"factor", factor},
+                          {"original_max_position_embeddings", length},
+                          {"beta_fast", config.positive("rope_ntk_beta")},
+                          {"beta_slow", config.positive("rope_ntk_alpha")},
+                          {"truncate", false}};
+  for (const char* key : {"num_experts", "rope_scaling_factor", "rope_ntk_alpha", "rope_ntk_beta"})
+    json.erase(key);
+  add_usual(config);
 }
 
 }  // namespace mxfour::convert

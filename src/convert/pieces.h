@@ -1,7 +1,6 @@
 // The one streaming loop: a few threads, each holding one piece of one tensor at a time.
 #pragma once
 
-#include <functional>
 #include <span>
 
 #include "convert/view.h"
@@ -14,12 +13,9 @@ struct Reporter {
   std::function<void(double done)> progress = [](double) {};
 };
 
-/// One thread's buffers, for up to two tensors.
-using Scratches = Scratch[2];
-
-/// Calls visit(index of the view, piece, buffers) for every piece. The first failure stops the rest
-/// and is thrown here.
+/// Cuts the views into windows of whole rows, by their shapes alone, and calls visit(index of the
+/// view, window) for each. The first failure stops the rest and is thrown here.
 void for_each_piece(std::span<const View> views, const Reporter& reporter,
-                    const std::function<void(size_t, Piece, Scratches&)>& visit);
+                    const std::function<void(size_t, Window)>& visit);
 
 }  // namespace mxfour::convert

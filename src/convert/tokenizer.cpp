@@ -1,7 +1,8 @@
-// A byte-level BPE tokenizer and its chat template, as GGUF keys.
-#include "convert/model.h"
+// A folder's tokenizer and chat template as GGUF keys.
+#include "convert/tokenizer.h"
+
+#include "convert/config.h"
 #include "core/fail.h"
-#include "io/json.h"
 #include "io/text.h"
 
 namespace mxfour::convert {
@@ -13,15 +14,22 @@ using io::gguf::Keys;
 using io::gguf::Kind;
 using io::gguf::Value;
 
-enum class Use : uint8_t { kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5 };
+using Use = TokenUse;
 
-// The pattern by which o200k splits text.
-constexpr std::string_view kGpt4oPattern =
+constexpr int64_t kMaxMerges = 4'000'000;
+
+constexpr auto kGpt4oPattern =
     R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?|)"
     R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?|)"
     R"(\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// DeepSeek's has its line breaks as they are, not escaped.
+constexpr auto kDeepSeekPattern =
+    R"([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|)"
+    "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|"
+    "\\s*[\r\n]+|\\s+(?!\\S)|\\s+";
 
 /// Takes the two large lists as they stream by.
 class Vocabulary {
@@ -33,6 +41,8 @@ class Vocabulary {
     if (keys.size() != 3 || keys[0] != "model") return false;
     if (keys[1] == "vocab") place(value, keys[2], Use::kNormal);
     if (keys[1] == "merges") merges_.append(Value::text(merge_of(value)));
+    if (merges_.size() > kMaxMerges)
+      fail(where_, "has more than the limit of ", kMaxMerges, " merges");
     return keys[1] == "vocab" || keys[1] == "merges";
   }
 
@@ -61,8 +71,7 @@ class Vocabulary {
     }
     keys.emplace_back("tokenizer.ggml.tokens", std::move(tokens));
     keys.emplace_back("tokenizer.ggml.token_type", std::move(uses));
-    if (merges_ != Value::array(Kind::kString))
-      keys.emplace_back("tokenizer.ggml.merges", std::move(merges_));
+    keys.emplace_back("tokenizer.ggml.merges", std::move(merges_));  // needed even if empty
   }
 
  private:
@@ -95,25 +104,34 @@ class Vocabulary {
   Value merges_ = Value::array(Kind::kString);
 };
 
-/// llama.cpp knows the ways of splitting text by name.
-std::string splitter_name(const std::string& where, const Json& tokenizer) {
-  const auto is_byte_level = [](const Json& step, bool splits) {
-    return member(step, "type") == "ByteLevel" && member(step, "add_prefix_space") == false &&
-           (member(step, "use_regex") != false) == splits;
-  };
-  const Json& whole = member(tokenizer, "pre_tokenizer");
+bool is_byte_level(const Json& step, bool splits) {
+  return member(step, "type") == "ByteLevel" && member(step, "add_prefix_space") == false &&
+         (member(step, "use_regex") != false) == splits;
+}
+
+bool splits_as(const Json& whole, const Splitter& splitter) {
+  if (splitter.patterns.empty()) return is_byte_level(whole, true);
   const Json& steps = member(whole, "pretokenizers");
-  if (member(member(tokenizer, "model"), "type") == "BPE" &&
-      member(tokenizer, "normalizer").is_null()) {
-    if (is_byte_level(whole, true)) return "gpt-2";
-    if (steps.is_array() && steps.size() == 2 && is_byte_level(steps[1], false) &&
-        member(member(steps[0], "pattern"), "Regex") == Json(kGpt4oPattern)) {
-      return "gpt-4o";
-    }
+  const auto is_split = [](const std::string& pattern, const Json& step) {
+    return member(member(step, "pattern"), "Regex") == pattern;
+  };
+  return steps.is_array() && steps.size() == splitter.patterns.size() + 1 &&
+         std::equal(splitter.patterns.begin(), splitter.patterns.end(), steps.begin(), is_split) &&
+         is_byte_level(steps.back(), false);
+}
+
+std::string_view splitter_name(const std::string& where, const Json& tokenizer) {
+  const Json& normalizer = member(tokenizer, "normalizer");
+  const bool is_plain_bpe =
+      member(member(tokenizer, "model"), "type") == "BPE" &&
+      (normalizer.is_null() || member(normalizer, "normalizers") == Json::array());
+  for (const Splitter& splitter : splitters()) {
+    if (is_plain_bpe && splits_as(member(tokenizer, "pre_tokenizer"), splitter))
+      return splitter.name;
   }
   fail(where,
-       "is not a byte-level BPE that splits text as o200k or GPT-2 does, so llama.cpp would "
-       "tokenise differently");
+       "is not a byte-level BPE that splits text as o200k, DeepSeek or GPT-2 does, so llama.cpp "
+       "would tokenise differently");
 }
 
 Json read_if_present(const io::Path& path) {
@@ -121,13 +139,9 @@ Json read_if_present(const io::Path& path) {
 }
 
 void add_special_ids(const io::Path& folder, const Json& settings, const Vocabulary& vocabulary,
-                     int64_t size, Keys& keys) {
-  constexpr std::pair<const char*, const char*> kNames[] = {
-      {"bos", "bos"},       {"eos", "eos"},     {"unk", "unknown"},
-      {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};
+                     const Config& config, Keys& keys) {
   const std::string where = folder / "tokenizer_config.json";
-  const Json config = io::read_json(folder / "config.json");
-  for (const auto& [own, theirs] : kNames) {  // "seperator" is the format's spelling
+  for (const auto& [own, theirs] : kSpecialTokens) {
     const std::string key = std::string(own) + "_token";
     const Json& entry = member(settings, key);
     std::optional<int64_t> id;
@@ -135,9 +149,8 @@ void add_special_ids(const io::Path& folder, const Json& settings, const Vocabul
       id = vocabulary.find(
           io::to_text(where, key, entry.is_object() ? member(entry, "content") : entry));
       if (!id) fail(where, key, " is ", io::brief(entry), ", which is not in the vocabulary");
-    } else if (const Json& number = member(config, key + "_id");
-               !number.is_null() && !number.is_array()) {
-      id = io::to_integer((folder / "config.json").native(), key + "_id", number, 0, size - 1);
+    } else if (const Json& number = config[key + "_id"]; !number.is_null() && !number.is_array()) {
+      id = io::to_integer(config.where, key + "_id", number, 0, config.count("vocab_size") - 1);
     }
     if (id)
       keys.emplace_back(std::string("tokenizer.ggml.") + theirs + "_token_id", Value::u32(*id));
@@ -162,9 +175,33 @@ std::string chat_template(const io::Path& folder, const Json& settings) {
 
 }  // namespace
 
-Keys read_tokenizer(const io::Path& folder, int64_t vocabulary, const Reporter& reporter) {
+const std::vector<Splitter>& splitters() {
+  static const std::vector<Splitter> kAll{
+      {"gpt-2", {}, false},
+      {"gpt-4o", {kGpt4oPattern}, true},
+      {"deepseek-v3",
+       {"\\p{N}{1,3}", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+", kDeepSeekPattern},
+       false}};
+  return kAll;
+}
+
+io::Path tokenizer_folder(const Model& model, const Options& options) {
+  if (!options.tokenizer.empty()) {
+    if (!exists(options.tokenizer / "tokenizer.json"))
+      fail(options.tokenizer.native(), "is not a folder with tokenizer.json");
+    return options.tokenizer;
+  }
+  const io::Path own = canonical(model.source);
+  const bool looks_above = own.filename() == "original" && !exists(own / "tokenizer.json") &&
+                           exists(own.parent_path() / "tokenizer.json");
+  return looks_above ? own.parent_path() : model.source;
+}
+
+Keys read_tokenizer(const io::Path& folder, const Config& config, const Reporter& reporter) {
   const std::string where = folder / "tokenizer.json";
-  Vocabulary tokens(where, vocabulary);
+  if (!std::filesystem::exists(where))
+    fail(where, "is missing; --tokenizer DIR names a folder that has it");
+  Vocabulary tokens(where, config.count("vocab_size"));
   const Json tokenizer =
       io::read_json(where, [&](auto keys, const Json& value) { return tokens.take(keys, value); });
   for (const Json& added : member(tokenizer, "added_tokens")) tokens.add(added);
@@ -180,11 +217,9 @@ Keys read_tokenizer(const io::Path& folder, int64_t vocabulary, const Reporter& 
             {"tokenizer.ggml.pre", Value::text(splitter_name(where, tokenizer))}};
   tokens.write(keys);
   const Json settings = read_if_present(folder / "tokenizer_config.json");
-  add_special_ids(folder, settings, tokens, vocabulary, keys);
+  add_special_ids(folder, settings, tokens, config, keys);
   if (const std::string text = chat_template(folder, settings); !text.empty()) {
-    keys.emplace_back("tokenizer.chat_template", Value::text(text));
-  } else {
-    reporter.warn(folder.native() + " has no chat template");
+    keys.emplace_back(kChatTemplateKey, Value::text(text));
   }
   return keys;
 }

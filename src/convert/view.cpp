@@ -2,219 +2,134 @@
 
 #include <algorithm>
 
+#include "convert/retype.h"
 #include "core/fail.h"
-#include "format/bf16.h"
 #include "format/e8m0.h"
 #include "format/ggml.h"
 
 namespace mxfour::convert {
 namespace {
 
-using io::Type;
-
-constexpr int64_t kPieceValues = int64_t{1} << 21;
-constexpr int64_t kMaxColumns = int64_t{1} << 24;
-
-int64_t matrix_rows(const View& view) { return view.shape.size() < 2 ? 1 : view.shape.end()[-2]; }
-int64_t piece_rows(const View& view) { return std::max<int64_t>(1, kPieceValues / view.columns()); }
-int64_t step_of(const View& view, View::Pairs axis) { return view.pairs == axis ? 2 : 1; }
-
-template <class T>
-T* sized(std::vector<T>& buffer, int64_t count) {
-  if (std::ssize(buffer) < count) buffer.resize(count);
-  return buffer.data();
-}
-
-uint8_t* read(const io::Stored& tensor, int64_t first, int64_t count,
-              std::vector<uint8_t>& buffer) {
-  const int64_t bytes = tensor.type.bytes_of(count);
-  tensor.file->read(tensor.offset + tensor.type.bytes_of(first), bytes, sized(buffer, bytes));
-  return buffer.data();
-}
-
-uint16_t half_at(const uint8_t* bytes, int64_t index) {
-  uint16_t half = 0;
-  memcpy(&half, bytes + 2 * index, sizeof half);
-  return half;
-}
-
-void widen(const Type& type, const uint8_t* bytes, int64_t count, float* values) {
-  if (type == io::kF32) {
-    memcpy(values, bytes, count * sizeof(float));
-  } else if (type == io::kBf16) {
-    for (int64_t i = 0; i < count; ++i) values[i] = low_bf16(half_at(bytes, i));
-  } else if (type == io::kF16) {
-    for (int64_t i = 0; i < count; ++i) values[i] = f16::decode(half_at(bytes, i));
-  } else if (type == io::kQ8) {
-    for (int64_t i = 0; i < count; i += ggml::kBlock)
-      ggml::decode_q8(bytes + type.bytes_of(i), values + i);
-  } else {
-    for (int64_t i = 0; i < count; i += ggml::kBlock) {
-      uint8_t codes[mxfp4::kBlockBytes];
-      const uint8_t scale = ggml::unpack_mxfp4(bytes + i / ggml::kBlock * ggml::kMxfp4Bytes, codes);
-      mxfp4::decode_block(codes, scale, std::span<float, mxfp4::kBlock>(values + i, mxfp4::kBlock));
-    }
+/// A window of `tensor`, taken as rows of `pitch` bytes. The window's columns count bytes too.
+void read_bytes(const io::Stored& tensor, int64_t pitch, Window window, uint8_t* out) {
+  constexpr int64_t kWorthSkipping = 4096;  // a shorter gap costs less to read than a system call
+  constexpr int64_t kChunkBytes = 1 << 18;
+  const int64_t first = tensor.offset + window.row * pitch + window.column;
+  if (window.columns == pitch) return tensor.file->read(first, window.size(), out);
+  const int64_t step =
+      pitch - window.columns < kWorthSkipping ? std::max<int64_t>(1, kChunkBytes / pitch) : 1;
+  std::vector<uint8_t> chunk((step - 1) * pitch + window.columns);
+  for (int64_t row = 0; row < window.rows; row += step) {
+    const int64_t rows = std::min(step, window.rows - row);
+    tensor.file->read(first + row * pitch, (rows - 1) * pitch + window.columns, chunk.data());
+    for (int64_t i = 0; i < rows; ++i, out += window.columns)
+      memcpy(out, chunk.data() + i * pitch, window.columns);
   }
 }
 
-/// Returns the index of the first value, or block's first value, that does not fit, or else -1.
-template <class Encode>
-int64_t narrow_to_halves(const float* values, int64_t count, uint8_t* bytes, uint16_t infinity,
-                         Encode encode) {
-  for (int64_t i = 0; i < count; ++i) {
-    const uint16_t half = encode(values[i]);
-    if ((half & 0x7FFF) == infinity && std::isfinite(values[i])) return i;
-    memcpy(bytes + 2 * i, &half, sizeof half);
-  }
-  return -1;
+Window in_bytes(Window window, const io::Type& type) {
+  return {window.row, window.rows, type.bytes_of(window.column), type.bytes_of(window.columns)};
 }
 
-bool encode_mxfp4(const float* values, uint8_t* block) {
-  const std::span<const float, mxfp4::kBlock> span(values, mxfp4::kBlock);
-  if (!std::all_of(span.begin(), span.end(), [](float v) { return std::isfinite(v); }))
-    return false;
-  uint8_t codes[mxfp4::kBlockBytes];
-  ggml::pack_mxfp4(codes, mxfp4::encode_block(span, ScaleRule::kLeastError, codes), block);
-  return true;
-}
-
-int64_t narrow(const Type& type, const float* values, int64_t count, uint8_t* bytes) {
-  if (type == io::kF32) {
-    memcpy(bytes, values, count * sizeof(float));
-    return -1;
-  }
-  if (type == io::kF16)
-    return narrow_to_halves(values, count, bytes, f16::kInfinity,
-                            [](float v) { return f16::encode(v); });
-  if (type == io::kBf16)
-    return narrow_to_halves(values, count, bytes, 0x7F80, [](float v) { return to_bf16(v).bits; });
-  const auto encode = type == io::kQ8 ? ggml::encode_q8 : encode_mxfp4;
-  for (int64_t i = 0; i < count; i += ggml::kBlock) {
-    if (encode(values + i, bytes + i / ggml::kBlock * type.bytes)) continue;
-    const auto by_magnitude = [](float a, float b) { return to_bits(a) << 1 < to_bits(b) << 1; };
-    return std::max_element(values + i, values + i + ggml::kBlock, by_magnitude) - values;
-  }
-  return -1;
-}
-
-/// Fills `scratch.blocks` from a view that is MXFP4 already.
-void read_mxfp4(const View& view, Piece piece, Scratch& scratch) {
-  const int64_t blocks = view.columns() / ggml::kBlock;  // in a row
-  if (view.scales) {
-    const int64_t step = step_of(view, View::Pairs::kRows);
-    const int64_t first = piece.first * step * blocks;
-    const int64_t count = piece.rows * step * blocks;
-    const uint8_t* codes =
-        read(view.data, first * mxfp4::kBlockBytes, count * mxfp4::kBlockBytes, scratch.raw);
-    const uint8_t* scales = read(*view.scales, first, count, scratch.scales);
-    uint8_t* out = sized(scratch.blocks, piece.rows * blocks * ggml::kMxfp4Bytes);
-    for (int64_t row = view.side; row < piece.rows * step; row += step) {
-      for (int64_t at = row * blocks; at < (row + 1) * blocks; ++at, out += ggml::kMxfp4Bytes) {
-        ggml::pack_mxfp4(codes + at * mxfp4::kBlockBytes, scales[at], out);
-      }
-    }
-  } else {
-    read(view.data, piece.first * view.columns(), piece.rows * view.columns(), scratch.blocks);
-  }
-  for (int64_t at = 0; at < piece.rows * blocks; ++at) {
-    if (scratch.blocks[at * ggml::kMxfp4Bytes] != e8m0::kNan) continue;
-    const int64_t row = (piece.first + at / blocks) * step_of(view, View::Pairs::kRows) + view.side;
-    fail(view.scales.value_or(view.data).label(), "has scale byte 255 (NaN) in row ", row,
-         ", block ", at % blocks);
+void check_scales(const io::Stored& tensor, Window window, const uint8_t* scales, int step) {
+  const int64_t blocks = window.columns / ggml::kBlock;
+  for (int64_t at = 0; at < window.rows * blocks; ++at) {
+    if (scales[at * step] != e8m0::kNan) continue;
+    fail(tensor.label(), "has scale byte 255 (NaN) in row ", window.row + at / blocks, ", block ",
+         window.column / ggml::kBlock + at % blocks);
   }
 }
 
-/// A piece lies within one matrix, so it is a range of each of that matrix's stored rows.
-void decode_transposed(const View& view, Piece piece, Scratch& scratch) {
-  const int64_t step = step_of(view, View::Pairs::kRows);
-  const int64_t columns = view.columns();
-  const int64_t pitch = matrix_rows(view) * step;
-  const int64_t first =
-      piece.first / matrix_rows(view) * columns * pitch + piece.first % matrix_rows(view) * step;
-  const int64_t count = piece.rows * step;
-  constexpr int64_t kTile = 16;  // columns, so that writes fill whole cache lines
-  float* wide = sized(scratch.wide, kTile * count);
-  for (int64_t column = 0; column < columns; column += kTile) {
-    const int64_t width = std::min(kTile, columns - column);
-    for (int64_t i = 0; i < width; ++i) {
-      widen(view.data.type, read(view.data, first + (column + i) * pitch, count, scratch.raw),
-            count, wide + i * count);
-    }
-    for (int64_t row = 0; row < piece.rows; ++row) {
-      float* out = scratch.values.data() + row * columns + column;
-      for (int64_t i = 0; i < width; ++i) out[i] = wide[i * count + row * step + view.side];
-    }
-  }
+bool holds_bytes(const io::Stored& tensor) {
+  return tensor.type == io::kU8 || tensor.type == io::kI8 || tensor.type == io::kE8m0;
+}
+
+/// How many of `size` values share each of `count` scales, or 0 if no rule gives that count.
+int64_t span_of(int64_t size, int64_t count, int64_t block) {
+  if (count == 1) return std::max<int64_t>(size, 1);
+  if (count == size) return 1;
+  return count == ceil_div(size, block) ? block : 0;
 }
 
 }  // namespace
 
-View View::packed(std::string name, const io::Stored& codes, const io::Stored& scales) {
-  io::Shape shape = scales.shape;
-  shape.push_back(mxfp4::kBlockBytes);
-  if (codes.type != io::kU8 || scales.type != io::kU8 || scales.shape.empty() ||
-      codes.shape != shape) {
-    fail(codes.label(), "must be U8 ", io::to_string(shape), " beside U8 scales, got ",
-         codes.type.name, " ", io::to_string(codes.shape), " and ", scales.type.name);
+View stored_view(const io::Stored& tensor) {
+  View view{tensor.label(), tensor.shape, tensor.type, {}};
+  view.read = [tensor, pitch = tensor.type.bytes_of(view.columns())](Window window, uint8_t* out) {
+    read_bytes(tensor, pitch, in_bytes(window, tensor.type), out);
+    if (tensor.type == io::kMxfp4) check_scales(tensor, window, out, ggml::kMxfp4Bytes);
+  };
+  return view;
+}
+
+View packed_view(const io::Stored& codes, const io::Stored& scales) {
+  const auto times = [&](int64_t factor) {
+    io::Shape shape = scales.shape;
+    if (!shape.empty()) shape.back() *= factor;
+    return shape;
+  };
+  io::Shape blocked = scales.shape;
+  blocked.push_back(mxfp4::kBlockBytes);
+  if (!holds_bytes(codes) || !holds_bytes(scales) || scales.shape.empty() ||
+      (codes.shape != blocked && codes.shape != times(mxfp4::kBlockBytes))) {
+    fail(codes.label(), "is ", codes.type.name, " ", io::to_string(codes.shape), " beside ",
+         scales.type.name, " scales ", io::to_string(scales.shape),
+         "; MXFP4 has 16 bytes of codes for each scale byte");
   }
-  shape.pop_back();
-  shape.back() *= mxfp4::kBlock;
-  return {std::move(name), shape, codes, scales};
+  const auto read = [codes, scales](Window window, uint8_t* out) {
+    constexpr io::Type kCodes{"", mxfp4::kBlock, mxfp4::kBlockBytes};
+    constexpr io::Type kScales{"", mxfp4::kBlock, 1};
+    const int64_t blocks = window.size() / mxfp4::kBlock;
+    const auto pairs = std::make_unique_for_overwrite<uint8_t[]>(blocks * mxfp4::kBlockBytes);
+    const auto bytes = std::make_unique_for_overwrite<uint8_t[]>(blocks);
+    const int64_t pitch = scales.shape.back();
+    read_bytes(codes, pitch * mxfp4::kBlockBytes, in_bytes(window, kCodes), pairs.get());
+    read_bytes(scales, pitch, in_bytes(window, kScales), bytes.get());
+    check_scales(scales, window, bytes.get(), 1);
+    for (int64_t at = 0; at < blocks; ++at)
+      ggml::pack_mxfp4(&pairs[at * mxfp4::kBlockBytes], bytes[at], out + at * ggml::kMxfp4Bytes);
+  };
+  return {codes.label(), times(mxfp4::kBlock), io::kMxfp4, read};
 }
 
-bool View::can_decode() const {
-  const auto known = {io::kF32, io::kF16, io::kBf16, io::kQ8, io::kMxfp4};
-  return std::find(known.begin(), known.end(), type()) != known.end();
-}
-
-int64_t View::pieces() const {
-  const int64_t elements = io::elements_of(shape);
-  if (elements == 0) return 0;
-  if (columns() > kMaxColumns)
-    fail(data.label(), "has rows beyond the limit of ", kMaxColumns, " values");
-  return elements / columns() / matrix_rows(*this) *
-         ceil_div(matrix_rows(*this), piece_rows(*this));
-}
-
-Piece View::piece(int64_t index) const {
-  const int64_t rows = matrix_rows(*this);
-  const int64_t each = ceil_div(rows, piece_rows(*this));  // matrix
-  const int64_t within = index % each * piece_rows(*this);
-  return {index / each * rows + within, std::min(piece_rows(*this), rows - within)};
-}
-
-void View::decode(Piece piece, Scratch& scratch) const {
-  const int64_t count = piece.rows * columns();
-  float* values = sized(scratch.values, count);
-  if (!can_decode()) fail(data.label(), "has type ", type().name, ", which cannot be decoded");
-  if (type() == io::kMxfp4) {
-    read_mxfp4(*this, piece, scratch);
-    widen(io::kMxfp4, scratch.blocks.data(), count, values);
-  } else if (transposed) {
-    decode_transposed(*this, piece, scratch);
-  } else if (pairs == Pairs::kColumns) {
-    float* wide = sized(scratch.wide, 2 * count);
-    widen(type(), read(data, 2 * piece.first * columns(), 2 * count, scratch.raw), 2 * count, wide);
-    for (int64_t i = 0; i < count; ++i) values[i] = wide[2 * i + side];
-  } else {
-    widen(type(), read(data, piece.first * columns(), count, scratch.raw), count, values);
+View fp8_view(const io::Stored& codes, const io::Stored& scales, BlockSize block) {
+  const View values = converted(stored_view(codes), io::kF32);
+  io::Stored grid = scales;
+  if (grid.type == io::kU8) grid.type = io::kE8m0;
+  if (grid.shape.size() < codes.shape.size()) grid.shape.resize(codes.shape.size(), 1);
+  const View factors = converted(stored_view(grid), io::kF32);
+  const BlockSize span{span_of(values.matrix_rows(), factors.matrix_rows(), block.rows),
+                       span_of(values.columns(), factors.columns(), block.columns)};
+  const bool is_single = io::elements_of(grid.shape) == 1;
+  const bool has_matrices =
+      codes.shape.size() >= 2 && grid.shape.size() == codes.shape.size() &&
+      std::equal(codes.shape.begin(), codes.shape.end() - 2, grid.shape.begin());
+  if (span.rows == 0 || span.columns == 0 || !(is_single || has_matrices)) {
+    fail(scales.label(), "has shape ", io::to_string(scales.shape), ", which does not fit weights ",
+         io::to_string(codes.shape), " in blocks of ", block.rows, " x ", block.columns);
   }
-}
 
-void View::encode(Piece piece, const Type& target, Scratch& scratch) const {
-  const int64_t count = piece.rows * columns();
-  if (target == type() && target == io::kMxfp4) return read_mxfp4(*this, piece, scratch);
-  if (target == type() && !transposed && pairs == Pairs::kNone) {
-    read(data, piece.first * columns(), count, scratch.blocks);
-    return;
-  }
-  decode(piece, scratch);
-  const float* values = scratch.values.data();
-  if (const int64_t at =
-          narrow(target, values, count, sized(scratch.blocks, target.bytes_of(count)));
-      at >= 0) {
-    fail(data.label(), "holds ", values[at], ", which overflows ", target.name);
-  }
+  const auto read = [values, factors, span, is_single](Window window, uint8_t* out) {
+    values.read(window, out);
+    const int64_t matrix = is_single ? 0 : window.row / values.matrix_rows();
+    const int64_t top = window.row % values.matrix_rows();
+    const Window needed{matrix * factors.matrix_rows() + top / span.rows,
+                        (top + window.rows - 1) / span.rows - top / span.rows + 1, 0,
+                        factors.columns()};
+    const Buffer<float> all = decode(factors, needed);
+    if (!are_finite(all.get(), needed.size()))
+      fail(factors.label, "has a scale that is not finite (as a byte, 255)");
+    for (int64_t row = 0; row < window.rows; ++row) {
+      const float* own = &all[((top + row) / span.rows - top / span.rows) * needed.columns];
+      float* line = reinterpret_cast<float*>(out) + row * window.columns;
+      for (int64_t i = 0; i < window.columns;) {
+        const int64_t index = (window.column + i) / span.columns;
+        const int64_t end = std::min(window.columns, (index + 1) * span.columns - window.column);
+        for (const float factor = own[index]; i < end; ++i) line[i] *= factor;
+      }
+    }
+  };
+  return {codes.label(), codes.shape, io::kF32, read};
 }
 
 }  // namespace mxfour::convert

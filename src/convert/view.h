@@ -1,58 +1,60 @@
 // A tensor's values, apart from how a checkpoint stores them.
+//
+// A view holds no values. It reads a window of them on request, from a file or from other views, so
+// a conversion is a few of these functions composed, and runs in the memory of one window.
 #pragma once
 
-#include <optional>
+#include <functional>
 
 #include "io/stored.h"
 
 namespace mxfour::convert {
 
-/// One thread's buffers, reused from piece to piece.
-struct Scratch {
-  std::vector<uint8_t> raw;
-  std::vector<uint8_t> scales;
-  std::vector<uint8_t> blocks;
-  std::vector<float> wide;
-  std::vector<float> values;
+/// Rows count through all axes but the last. A window lies within one matrix of the last two axes,
+/// and its columns are whole blocks of the view's type.
+struct Window {
+  int64_t row;
+  int64_t rows;
+  int64_t column;
+  int64_t columns;
+
+  [[nodiscard]] int64_t size() const { return rows * columns; }
 };
 
-/// A range of the rows of all axes but the last.
-struct Piece {
-  int64_t first;
-  int64_t rows;
-};
+/// Not zeroed.
+template <class T>
+using Buffer = std::unique_ptr<T[]>;
 
 struct View {
-  /// What alternates between gate and up.
-  enum class Pairs { kNone, kRows, kColumns };
-
-  std::string name;
+  std::string label;  // "file: tensor", for errors
   io::Shape shape;
-  io::Stored data;
-  std::optional<io::Stored> scales{};  // if `data` is a checkpoint's MXFP4 codes
-  bool transposed = false;             // in its last two axes
-  Pairs pairs = Pairs::kNone;          // of this view's axes
-  int side = 0;                        // which of each pair this is
+  io::Type type;
+  std::function<void(Window, uint8_t*)> read;  // row after row, in GGUF's blocks; thread-safe
 
-  static View of(const io::Stored& tensor) { return {tensor.name, tensor.shape, tensor}; }
-
-  /// From codes [..., blocks, 16] and scales [..., blocks], both U8.
-  static View packed(std::string name, const io::Stored& codes, const io::Stored& scales);
-
-  [[nodiscard]] io::Type type() const { return scales ? io::kMxfp4 : data.type; }
-  [[nodiscard]] bool can_decode() const;
   [[nodiscard]] int64_t columns() const { return shape.empty() ? 1 : shape.back(); }
+  [[nodiscard]] int64_t matrix_rows() const { return shape.size() < 2 ? 1 : shape.end()[-2]; }
+  [[nodiscard]] int64_t bytes() const { return type.bytes_of(io::elements_of(shape)); }
 
-  /// Pieces small enough to hold, which depend on the shape alone.
-  [[nodiscard]] int64_t pieces() const;
-  [[nodiscard]] Piece piece(int64_t index) const;
-
-  /// Fills `scratch.values`.
-  void decode(Piece piece, Scratch& scratch) const;
-
-  /// Fills `scratch.blocks` with values of this type, as GGUF stores them. Refuses a scale byte of
-  /// 255, and a value that the type cannot hold.
-  void encode(Piece piece, const io::Type& target, Scratch& scratch) const;
+  [[nodiscard]] Buffer<uint8_t> fetch(Window window) const {
+    auto bytes = std::make_unique_for_overwrite<uint8_t[]>(type.bytes_of(window.size()));
+    read(window, bytes.get());
+    return bytes;
+  }
 };
+
+/// MXFP4 views refuse scale byte 255 as they come to it.
+View stored_view(const io::Stored& tensor);
+
+/// MXFP4 from a checkpoint's scales [..., blocks] and codes [..., blocks, 16] or [..., 16 blocks].
+View packed_view(const io::Stored& codes, const io::Stored& scales);
+
+struct BlockSize {
+  int64_t rows;
+  int64_t columns;
+};
+
+/// F32 from FP8 codes and their multipliers: one in all, or one for each matrix, row, column or
+/// block.
+View fp8_view(const io::Stored& codes, const io::Stored& scales, BlockSize block);
 
 }  // namespace mxfour::convert

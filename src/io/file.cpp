@@ -53,11 +53,10 @@ std::string InputFile::read(int64_t offset, int64_t bytes) const {
   return text;
 }
 
-OutputFile::OutputFile(Path path)
+OutputFile::OutputFile(Path path, const Path& workplace)
     : path_(std::move(path)),
-      hidden_(folder_of(path_) /
-              ("." + path_.filename().native() + "." + std::to_string(getpid()))),
-      descriptor_(open(folder_of(path_).c_str(), O_WRONLY | O_CLOEXEC | O_TMPFILE, 0666)) {
+      hidden_(workplace / ("." + path_.filename().native() + "." + std::to_string(getpid()))),
+      descriptor_(open(workplace.c_str(), O_WRONLY | O_CLOEXEC | O_TMPFILE, 0666)) {
   if (descriptor_ >= 0) return;
   descriptor_ = open(hidden_.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0666);
   if (descriptor_ < 0) fail_with_errno(path_, "create it");

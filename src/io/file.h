@@ -33,7 +33,8 @@ class InputFile {
 /// system cannot do that, it has a hidden name, which only a kill leaves behind.
 class OutputFile {
  public:
-  explicit OutputFile(Path path);
+  /// It is made in `workplace`, on the same file system: its own folder need not exist yet.
+  OutputFile(Path path, const Path& workplace);
   ~OutputFile();
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;

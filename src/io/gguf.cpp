@@ -6,6 +6,7 @@
 #include <iomanip>
 #include <sstream>
 
+#include "core/fail.h"
 #include "format/bits.h"
 
 namespace mxfour::io::gguf {
@@ -56,6 +57,31 @@ std::optional<int64_t> Value::integer() const {
   }
 }
 
+std::optional<float> Value::real() const {
+  return kind == Kind::kF32 ? std::optional(value_at<float>(bytes)) : std::nullopt;
+}
+
+std::string_view Value::string() const {
+  return kind == Kind::kString ? std::string_view(bytes).substr(8) : "";
+}
+
+std::optional<Kind> Value::items() const {
+  return kind == Kind::kArray ? std::optional(value_at<Kind>(bytes)) : std::nullopt;
+}
+
+int64_t Value::size() const { return kind == Kind::kArray ? value_at<int64_t>(bytes, 4) : 0; }
+
+void Value::for_each_item(const std::function<void(const Value&)>& visit) const {
+  constexpr size_t kFirst = 12;
+  for (size_t at = kFirst; kind == Kind::kArray && at < bytes.size();) {
+    const auto item = value_at<Kind>(bytes);
+    const size_t length = item == Kind::kString ? 8 + value_at<uint64_t>(bytes, at)
+                                                : (bytes.size() - kFirst) / size();
+    visit({item, bytes.substr(at, length)});
+    at += length;
+  }
+}
+
 std::string Value::describe() const {
   constexpr size_t kLongest = 100;
   std::ostringstream text;
@@ -82,8 +108,9 @@ const Value* find(const Keys& keys, std::string_view name) {
 }
 
 void set(Keys& keys, const std::string& name, Value value) {
-  std::erase_if(keys, [&](const auto& key) { return key.first == name; });
-  keys.emplace_back(name, std::move(value));
+  const auto found =
+      std::find_if(keys.begin(), keys.end(), [&](const auto& key) { return key.first == name; });
+  (found == keys.end() ? keys.emplace_back(name, Value{}) : *found).second = std::move(value);
 }
 
 Path shard_path(const Path& whole, int index, int count) {
@@ -107,6 +134,8 @@ std::string lay_out(const Keys& keys, std::span<Stored> tensors) {
     tensor.offset = offset;
     offset += round_up(tensor.bytes(), kAlignment);
   }
+  if (std::ssize(header) > kMaxHeaderBytes)
+    fail("GGUF", "the header would be beyond the limit of ", kMaxHeaderBytes >> 20, " MiB");
   header.resize(round_up(header.size(), kAlignment));
   for (Stored& tensor : tensors) tensor.offset += std::ssize(header);
   return header;

@@ -1,6 +1,7 @@
 // GGUF version 3, little-endian.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 
@@ -10,8 +11,7 @@ namespace mxfour::io::gguf {
 
 constexpr int64_t kAlignment = 32;
 constexpr int64_t kMaxKeys = 65536;
-constexpr int64_t kMaxHeaderBytes = int64_t{128} << 20;
-constexpr int kMaxShards = 999;
+constexpr int64_t kMaxHeaderBytes = int64_t{64} << 20;
 
 enum class Kind : uint32_t {
   kU8,
@@ -46,6 +46,15 @@ struct Value {
   void append(const Value& item);
 
   [[nodiscard]] std::optional<int64_t> integer() const;
+  [[nodiscard]] std::optional<float> real() const;
+
+  /// Empty unless it is text.
+  [[nodiscard]] std::string_view string() const;
+
+  /// An array's items: their kind, their number (0 for any other value), and each in turn.
+  [[nodiscard]] std::optional<Kind> items() const;
+  [[nodiscard]] int64_t size() const;
+  void for_each_item(const std::function<void(const Value&)>& visit) const;
 
   /// On one line, and shortened if it is long.
   [[nodiscard]] std::string describe() const;

@@ -32,10 +32,10 @@ constexpr std::pair<uint32_t, Type> kTypes[] = {{0, kF32},
                                                 {21, {"IQ3_S", 256, 110}},
                                                 {22, {"IQ2_S", 256, 82}},
                                                 {23, {"IQ4_XS", 256, 136}},
-                                                {24, {"I8", 1, 1}},
+                                                {24, kI8},
                                                 {25, {"I16", 1, 2}},
-                                                {26, {"I32", 1, 4}},
-                                                {27, {"I64", 1, 8}},
+                                                {26, kI32},
+                                                {27, kI64},
                                                 {28, {"F64", 1, 8}},
                                                 {29, {"IQ1_M", 256, 56}},
                                                 {30, kBf16},
@@ -140,7 +140,7 @@ Keys read_one(const Path& path, Tensors& all) {
   }
   const auto tensor_count = cursor.next<uint64_t>();
   const auto key_count = cursor.next<uint64_t>();
-  if (tensor_count > kMaxTensors || key_count > kMaxKeys) {
+  if (tensor_count > kMaxTensors - all.size() || key_count > kMaxKeys) {
     fail(file->name(), "has more than the limit of ", kMaxTensors, " tensors or ", kMaxKeys,
          " keys");
   }

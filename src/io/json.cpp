@@ -80,9 +80,21 @@ class Builder : public Json::json_sax_t {
   int64_t kept_ = 0;
 };
 
+/// The library's lexer holds several copies of a string, or of a run of anything else.
+void check_runs(std::string_view where, std::string_view text) {
+  size_t last = 0;
+  for (size_t at = 0; at < text.size(); at += text[at] == '\\' ? 2 : 1) {
+    if (at - last > kMaxJsonRun)
+      fail(where, "has a string, or a run without one, beyond the limit of ", kMaxJsonRun,
+           " bytes");
+    if (text[at] == '"') last = at;
+  }
+}
+
 }  // namespace
 
 Json parse_json(std::string_view where, std::string_view text, const JsonTaker& take) {
+  check_runs(where, text);
   Builder builder(where, take);
   Json::sax_parse(text, &builder);
   if (!builder.result.is_object()) fail(where, "must hold a JSON object");
@@ -97,6 +109,10 @@ const Json& member(const Json& object, const std::string& key) {
   static const Json kNull;
   const auto found = object.find(key);
   return found == object.end() ? kNull : *found;
+}
+
+std::string pretty(const Json& value) {
+  return value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 std::string brief(const Json& value) {

@@ -12,7 +12,8 @@ namespace mxfour::io {
 using Json = nlohmann::json;
 
 constexpr size_t kMaxJsonDepth = 64;
-constexpr int64_t kMaxJsonValues = 2'000'000;  // that are kept
+constexpr int64_t kMaxJsonValues = 500'000;      // that are kept
+constexpr size_t kMaxJsonRun = size_t{1} << 20;  // bytes from one quotation mark to the next
 
 /// Sees each whole value with the keys that lead to it, an array's items having an empty one.
 /// Returns true to take it, which leaves it out of the result.
@@ -25,6 +26,9 @@ Json read_json(const Path& path, const JsonTaker& take = {});
 
 /// A member, or null if it is absent or `object` is something else.
 const Json& member(const Json& object, const std::string& key);
+
+/// As a file holds it.
+std::string pretty(const Json& value);
 
 /// A value as an error shows it.
 std::string brief(const Json& value);

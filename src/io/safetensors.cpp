@@ -3,28 +3,16 @@
 #include <set>
 
 #include "core/fail.h"
+#include "format/bits.h"
 #include "io/json.h"
 #include "io/text.h"
 
 namespace mxfour::io {
 namespace {
 
-constexpr Type kTypes[] = {kF32,
-                           kF16,
-                           kBf16,
-                           kU8,
-                           {"F64", 1, 8},
-                           {"I64", 1, 8},
-                           {"U64", 1, 8},
-                           {"I32", 1, 4},
-                           {"U32", 1, 4},
-                           {"I16", 1, 2},
-                           {"U16", 1, 2},
-                           {"I8", 1, 1},
-                           {"BOOL", 1, 1},
-                           {"F8_E4M3", 1, 1},
-                           {"F8_E5M2", 1, 1},
-                           {"F8_E8M0", 1, 1}};
+constexpr Type kTypes[] = {kF32,           kF16,  kBf16,         kU8,           {"F64", 1, 8}, kI64,
+                           {"U64", 1, 8},  kI32,  {"U32", 1, 4}, {"I16", 1, 2}, {"U16", 1, 2}, kI8,
+                           {"BOOL", 1, 1}, kE4m3, kE5m2,         kE8m0};
 
 /// Also gives the size that the entry claims.
 std::pair<Stored, int64_t> parse_entry(const std::shared_ptr<const InputFile>& file, int64_t data,
@@ -51,7 +39,8 @@ std::pair<Stored, int64_t> parse_entry(const std::shared_ptr<const InputFile>& f
   return {std::move(tensor), end - begin};
 }
 
-std::vector<Stored> read_file(const Path& path) {
+/// Adds its tensors to the others.
+void read_file(const Path& path, Tensors& all) {
   const auto file = std::make_shared<const InputFile>(path);
   int64_t length = 0;
   file->read(0, sizeof length, &length);
@@ -66,8 +55,8 @@ std::vector<Stored> read_file(const Path& path) {
   parse_json(file->name(), file->read(8, length),
              [&](std::span<const std::string> keys, const Json& entry) {
                if (keys.size() != 1 || keys[0] == "__metadata__") return false;
-               if (std::ssize(tensors) == kMaxTensors)
-                 fail(file->name(), "has more than the limit of ", kMaxTensors, " tensors");
+               if (std::ssize(tensors) + std::ssize(all) == kMaxTensors)
+                 fail(file->name(), "goes past the limit of ", kMaxTensors, " tensors");
                std::tie(tensors.emplace_back(), claimed.emplace_back()) =
                    parse_entry(file, 8 + length, keys[0], entry);
                return true;
@@ -79,43 +68,78 @@ std::vector<Stored> read_file(const Path& path) {
            claimed[i], " by its offsets");
     }
   }
+  add_all(all, std::move(tensors));
+}
+
+/// The index is read twice and never held, since it can be as large as all the headers.
+Tensors read_shards(const Path& index) {
+  const auto for_each_place = [&](const auto& visit) {
+    const Json rest = read_json(index, [&](std::span<const std::string> keys, const Json& shard) {
+      if (keys.size() != 2 || keys[0] != "weight_map") return false;
+      visit(keys[1].substr(0, kMaxNameBytes), to_text(index.native(), brief(keys[1]), shard));
+      return true;
+    });
+    if (!member(rest, "weight_map").is_object()) fail(index.native(), "has no weight_map");
+  };
+  std::set<std::string> shards;
+  for_each_place([&](const std::string& name, const std::string& shard) {
+    if (shard.find_first_of(std::string_view("/\\\0", 3)) != std::string::npos || shard == "..")
+      fail(index.native(), name, " is in ", brief(shard), ", outside the index's folder");
+    shards.insert(shard);
+    if (shards.size() > kMaxShards)
+      fail(index.native(), "names more than the limit of ", kMaxShards, " files");
+  });
+  Tensors tensors;
+  for (const std::string& shard : shards) read_file(folder_of(index) / shard, tensors);
+  for_each_place([&](const std::string& name, const std::string& shard) {
+    if (!tensors.contains(name)) fail(index.native(), name, " is missing from ", brief(shard));
+  });
   return tensors;
 }
 
-Tensors read_shards(const Path& index) {
-  const Json content = read_json(index);
-  const Json& places = member(content, "weight_map");
-  if (!places.is_object()) fail(index.native(), "has no weight_map");
-  std::set<std::string> shards;
-  for (const auto& place : places.items()) {
-    const std::string& shard = to_text(index.native(), place.key(), place.value());
-    if (shard.find_first_of(std::string_view("/\\\0", 3)) != std::string::npos || shard == "..") {
-      fail(index.native(), place.key(), " is in ", brief(shard), ", outside the index's folder");
-    }
-    shards.insert(shard);
+std::set<Path> files_of(const Path& path) {
+  if (!is_directory(path)) return {path};
+  if (exists(path / "model.safetensors")) return {path / "model.safetensors"};
+  std::set<Path> files;
+  for (const auto& entry : std::filesystem::directory_iterator(path)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("model") && name.ends_with(".safetensors")) files.insert(entry.path());
   }
-  Tensors tensors;
-  for (const std::string& shard : shards) add_all(tensors, read_file(folder_of(index) / shard));
-  for (const auto& place : places.items()) {
-    if (!tensors.contains(place.key()))
-      fail(index.native(), place.key(), " is missing from ", brief(place.value()));
-  }
-  return tensors;
+  if (files.empty() && exists(path / "adapter_model.safetensors"))
+    return {path / "adapter_model.safetensors"};
+  if (files.empty())
+    fail(path.native(), "has no model*.safetensors; pickled weights are never read");
+  return files;
 }
 
 }  // namespace
 
 Tensors read_safetensors(const Path& path) {
-  const Path single = is_directory(path) ? path / "model.safetensors" : path;
-  if (is_directory(path) && !exists(single)) {
-    const Path index = path / "model.safetensors.index.json";
-    if (exists(index)) return read_shards(index);
-    fail(path.native(),
-         "has neither model.safetensors nor its index; pickled weights are never read");
-  }
+  const Path index = path / "model.safetensors.index.json";
+  if (exists(index) && !exists(path / "model.safetensors")) return read_shards(index);
   Tensors tensors;
-  add_all(tensors, read_file(single));
+  for (const Path& file : files_of(path)) read_file(file, tensors);
   return tensors;
+}
+
+std::string lay_out_safetensors(std::vector<Stored*> tensors) {
+  // The format allows no gaps, so the widest types go first.
+  std::stable_sort(tensors.begin(), tensors.end(),
+                   [](auto* a, auto* b) { return a->type.bytes > b->type.bytes; });
+  Json entries{{"__metadata__", {{"format", "pt"}}}};
+  int64_t end = 0;
+  for (Stored* tensor : tensors) {
+    tensor->offset = end;
+    end += tensor->bytes();
+    entries[tensor->name] = {{"dtype", tensor->type.name},
+                             {"shape", tensor->shape},
+                             {"data_offsets", {tensor->offset, end}}};
+  }
+  std::string text = entries.dump();
+  text.resize(round_up(text.size(), 8), ' ');
+  const uint64_t length = text.size();
+  for (Stored* tensor : tensors) tensor->offset += sizeof length + length;
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
 }
 
 }  // namespace mxfour::io

@@ -4,7 +4,11 @@
 
 namespace mxfour::io {
 
-/// One file, or a folder's model.safetensors, or the shards that its index names.
+/// One file, or a folder's model.safetensors, or the shards that its index names or, with no index,
+/// every model*.safetensors.
 Tensors read_safetensors(const Path& path);
+
+/// Sets the tensors' offsets, each aligned for its type, and returns all that precedes the first.
+std::string lay_out_safetensors(std::vector<Stored*> tensors);
 
 }  // namespace mxfour::io

@@ -59,8 +59,6 @@ void add_all(Tensors& all, std::vector<Stored> more) {
     if (const auto other = all.find(tensor.name); other != all.end()) {
       fail(tensor.label(), "appears twice; the first is in ", other->second.file->name());
     }
-    if (std::ssize(all) == kMaxTensors)
-      fail(tensor.label(), "is past the limit of ", kMaxTensors, " tensors");
     const std::string name = tensor.name;
     all.emplace(name, std::move(tensor));
   }

@@ -9,9 +9,10 @@
 
 namespace mxfour::io {
 
-constexpr int64_t kMaxTensors = 200'000;
+constexpr int64_t kMaxTensors = 400'000;
+constexpr int kMaxShards = 999;
 constexpr size_t kMaxRank = 8;
-constexpr size_t kMaxNameBytes = 512;
+constexpr size_t kMaxNameBytes = 200;
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 
 struct Type {
@@ -27,6 +28,12 @@ constexpr Type kF32{"F32", 1, 4};
 constexpr Type kF16{"F16", 1, 2};
 constexpr Type kBf16{"BF16", 1, 2};
 constexpr Type kU8{"U8", 1, 1};
+constexpr Type kI8{"I8", 1, 1};
+constexpr Type kI32{"I32", 1, 4};
+constexpr Type kI64{"I64", 1, 8};
+constexpr Type kE4m3{"F8_E4M3", 1, 1};
+constexpr Type kE5m2{"F8_E5M2", 1, 1};
+constexpr Type kE8m0{"F8_E8M0", 1, 1};
 constexpr Type kQ8{"Q8_0", 32, 34};
 constexpr Type kMxfp4{"MXFP4", 32, 17};  // in ggml's blocks
 

@@ -7,7 +7,7 @@
 #include <iostream>
 #include <random>
 
-#include "convert/view.h"
+#include "convert/retype.h"
 #include "io/gguf.h"
 #include "io/safetensors.h"
 #include "mxfour/error.h"
@@ -25,12 +25,16 @@ bool is_accepted(std::string_view bytes) {
     const io::gguf::File file = bytes.starts_with("GGUF")
                                     ? io::gguf::read(path)
                                     : io::gguf::File{{}, io::read_safetensors(path)};
-    for (const auto& key : file.keys) std::ignore = key.second.describe();
-    convert::Scratch scratch;
+    for (const auto& key : file.keys) {
+      std::ignore = key.second.describe();
+      key.second.for_each_item([](const auto& item) { std::ignore = item.describe(); });
+    }
     for (const auto& entry : file.tensors) {
-      const auto view = convert::View::of(entry.second);
-      for (int64_t i = 0; view.can_decode() && i < view.pieces(); ++i)
-        view.decode(view.piece(i), scratch);
+      const convert::View view = convert::stored_view(entry.second);
+      if (!convert::can_decode(view.type) || view.bytes() == 0) continue;
+      const int64_t rows = io::elements_of(view.shape) / view.columns();
+      for (int64_t row = 0; row < rows; row += view.matrix_rows())
+        decode(view, {row, view.matrix_rows(), 0, view.columns()});
     }
     return true;
   } catch (const Error&) {

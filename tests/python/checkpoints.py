@@ -4,6 +4,7 @@ import json
 
 import mxfour
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -29,6 +30,14 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def expand_experts(tensors):
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        packed = mxfour.Packed(
+            tensors.pop(f"{name}_blocks").flatten(-2), tensors.pop(f"{name}_scales")
+        )
+        tensors[name] = mxfour.reference.dequantize(packed).mT.bfloat16().contiguous()
+
+
 def stock_gpt_oss(folder):
     """transformers' own model in FP32, on exactly decoded weights."""
     tensors = tensors_of(folder)
@@ -44,6 +53,19 @@ def stock_gpt_oss(folder):
     )
     model.load_state_dict(tensors)
     return model.eval()
+
+
+def adapt(model, folder, size=0.05, **settings):
+    """Saves a random adapter, and returns PEFT's change to each parameter that has one."""
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    torch.manual_seed(0)
+    adapted = get_peft_model(model, LoraConfig(r=3, lora_alpha=6, **settings))
+    for name, parameter in adapted.named_parameters():
+        if "lora_" in name:
+            torch.nn.init.normal_(parameter, std=size)
+    adapted.save_pretrained(folder)
+    after = adapted.merge_and_unload().state_dict()
+    return {name: after[name] - old for name, old in before.items() if (after[name] != old).any()}
 
 
 SMALL = {

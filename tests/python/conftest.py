@@ -1,10 +1,12 @@
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import mxfour
 import pytest
 import torch
+from mxfour._ckpt import find_program
 
 DATA = Path(os.environ.get("MXFOUR_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
 
@@ -58,3 +60,26 @@ def small_gpt_oss(tmp_path_factory):
 @pytest.fixture
 def scratch_gpt_oss(small_gpt_oss, tmp_path):
     return Path(shutil.copytree(small_gpt_oss, tmp_path / "model"))
+
+
+@pytest.fixture
+def ckpt():
+    try:
+        program = find_program()
+    except FileNotFoundError as error:
+        pytest.skip(str(error))
+
+    def run(*words, status=0, **options):
+        done = subprocess.run(
+            [program, *map(str, words)], capture_output=True, text=True, check=False, **options
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "a.gguf"

@@ -8,67 +8,14 @@ import struct
 import subprocess
 import sys
 
-import mxfour
 import numpy as np
 import pytest
 import torch
-from checkpoints import edit_config, edit_tensors, tensors_of
-from mxfour._ckpt import find_program
-
-gguf = pytest.importorskip("gguf")
+from checkpoints import edit_config, edit_tensors, expand_experts, tensors_of
+from ggufs import decoded, gguf, keys_of, stored
 
 EXPERTS = "model.layers.1.mlp.experts"
 Q_PROJ = "model.layers.0.self_attn.q_proj.weight"
-
-
-@pytest.fixture
-def ckpt():
-    try:
-        program = find_program()
-    except FileNotFoundError as error:
-        pytest.skip(str(error))
-
-    def run(*words, status=0, **options):
-        done = subprocess.run(
-            [program, *map(str, words)], capture_output=True, text=True, check=False, **options
-        )
-        assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout + done.stderr
-
-    return run
-
-
-@pytest.fixture
-def out(tmp_path):
-    (tmp_path / "out").mkdir()
-    return tmp_path / "out" / "a.gguf"
-
-
-def keys_of(path):
-    fields = gguf.GGUFReader(path).fields
-    return {
-        name: (f.types, f.contents()) for name, f in fields.items() if not name.startswith("GGUF.")
-    }
-
-
-def stored(*paths):
-    tensors = [tensor for path in paths for tensor in gguf.GGUFReader(path).tensors]
-    return {t.name: (t.tensor_type.name, t.shape.tolist(), t.data.tobytes()) for t in tensors}
-
-
-def decoded(path):
-    tensors = gguf.GGUFReader(path).tensors
-    return {
-        t.name: torch.from_numpy(gguf.dequantize(t.data, t.tensor_type).copy()) for t in tensors
-    }
-
-
-def expand_experts(tensors):
-    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
-        packed = mxfour.Packed(
-            tensors.pop(f"{name}_blocks").flatten(-2), tensors.pop(f"{name}_scales")
-        )
-        tensors[name] = mxfour.reference.dequantize(packed).mT.bfloat16().contiguous()
 
 
 @pytest.mark.parametrize(
@@ -262,11 +209,11 @@ FAULTS = {
         lambda _: b"version https://git-lfs.github.com"
     ),
     "header is beyond the limit": in_shard(lambda raw: struct.pack("<Q", 2**40) + raw[8:]),
-    "nested more than 64 deep": in_header(lambda _: '{"a":' + "[" * 10**6),
+    "nested more than 64 deep": in_header(lambda _: '{"a":' + "[" * 10**5),
     "overlaps": at_offsets(1, 2049),
     "its last offset must be an integer": at_offsets(0, 2**64 - 1),
     "outside the index's folder": in_index(extra="../other.safetensors"),
-    "tokenizer.json: cannot open it": lambda f: (f / "tokenizer.json").unlink(),
+    "tokenizer.json: is missing; --tokenizer": lambda f: (f / "tokenizer.json").unlink(),
 }
 
 

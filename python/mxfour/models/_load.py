@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
-from mxfour._hub import locate
+from mxfour._hub import opened
 from mxfour.kernels import choose_device
 from mxfour.models import _gpt_oss
 from mxfour.models._checkpoint import Checkpoint
@@ -23,19 +23,20 @@ def load(
     experts_device: str | torch.device | None = None,
     attn_implementation: str | None = None,
 ) -> PreTrainedModel:
-    """Loads a folder or a Hub id as a BF16 transformers model whose experts stay packed.
+    """Loads a folder, a Hub id or a gpt-oss GGUF as a BF16 transformers model with packed experts.
 
     `device` defaults to a GPU if there is one. With `quantize`, the experts of an unquantised
     model, or else its gated MLPs, are packed on the way in. `experts_device="cpu"` keeps them in
-    host memory and runs them there, wherever the rest of the model goes. Only safetensors are read,
+    host memory and runs them there, wherever the rest of the model goes. Pickles are never read,
     and a model's own code is never run.
     """
     device = choose_device(device)
     home = device if experts_device is None else choose_device(experts_device)
-    source = locate(model)
-    if (source / ADAPTER_CONFIG).exists():  # transformers would attach it half way through loading
-        warnings.warn(f"{model} also holds an adapter, which load() does not apply", stacklevel=2)
-    with readable(source, "config.json", hides=ADAPTER_CONFIG) as folder:
+    with opened(model) as source, readable(source, "config.json", hides=ADAPTER_CONFIG) as folder:
+        if (source / ADAPTER_CONFIG).exists():  # transformers would attach it half way through
+            warnings.warn(
+                f"{model} also holds an adapter, which load() does not apply", stacklevel=2
+            )
         config = read_config(folder)
         if (folder / "generation_config.json").exists():
             with blaming("generation_config.json"):

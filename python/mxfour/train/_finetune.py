@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from mxfour._hub import locate
+from mxfour._hub import opened
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
 from mxfour.models import _attention, load
 from mxfour.models._folder import readable
@@ -59,8 +59,13 @@ def finetune(
     home = device if experts_device is None else choose_device(experts_device)
     generators = range(torch.cuda.device_count()) if device.type == "cuda" else ()
     with folder.claim(resume, overwrite) as saved, torch.random.fork_rng(generators):
+        for path in filter(None, (data, eval_data)):
+            if not Path(path).expanduser().is_file():
+                raise FileNotFoundError(f"{path} is not a file")
         try:
-            run = _Run(model, data, eval_data, chosen, (device, home), folder, saved, stopper)
+            with opened(model) as source:
+                devices = device, home
+                run = _Run(model, source, data, eval_data, chosen, devices, folder, saved, stopper)
         except Stopped:
             return Result(saved.log if saved else [], finished=False)
         if resume:
@@ -74,6 +79,7 @@ class _Run:
     def __init__(
         self,
         model: Where,
+        source: Path,
         data: Where,
         eval_data: Where | None,
         settings: Settings,
@@ -85,10 +91,6 @@ class _Run:
         """Writes nothing, and loads the weights only when all else has passed."""
         self.settings, self.folder, self.stopper = settings, folder, stopper
         self.device, home = devices
-        for path in filter(None, (data, eval_data)):
-            if not Path(path).expanduser().is_file():
-                raise FileNotFoundError(f"{path} is not a file")
-        source = locate(model)
         with readable(source, "config.json") as clean:
             config = read_config(clean)
         started = saved.identity.started if saved else datetime.now().isoformat(timespec="seconds")

@@ -1,0 +1,29 @@
+// A PEFT LoRA adapter, under the names and axes of the GGUF tensors that it applies to.
+#pragma once
+
+#include "convert/model.h"
+
+namespace mxfour::convert {
+
+/// The update is alpha / rank times B A, with the adapter's one alpha: any other scaling is in B.
+struct Lora {
+  View a;  // F32 [rank, K] or [E, rank, K]
+  View b;  // F32 [N, rank] or [E, N, rank]
+};
+
+struct Adapter {
+  io::Path folder;
+  float alpha;
+  std::map<std::string, Lora> loras;
+  std::vector<io::Path> inputs;
+};
+
+bool is_adapter(const io::Path& folder);
+
+/// The model that the adapter's config names, which must be on this machine.
+io::Path base_of(const io::Path& folder);
+
+/// Every tensor in it is checked against the model's config, and is used or refused.
+Adapter read_adapter(const io::Path& folder, const Model& base, const Reporter& reporter);
+
+}  // namespace mxfour::convert

@@ -1,0 +1,17 @@
+// The converter's two jobs. Each checks all that it can from the headers, and returns a plan for
+// write().
+#pragma once
+
+#include "convert/merge.h"
+#include "convert/options.h"
+
+namespace mxfour::convert {
+
+/// A model's folder, a gpt-oss GGUF, or a PEFT adapter's folder.
+Plan plan_conversion(const io::Path& source, const Options& options, const Reporter& reporter);
+
+/// `survival` fills as the plan is written.
+Plan plan_merge(const io::Path& source, const io::Path& adapter, const Options& options,
+                Survival& survival, const Reporter& reporter);
+
+}  // namespace mxfour::convert

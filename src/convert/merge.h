@@ -1,0 +1,34 @@
+// Folds a low-rank update into a weight, and measures what rounding leaves of it.
+#pragma once
+
+#include <mutex>
+
+#include "convert/adapter.h"
+
+namespace mxfour::convert {
+
+/// Sums over weights, of the update U that was meant and the change C that was made.
+struct Tally {
+  double update = 0;   // U . U
+  double overlap = 0;  // C . U
+  double change = 0;   // C . C
+  double weights = 0;  // the old weights' squares
+
+  /// The part of the update that the change contains.
+  [[nodiscard]] double survived() const { return overlap / update; }
+
+  /// The rest of the change, and the update itself beside the weights, as ratios of L2 norms.
+  [[nodiscard]] double noise() const;
+  [[nodiscard]] double size() const;
+};
+
+struct Survival {
+  std::mutex mutex;
+  std::map<std::string, Tally> groups;  // such as "experts in MXFP4"
+};
+
+/// Reading it adds to `survival`, which must outlive it.
+View merged(const Tensor& tensor, const Lora& lora, float alpha, const io::Type& type,
+            Survival& survival);
+
+}  // namespace mxfour::convert

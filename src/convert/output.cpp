@@ -1,0 +1,88 @@
+#include "convert/output.h"
+
+#include <deque>
+
+#include "core/fail.h"
+#include "format/ggml.h"
+
+namespace mxfour::convert {
+namespace {
+
+void write_piece(const io::OutputFile& file, const Placement& placement, Window piece) {
+  const View& view = placement.view;
+  const Buffer<uint8_t> bytes = view.fetch(piece);
+  const int64_t first = piece.row * piece.columns;
+  if (!placement.scales) {
+    return file.write(placement.tensor.offset + view.type.bytes_of(first),
+                      view.type.bytes_of(piece.size()), bytes.get());
+  }
+  const int64_t blocks = piece.size() / ggml::kBlock;
+  std::vector<uint8_t> codes(blocks * mxfp4::kBlockBytes);
+  std::vector<uint8_t> scales(blocks);
+  for (int64_t at = 0; at < blocks; ++at)
+    scales[at] =
+        ggml::unpack_mxfp4(&bytes[at * ggml::kMxfp4Bytes], &codes[at * mxfp4::kBlockBytes]);
+  file.write(placement.tensor.offset + first / 2, std::ssize(codes), codes.data());
+  file.write(placement.scales->offset + first / ggml::kBlock, blocks, scales.data());
+}
+
+}  // namespace
+
+std::vector<std::vector<Named>> split(std::vector<Named> tensors, ShardLimits limits) {
+  std::vector<std::vector<Named>> shards(1);
+  int64_t bytes = 0;
+  for (Named& tensor : tensors) {
+    const bool is_full = std::ssize(shards.back()) == limits.tensors ||
+                         (limits.bytes > 0 && bytes + tensor.view.bytes() > limits.bytes);
+    if (is_full && !shards.back().empty()) {
+      shards.emplace_back();
+      bytes = 0;
+    }
+    bytes += tensor.view.bytes();
+    shards.back().push_back(std::move(tensor));
+  }
+  if (shards.size() >= io::kMaxShards)
+    fail("convert", "that makes ", io::kMaxShards, " shards or more");
+  return shards;
+}
+
+void check_not_input(const Plan& plan, std::span<const io::Path> inputs) {
+  for (const Output& output : plan.files) {
+    if (!exists(output.path)) continue;
+    if (!is_regular_file(output.path)) fail(output.path.native(), "exists, and is not a file");
+    for (const io::Path& input : inputs) {
+      if (exists(input) && equivalent(output.path, input))
+        fail(output.path.native(), "is also an input");
+    }
+  }
+}
+
+void write(const Plan& plan, const Reporter& reporter) {
+  const io::Path folder = io::folder_of(plan.files[0].path);
+  const io::Path workplace = exists(folder) ? folder : io::folder_of(folder);
+  uint64_t needed = 0;
+  for (const Output& output : plan.files) needed += output.bytes;
+  if (const uint64_t free = space(workplace).available; free < needed)
+    fail(folder.native(), "the output needs ", needed, " bytes, and this disk has ", free, " free");
+
+  std::deque<io::OutputFile> files;
+  std::vector<View> views;
+  std::vector<std::pair<const io::OutputFile*, const Placement*>> places;
+  for (const Output& output : plan.files) {
+    const io::OutputFile& file = files.emplace_back(output.path, workplace);
+    file.resize(output.bytes);
+    file.write(0, std::ssize(output.header), output.header.data());
+    for (const Placement& placement : output.placements) {
+      views.push_back(placement.view);
+      places.emplace_back(&file, &placement);
+    }
+  }
+  for_each_piece(views, reporter, [&](size_t index, Window piece) {
+    write_piece(*places[index].first, *places[index].second, piece);
+  });
+  for (const io::OutputFile& file : files) file.flush();
+  create_directory(folder);
+  for (io::OutputFile& file : files) file.commit();
+}
+
+}  // namespace mxfour::convert

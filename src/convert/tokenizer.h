@@ -1,0 +1,40 @@
+// Byte-level BPE tokenizers and their chat templates, between a folder's files and a GGUF's keys.
+#pragma once
+
+#include "convert/model.h"
+#include "convert/options.h"
+
+namespace mxfour::convert {
+
+constexpr auto kChatTemplateKey = "tokenizer.chat_template";
+
+enum class TokenUse : uint8_t { kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5 };
+
+/// llama.cpp knows the ways of splitting text by name.
+struct Splitter {
+  std::string_view name;
+  std::vector<std::string> patterns;  // applied in turn; with none, ByteLevel's own is
+  bool takes_whole_words;             // that are in the vocabulary, without merging
+};
+
+const std::vector<Splitter>& splitters();
+
+/// A special token's name in a folder, and in a GGUF.
+constexpr std::pair<const char*, const char*> kSpecialTokens[] = {
+    {"bos", "bos"},       {"eos", "eos"},     {"unk", "unknown"},
+    {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};  // sic
+
+/// --tokenizer, or the model's own folder, or for OpenAI's original/ the one above it.
+io::Path tokenizer_folder(const Model& model, const Options& options);
+
+/// The tokenizer.* keys, with the list of tokens filled up to the config's vocab_size.
+io::gguf::Keys read_tokenizer(const io::Path& folder, const Config& config,
+                              const Reporter& reporter);
+
+/// Files by name.
+using Texts = std::map<std::string, std::string>;
+
+/// The way back, with generation_config.json. Adds the special ids to `config`.
+Texts tokenizer_files(const io::gguf::Keys& keys, Config& config);
+
+}  // namespace mxfour::convert

@@ -1,0 +1,26 @@
+"""Reading GGUFs with the `gguf` package alone."""
+
+import pytest
+import torch
+
+gguf = pytest.importorskip("gguf")
+
+
+def keys_of(path):
+    fields = gguf.GGUFReader(path).fields
+    return {
+        name: (f.types, f.contents()) for name, f in fields.items() if not name.startswith("GGUF.")
+    }
+
+
+def stored(*paths):
+    tensors = [tensor for path in paths for tensor in gguf.GGUFReader(path).tensors]
+    return {t.name: (t.tensor_type.name, t.shape.tolist(), t.data.tobytes()) for t in tensors}
+
+
+def decoded(path):
+    def values(tensor):
+        is_integer = tensor.tensor_type.name == "I32"
+        return tensor.data if is_integer else gguf.dequantize(tensor.data, tensor.tensor_type)
+
+    return {t.name: torch.from_numpy(values(t).copy()) for t in gguf.GGUFReader(path).tensors}

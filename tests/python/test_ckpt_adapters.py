@@ -1,0 +1,190 @@
+"""Adapters to GGUF and into weights, against the updates that PEFT itself computes."""
+
+import json
+import re
+
+import pytest
+import torch
+from checkpoints import adapt, stock_gpt_oss, tensors_of
+from deepseek import CONFIG, write_small_v4
+from ggufs import decoded, keys_of
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, DeepseekV4Config
+
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+CASES = {
+    "attention": {"target_modules": ["q_proj", "o_proj"]},
+    "all": {"target_modules": ["k_proj"], "target_parameters": EXPERTS},
+    "gate and up": {"target_modules": [], "target_parameters": EXPERTS[:1], "use_rslora": True},
+    "one down": {"target_modules": [], "target_parameters": ["1.mlp.experts.down_proj"]},
+    "patterns": {
+        "target_modules": ["q_proj", "v_proj"],
+        "target_parameters": [*EXPERTS, "mlp.router.weight"],
+        "rank_pattern": {"v_proj": 2, "down_proj": 5},
+        "alpha_pattern": {
+            r"^model\.layers\.[1-9]\d*\..*v_proj": 1,
+            "v_proj": 20,
+            "proj": 99,
+            "experts.down_proj": 2,
+            "router.weight": 4,
+        },
+        "use_rslora": True,
+    },
+    "tables": {"target_modules": ["embed_tokens", "lm_head"]},
+}
+GGUF_NAMES = {
+    "model.layers": "blk",
+    "self_attn.o_proj": "attn_output",
+    r"self_attn.(\w)_proj": r"attn_\1",
+    "mlp.router": "ffn_gate_inp",
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+    "model.embed_tokens": "token_embd",
+    "lm_head": "output",
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+
+
+def in_gguf_form(changes):
+    named = {}
+    for name, change in changes.items():
+        new = name
+        for pattern, fresh in GGUF_NAMES.items():
+            new = re.sub(pattern, fresh, new)
+        if "gate_up" in new:
+            for side, part in enumerate(("gate", "up")):
+                named[new.replace(EXPERTS[0], f"ffn_{part}_exps.weight")] = change.mT[:, side::2]
+        else:
+            named[new] = change.mT if change.dim() == 3 else change
+    return named
+
+
+def updates_in(path):
+    """As llama.cpp applies them."""
+    factors, alpha = decoded(path), keys_of(path)["adapter.lora.alpha"][1]
+    updates = {}
+    for name in {name.rpartition(".")[0] for name in factors}:
+        a, b = factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]
+        updates[name] = alpha / b.shape[-1] * (a @ b.T if "token_embd" in name else b @ a)
+    return updates
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_to_gguf_and_merged(ckpt, small_gpt_oss, out, tmp_path, case):
+    adapter = tmp_path / "adapter"
+    changes = adapt(stock_gpt_oss(small_gpt_oss), adapter, **CASES[case])
+    ckpt("convert", adapter, "--base", small_gpt_oss, "--outfile", out)
+    expected = in_gguf_form(changes)
+    torch.testing.assert_close(updates_in(out), expected, atol=1e-6, rtol=1e-4)
+
+    ckpt("convert", small_gpt_oss, "--outfile", base := tmp_path / "base.gguf")
+    ckpt("merge", base, adapter, "--outfile", out, "--outtype=f32", "--experts=bf16")
+    ckpt("merge", small_gpt_oss, adapter, "--outfile", tmp_path / "merged", "--experts=bf16")
+    before, after = decoded(base), decoded(out)
+    for name, old in before.items():
+        rounding = 2**-8 if "_exps.weight" in name else 1e-5
+        torch.testing.assert_close(
+            after[name], old + expected.get(name, 0), atol=1e-6, rtol=rounding
+        )
+    merged = tensors_of(tmp_path / "merged")
+    for name, old in stock_gpt_oss(small_gpt_oss).state_dict().items():
+        torch.testing.assert_close(
+            merged[name].float(), old + changes.get(name, 0), atol=1e-6, rtol=2**-8
+        )
+
+
+def test_the_release_of_peft_that_swapped_the_factors(ckpt, small_gpt_oss, out, tmp_path):
+    changes = adapt(stock_gpt_oss(small_gpt_oss), tmp_path, **CASES["all"])
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    for a in [name for name in tensors if "experts" in name and "lora_A" in name]:
+        b = a.replace("lora_A", "lora_B")
+        tensors[a], tensors[b] = (
+            tensors[b].unflatten(1, (3, 8)).permute(2, 1, 0).flatten(0, 1).contiguous(),
+            tensors[a].unflatten(0, (8, 3)).permute(2, 1, 0).flatten(1).contiguous(),
+        )
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    edit_settings(tmp_path, peft_version="0.19.0")
+    ckpt("convert", tmp_path, "--base", small_gpt_oss, "--outfile", out)
+    torch.testing.assert_close(updates_in(out), in_gguf_form(changes), atol=1e-6, rtol=1e-4)
+
+
+def test_deepseek_v4(ckpt, out, tmp_path):
+    write_small_v4(tmp_path)
+    config = DeepseekV4Config(**{k: v for k, v in CONFIG.items() if k != "quantization_config"})
+    modules = ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "weights_proj", "up_proj"]
+    model = AutoModelForCausalLM.from_config(config)
+    config.model_type = "other"  # or PEFT would take up_proj for the routed experts'
+    changes = adapt(model, tmp_path / "lora", target_modules=modules, target_parameters=EXPERTS)
+    ckpt("convert", tmp_path / "lora", "--base", tmp_path, "--outfile", out)
+    found = updates_in(out)
+    assert len(found) == len(changes) + 4
+    layer = {name.removeprefix("model.layers.1."): change for name, change in changes.items()}
+    for name, change in {
+        "ffn_gate_exps": layer[EXPERTS[0]][:, :96],
+        "ffn_up_exps": layer[EXPERTS[0]][:, 96:],
+        "ffn_down_exps": layer[EXPERTS[1]],
+        "attn_compressor_kv": layer["self_attn.compressor.kv_proj.weight"],
+        "indexer_compressor_kv": layer["self_attn.compressor.indexer.kv_proj.weight"],
+    }.items():
+        torch.testing.assert_close(found[f"blk.1.{name}.weight"], change, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("size", "is_lost"), [(0.015, True), (0.15, False)])
+def test_merge_reports_what_survives(ckpt, small_gpt_oss, tmp_path, size, is_lost):
+    settings = {"target_modules": [], "target_parameters": EXPERTS}
+    changes = adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", size, **settings)
+    said = ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged")
+    old, new = (stock_gpt_oss(f).state_dict() for f in (small_gpt_oss, tmp_path / "merged"))
+    meant = torch.cat([change.flatten() for change in changes.values()]).double()
+    made = torch.cat([(new[name] - old[name]).flatten() for name in changes]).double()
+    survived = made @ meant / (meant @ meant)
+    noise = (made - survived * meant).norm() / meant.norm()
+    reported = re.search(r"experts in MXFP4: (\S+)% .* noise of (\S+)% .* is (\S+)%", said)
+    assert [float(reported[1]), float(reported[2])] == pytest.approx(
+        [100 * survived.item(), 100 * noise.item()], abs=0.1
+    )
+    assert ("most of the update to the experts in MXFP4 is lost" in said) == is_lost
+    assert (float(reported[3]) < 1.2 and survived < 0.1) == is_lost
+
+
+def edit_settings(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def in_factors(edit):
+    def apply(folder):
+        path = folder / "adapter_model.safetensors"
+        edit(tensors := {name: value.clone() for name, value in load_file(path).items()})
+        path.unlink()
+        save_file(tensors, path)
+
+    return apply
+
+
+K_PROJ = "base_model.model.model.layers.1.self_attn.k_proj"
+FAULTS = {
+    "k_proj.lora_B.weight is missing": in_factors(lambda t: t.pop(f"{K_PROJ}.lora_B.weight")),
+    "k_proj.lora_B.weight: is not a LoRA factor": in_factors(
+        lambda t: t.pop(f"{K_PROJ}.lora_A.weight")
+    ),
+    "lora_A.weight: holds a value that is not finite": in_factors(
+        lambda t: t[f"{K_PROJ}.lora_A.weight"][1, 1].fill_(torch.nan)
+    ),
+    "has shape [64, 4], and the config implies [64, 3]": in_factors(
+        lambda t: t.update({f"{K_PROJ}.lora_B.weight": torch.ones(64, 4)})
+    ),
+    "use_dora is set": lambda f: edit_settings(f, use_dora=True),
+    "which changed the model": lambda f: edit_settings(f, init_lora_weights="pissa_niter_4"),
+    "not a simple regular expression": lambda f: edit_settings(f, alpha_pattern={"(a{99}){99}": 1}),
+    "pickled adapters are never read": lambda f: (f / "adapter_model.safetensors").unlink(),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_fault_is_named(ckpt, small_gpt_oss, out, tmp_path, message):
+    adapt(stock_gpt_oss(small_gpt_oss), tmp_path, **CASES["all"])
+    FAULTS[message](tmp_path)
+    assert message in ckpt("convert", tmp_path, "--base", small_gpt_oss, "--outfile", out, status=1)
+    assert message in ckpt("merge", small_gpt_oss, tmp_path, "--outfile", out, status=1)
+    assert not list(out.parent.iterdir())

@@ -1,0 +1,107 @@
+"""DeepSeek-V4 to GGUF."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from checkpoints import edit_config, edit_tensors
+from deepseek import write_small_v4
+from ggufs import decoded, keys_of, stored
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v4")
+    return folder, write_small_v4(folder)
+
+
+def test_bf16_keeps_every_value_and_q8_0_says_that_it_does_not(ckpt, v4, out):
+    folder, values = v4
+    said = ckpt("convert", folder, "--outfile", out)
+    assert "FP8 to Q8_0 is lossy; --outtype bf16" in said
+    assert "1 tensors (mtp.*) are left out" in said
+    types = {name: kind for name, (kind, _, _) in stored(out).items()}
+    expected = {
+        "attn_q_a": "Q8_0",
+        "ffn_down_shexp": "Q8_0",
+        "ffn_up_exps": "MXFP4",
+        "ffn_gate_inp": "BF16",
+        "ffn_gate_tid2eid": "I32",
+        "hc_ffn_fn": "F32",
+        "attn_norm": "F32",
+    }
+    assert {name: types[f"blk.1.{name}.weight"] for name in expected} == expected
+    assert "attn_kv.weight" in ckpt("diff", folder, out, status=1)
+
+    assert "lossy" not in ckpt("convert", folder, "--outfile", out, "--outtype", "bf16")
+    ckpt("diff", folder, out)
+    found = decoded(out)
+    for ours, theirs in {
+        "attn_q_b": "attn.wq_b.weight",
+        "attn_output_a": "attn.wo_a.weight",
+        "ffn_up_shexp": "ffn.shared_experts.w3.weight",
+        "indexer_compressor_gate": "attn.indexer.compressor.wgate.weight",
+        "ffn_gate_tid2eid": "ffn.gate.tid2eid",
+    }.items():
+        assert torch.equal(
+            found[f"blk.1.{ours}.weight"].double(), values[f"layers.1.{theirs}"].double()
+        )
+    for ours, theirs in {"gate": "w1", "down": "w2", "up": "w3"}.items():
+        stack = [values[f"layers.2.ffn.experts.{e}.{theirs}.weight"] for e in range(12)]
+        assert torch.equal(found[f"blk.2.ffn_{ours}_exps.weight"], torch.stack(stack))
+
+
+def test_equals_llama_cpps_converter(ckpt, v4, out):
+    if not (source := os.environ.get("MXFOUR_LLAMA_CPP_SOURCE")):
+        pytest.skip("needs llama.cpp's source; set MXFOUR_LLAMA_CPP_SOURCE")
+    theirs = out.with_name("theirs.gguf")
+    # It knows a tokenizer by the ids of a probe text, and this vocabulary is not the real one.
+    code = (
+        "import conversion.base, convert_hf_to_gguf;"
+        "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'deepseek-v3';"
+        "convert_hf_to_gguf.main()"
+    )
+    subprocess.run([sys.executable, "-c", code, v4[0], "--outfile", theirs], cwd=source, check=True)
+    template = out.with_name("template.jinja")
+    template.write_text(keys_of(theirs)["tokenizer.chat_template"][1])
+    ckpt("convert", v4[0], "--outfile", out, "--chat-template", template)
+    assert stored(out) == stored(theirs)
+    first, second = (
+        {name: value for name, value in keys_of(path).items() if "general." not in name}
+        for path in (out, theirs)
+    )
+    assert first == second
+
+
+def in_tensors(edit):
+    return lambda folder: edit_tensors(folder, edit)
+
+
+FAULTS = {
+    "experts.11.w2.weight: is I8, and its scales are missing": in_tensors(
+        lambda t: t.pop("layers.3.ffn.experts.11.w2.scale")
+    ),
+    "wkv.scale: has a scale that is not finite": in_tensors(
+        lambda t: t["layers.0.attn.wkv.scale"].view(torch.uint8)[0, 1].fill_(255)
+    ),
+    "tid2eid: holds 12, which is not from 0 to 11": in_tensors(
+        lambda t: t["layers.1.ffn.gate.tid2eid"][5, 1].fill_(12)
+    ),
+    "in blocks of 32 x 32": lambda f: edit_config(
+        f, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]}
+    ),
+    "compress_ratios must be 0, 4 or 128": lambda f: edit_config(f, compress_ratios=[0, 2, 2, 1]),
+    "tid2eid is missing": lambda f: edit_config(f, num_hash_layers=3),
+    'scoring_func is "sigmoid"': lambda f: edit_config(f, scoring_func="sigmoid"),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_fault_is_named(ckpt, v4, out, tmp_path, message):
+    folder = shutil.copytree(v4[0], tmp_path / "model")
+    FAULTS[message](folder)
+    assert message in ckpt("convert", folder, "--outfile", out, status=1)
+    assert not list(out.parent.iterdir())
