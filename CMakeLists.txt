@@ -22,16 +22,20 @@ if(MXFOUR_STRICT)
 endif()
 
 add_library(mxfour STATIC
+  src/format/compressed.cpp
   src/format/mxfp4.cpp
   src/format/tiles.cpp
   src/cpu/backend.cpp
   src/cpu/block.cpp
+  src/cpu/dense.cpp
   src/cpu/kernels.cpp
   src/cpu/low_rank.cpp
   src/cpu/multiplier.cpp
   src/cpu/portable.cpp
+  src/cuda/plan/dense.cpp
   src/cuda/plan/plan.cpp
   src/ops/arguments.cpp
+  src/ops/dense.cpp
   src/ops/experts.cpp
   src/ops/linear.cpp
   src/ops/qdq.cpp

@@ -1,7 +1,7 @@
 # Adds the CUDA backend to the mxfour target.
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # chosen per file below
 enable_language(CUDA)
-find_package(CUDAToolkit 12.0 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
 
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
 # Machine code for SM80, 86 and 89, and PTX that the driver compiles for cards after Hopper.
@@ -10,6 +10,8 @@ set(others -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=com
 set(others_on_hopper -gencode=arch=compute_80,code=sm_90)
 
 set(common_kernels
+  src/cuda/dense/strips.cu
+  src/cuda/dense/transpose.cu
   src/cuda/experts/combine.cu
   src/cuda/experts/factor_gradient.cu
   src/cuda/experts/gather.cu
@@ -18,7 +20,7 @@ set(common_kernels
   src/cuda/experts/schedule.cu
   src/cuda/experts/shrink.cu
   src/cuda/qdq.cu)
-set(sm90_kernels src/cuda/experts/product_sm90.cu)
+set(sm90_kernels src/cuda/dense/tiles.cu src/cuda/experts/product_sm90.cu)
 set(sm80_kernels src/cuda/experts/product_sm80.cu)
 set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
@@ -29,6 +31,7 @@ target_sources(mxfour PRIVATE
   ${sm80_kernels}
   ${common_kernels}
   src/cuda/backend.cpp
+  src/cuda/dense/dense.cpp
   src/cuda/experts/block.cpp
   src/cuda/runtime.cpp)
 set_target_properties(mxfour PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)

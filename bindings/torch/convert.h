@@ -55,7 +55,7 @@ class Call {
   /// Allocates `bytes` of workspace unless the caller brought some.
   Call(const TorchTensor& like, std::string kernels, std::optional<TorchTensor> workspace,
        int64_t bytes);
-  [[nodiscard]] const Context& operator*() const { return context_; }
+  [[nodiscard]] Context& operator*() { return context_; }
 
  private:
   std::optional<TorchTensor> workspace_;

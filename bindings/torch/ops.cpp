@@ -116,8 +116,8 @@ void linear_op(In x, In weight, Maybe bias, Maybe a, Maybe b, int64_t rows, int6
   const Input input("x", x);
   Output output("out", out);
   const std::optional<Lora> lora = lora_of("lora", a, b);
-  const Call call(weight, kernels, workspace,
-                  linear_workspace_bytes(weights, (*input).shape[0], lora ? lora->a.shape[1] : 0));
+  Call call(weight, kernels, workspace,
+            linear_workspace_bytes(weights, (*input).shape[0], lora ? lora->a.shape[1] : 0));
   if (backward) {
     linear_backward(weights, *input, *output, *call, lora);
   } else {

@@ -22,6 +22,9 @@ struct Context {
   void* stream = nullptr;          ///< A cudaStream_t.
   Threads threads;
   std::string kernels;  ///< One of available_kernels(); empty picks the fastest.
+
+  /// On Hopper, lets a kernel prepare while the one before it finishes. Results are the same.
+  bool overlap = true;
 };
 
 /// The kernel families that can run on `device`, fastest first. Empty for a CUDA device in a build

@@ -8,6 +8,8 @@ namespace mxfour {
 
 enum class DType { kUInt8, kInt32, kInt64, kBFloat16, kFloat32 };
 
+int64_t element_bytes(DType dtype);
+
 /// The host, or a CUDA device by its index.
 struct Device {
   int cuda_index = -1;

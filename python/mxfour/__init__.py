@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mxfour import nn, ops, reference
+    from mxfour.fp8 import Fp8
     from mxfour.kernels import available_kernels, use_kernels
     from mxfour.models import load
     from mxfour.models._adapter import load_adapter
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Fp8",
     "Packed",
     "add_lora",
     "available_kernels",
@@ -29,6 +31,7 @@ __all__ = [
 
 # Names load on first use, so the command line starts without importing PyTorch.
 _HOMES = {
+    "Fp8": "fp8",
     "Packed": "packed",
     "quantize": "packed",
     "available_kernels": "kernels",

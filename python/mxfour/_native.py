@@ -1,4 +1,4 @@
-"""Loads the compiled library. Its ops are declared in bindings/torch/ops.cpp."""
+"""Loads the compiled library. Its ops are declared in bindings/torch."""
 
 from pathlib import Path
 

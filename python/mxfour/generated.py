@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mxfour import reference
+from mxfour.fp8 import Fp8
 from mxfour.nn import Experts
 from mxfour.packed import BLOCK, Packed
 
@@ -30,6 +31,21 @@ def random_packed(shape: tuple[int, ...], generator: torch.Generator) -> Packed:
         )
 
     return Packed(draw(0, 256, columns // 2), draw(scale - 1, scale + 2, columns // BLOCK))
+
+
+def random_fp8(
+    shape: tuple[int, ...], generator: torch.Generator, block: int = 128, exact_scales: bool = True
+) -> Fp8:
+    """Normal with a deviation of 1/sqrt(K), under varied scales: E8M0 if exact, or else FP32."""
+    *groups, rows, columns = shape
+    grid = (*groups, -(-rows // block), -(-columns // block))
+    exponents = 3 * torch.rand(grid, generator=generator, device=generator.device)
+    exponents -= math.log2(64 * math.sqrt(columns))
+    scales = (exponents.ceil() + 127).byte() if exact_scales else exponents.exp2()
+    ones = torch.ones(shape, device=generator.device).to(torch.float8_e4m3fn)
+    steps = Fp8(ones, scales, block).dequantize(torch.float32)
+    codes = random_normal(shape, generator, 1 / math.sqrt(columns)) / steps
+    return Fp8(codes.clamp(-448, 448).to(torch.float8_e4m3fn), scales, block)
 
 
 def random_normal(

@@ -8,6 +8,7 @@ import torch
 from mxfour._native import cuda_index, native
 
 _forced = {"cpu": "", "cuda": ""}
+_launches = {"overlap": True}
 
 
 def available_kernels(device: str | torch.device = "cpu") -> list[str]:
@@ -36,6 +37,20 @@ def use_kernels(name: str) -> Iterator[None]:
 def forced_kernels(device: torch.device) -> str:
     """The name to hand to an op. Empty lets the library choose."""
     return _forced.get(device.type, "")
+
+
+@contextmanager
+def launches_apart() -> Iterator[None]:
+    """For timing: a dense projection's kernel then waits for the one before it to end."""
+    previous, _launches["overlap"] = _launches["overlap"], False
+    try:
+        yield
+    finally:
+        _launches["overlap"] = previous
+
+
+def launches_overlap() -> bool:
+    return _launches["overlap"]
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

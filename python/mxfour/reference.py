@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mxfour._recipes import resolve_limit
+from mxfour.fp8 import Fp8
 from mxfour.packed import BLOCK, Packed
 
 __all__ = ["attention", "dequantize", "experts", "linear", "log_probs", "qdq"]
@@ -16,7 +17,9 @@ _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _QDQ_BLOCKS = {"deepseek-v4": 128, "deepseek-v4.1": 32}
 
 
-def dequantize(weight: Packed) -> Tensor:
+def dequantize(weight: Packed | Fp8) -> Tensor:
+    if isinstance(weight, Fp8):
+        return weight.dequantize(torch.float64)
     values = torch.tensor(
         [*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=torch.float64, device=weight.device
     )
@@ -44,16 +47,22 @@ def qdq(x: Tensor, block: int = 32) -> Tensor:
 
 def linear(
     x: Tensor,
-    weight: Packed | Tensor,
+    weight: Packed | Fp8 | Tensor,
     bias: Tensor | None = None,
     *,
     lora: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     x = x.double()
-    matrix = dequantize(weight.to(x.device)) if isinstance(weight, Packed) else weight.to(x)
-    product = x @ matrix.T
+    matrix = weight.to(x) if isinstance(weight, Tensor) else dequantize(weight.to(x.device))
+
+    def times(rows: Tensor, factor: Tensor) -> Tensor:
+        return (
+            rows @ factor.T if factor.dim() == 2 else torch.einsum("...gk,gnk->...gn", rows, factor)
+        )
+
+    product = times(x, matrix)
     if lora is not None:
-        product = product + x @ lora[0].to(x).T @ lora[1].to(x).T
+        product = product + times(times(x, lora[0].to(x)), lora[1].to(x))
     return product if bias is None else product + bias.to(product)
 
 

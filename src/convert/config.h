@@ -10,7 +10,7 @@ namespace mxfour::convert {
 constexpr int64_t kMaxLayers = 1024;
 constexpr int64_t kMaxSide = int64_t{1} << 20;
 
-struct Config {
+struct Config {  // NOLINT(bugprone-exception-escape): Json's destructor allocates
   std::string where;
   io::Json json;
 

@@ -127,10 +127,10 @@ std::optional<View> find_singly(const Spec& spec, Inventory& inventory) {
   const std::string fused = spec.part == Part::kWhole ? "down_proj" : "gate_up_proj";
   const auto stack = [&](const std::string& pattern, Shape shape) {
     shape.erase(shape.begin());
+    const std::string names = prefix + pattern + suffix;
     std::vector<View> parts;
     for (int64_t expert = 0; expert < spec.shape[0]; ++expert) {
-      parts.push_back(inventory.values(
-          prefix + replaced(pattern, "#", std::to_string(expert)) + suffix, shape));
+      parts.push_back(inventory.values(replaced(names, "#", std::to_string(expert)), shape));
     }
     return stacked(std::move(parts));
   };

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/dense_problem.h"
 #include "core/problem.h"
 #include "mxfour/context.h"
 
@@ -20,6 +21,10 @@ struct Backend {
 
   int64_t (*linear_workspace_bytes)(const MatrixShape&, int64_t tokens, int rank);
   void (*linear)(const LinearProblem&, Device, const Context&);
+
+  int64_t (*dense_workspace_bytes)(int64_t rows, int64_t columns);
+  void (*dense)(const DenseProblem&, Device, const Context&);
+  void (*transpose)(const TransposeProblem&, Device, const Context&);
 
   void (*qdq)(const QdqProblem&, Device, const Context&);
 

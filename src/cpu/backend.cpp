@@ -4,6 +4,7 @@
 
 #include "core/parallel.h"
 #include "cpu/block.h"
+#include "cpu/dense.h"
 #include "cpu/kernels.h"
 #include "cpu/qdq.h"
 
@@ -29,9 +30,9 @@ void clear(std::span<float> values, Device /*device*/, const Context& /*context*
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend kBackend{kernel_names, workspace_bytes,        saved_bytes, forward,
-                                    backward,     linear_workspace_bytes, linear,      qdq,
-                                    clear};
+  static constexpr Backend kBackend{
+      kernel_names, workspace_bytes,       saved_bytes, forward,   backward, linear_workspace_bytes,
+      linear,       dense_workspace_bytes, dense,       transpose, qdq,      clear};
   return kBackend;
 }
 

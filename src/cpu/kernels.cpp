@@ -1,5 +1,7 @@
 #include "cpu/kernels.h"
 
+#include <algorithm>
+
 #include "format/e2m1.h"
 #include "format/e8m0.h"
 
@@ -20,6 +22,12 @@ const std::vector<const Kernels*>& supported_kernels() {
     return supported;
   }();
   return kSupported;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  const auto& supported = supported_kernels();
+  return **std::find_if(supported.begin(), supported.end(),
+                        [&](const Kernels* k) { return name == k->name; });
 }
 
 const Tables& tables() {

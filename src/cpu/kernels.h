@@ -9,12 +9,25 @@
 #include <string>
 #include <vector>
 
-#include "format/bf16.h"
+#include "core/dense_problem.h"
 #include "format/mxfp4.h"
 
 namespace mxfour::cpu {
 
 using Matrix = mxfp4::View<const uint8_t>;
+
+constexpr int kDenseRows = 4;
+constexpr int kDenseColumns = 1024;
+
+/// kDenseRows rows of a dense weight, as far as it has them, and up to kDenseColumns columns.
+struct DenseTile {
+  DenseFormat format;
+  const DenseMatrix* matrix;
+  int group;
+  int first_row;
+  int first_column;
+  int columns;
+};
 
 struct Kernels {
   const char* name;
@@ -36,6 +49,10 @@ struct Kernels {
   /// sums[k] += sum over r of multiples[r] * rows[r][first + k].
   void (*add_rows)(const float* const* rows, const float* multiples, int count, int first,
                    int columns, float* sums);
+
+  /// sums[t * kDenseRows + n] += x[t * stride ...] . tile[n]. Zeros pad `x` to a multiple of 32.
+  void (*multiply_dense)(const DenseTile& tile, const float* x, int64_t stride, int tokens,
+                         float* sums);
 };
 
 extern const Kernels kAvx512Bf16;
@@ -45,6 +62,9 @@ extern const Kernels kPortable;
 
 /// Those that this processor can run, fastest first.
 const std::vector<const Kernels*>& supported_kernels();
+
+/// One of those.
+const Kernels& kernels_named(const std::string& name);
 
 /// Each scale byte's sixteen values. Where one overflows, validation has refused the code.
 struct alignas(64) Tables {

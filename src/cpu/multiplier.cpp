@@ -1,18 +1,9 @@
 #include "cpu/multiplier.h"
 
 namespace mxfour::cpu {
-namespace {
-
-const Kernels* kernels_named(const std::string& name) {
-  const auto& supported = supported_kernels();
-  return *std::find_if(supported.begin(), supported.end(),
-                       [&](const Kernels* k) { return name == k->name; });
-}
-
-}  // namespace
 
 Multiplier::Multiplier(const Slots& slots, int32_t* status, const Context& context)
-    : kernels_(kernels_named(context.kernels)), threads_(&context.threads) {
+    : kernels_(&kernels_named(context.kernels)), threads_(&context.threads) {
   for (int slot = 0; slot < slots.count(); ++slot) {
     const int expert = slots.expert(slot);
     if (slots.is_local(expert)) sorted_.push_back(slot);

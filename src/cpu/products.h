@@ -102,7 +102,52 @@ class Products {
     }
   }
 
+  static void multiply_dense(const DenseTile& tile, const float* x, int64_t stride, int tokens,
+                             float* out) {
+    alignas(64) float weights[kDenseRows][kDenseColumns];
+    const int columns = round_up(tile.columns, kBlock);
+    for (int r = 0; r < kDenseRows; ++r) {
+      const int row = tile.first_row + r;
+      widen(tile, row < tile.matrix->rows ? row : tile.first_row, weights[r]);
+      for (int k = tile.columns; k < columns; ++k) weights[r][k] = 0;
+    }
+    for_each_group<Isa::kTokens * Isa::kRows / kDenseRows>(tokens, [&]<int kTokens>(int64_t first) {
+      Sums sums[kTokens][kDenseRows] = {};
+      const auto for_each_sum = [&](auto visit) {
+#pragma GCC unroll 32
+        for (int i = 0; i < kTokens * kDenseRows; ++i) visit(i / kDenseRows, i % kDenseRows);
+      };
+      for (int k = 0; k < columns; k += kWidth) {
+        for_each_sum([&](int t, int r) {
+          sums[t][r] = Isa::dot(sums[t][r], Isa::load(weights[r] + k),
+                                Isa::load(x + (first + t) * stride + k));
+        });
+      }
+      for_each_sum(
+          [&](int t, int r) { out[(first + t) * kDenseRows + r] += Isa::total(sums[t][r]); });
+    });
+  }
+
  private:
+  static void widen(const DenseTile& tile, int row, float* out) {
+    const auto& [values, rows, scales, compressed] = *tile.matrix;
+    const int columns = tile.columns;
+    if (tile.format == DenseFormat::kF32) {
+      memcpy(out, values.row<float>(tile.group, row) + tile.first_column, columns * sizeof(float));
+    } else if (tile.format == DenseFormat::kBf16) {
+      const Bf16* in = values.row<Bf16>(tile.group, row) + tile.first_column;
+      for (int k = 0; k < columns; ++k) out[k] = to_float(in[k]);
+    } else {
+      const uint8_t* in = values.row<uint8_t>(tile.group, row) + tile.first_column;
+      for (int k = 0; k < columns; ++k) out[k] = e4m3::decode(in[k]);
+      for (int first = 0; first < columns; first += kBlock) {
+        const float scale =
+            scales.at(tile.group, row >> scales.shift, (tile.first_column + first) >> scales.shift);
+        for (int k = first; k < first + kBlock && k < columns; ++k) out[k] *= scale;
+      }
+    }
+  }
+
   static void convert(Bf16 from, Bf16& to) { to = from; }
   static void convert(Bf16 from, float& to) { to = to_float(from); }
 
@@ -208,7 +253,8 @@ constexpr Kernels make_kernels(const char* name) {
           Products<Forward>::multiply,
           Products<Backward>::multiply_transposed,
           Products<Backward>::dot,
-          Products<Backward>::add_rows};
+          Products<Backward>::add_rows,
+          Products<Backward>::multiply_dense};
 }
 
 }  // namespace mxfour::cpu

@@ -1,5 +1,6 @@
 #include "core/backend.h"
 
+#include "cuda/dense/dense.h"
 #include "cuda/experts/block.h"
 #include "cuda/qdq.h"
 #include "cuda/runtime.h"
@@ -7,9 +8,9 @@
 namespace mxfour::cuda {
 
 const Backend& backend() {
-  static constexpr Backend kBackend{kernels_of, workspace_bytes,        saved_bytes, forward,
-                                    backward,   linear_workspace_bytes, linear,      qdq,
-                                    clear};
+  static constexpr Backend kBackend{
+      kernels_of, workspace_bytes,       saved_bytes, forward,   backward, linear_workspace_bytes,
+      linear,     dense_workspace_bytes, dense,       transpose, qdq,      clear};
   return kBackend;
 }
 

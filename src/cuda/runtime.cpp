@@ -1,6 +1,9 @@
 #include "cuda/runtime.h"
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
+
+#include <bit>
 
 #include "core/fail.h"
 
@@ -8,6 +11,7 @@ namespace mxfour::cuda {
 namespace {
 
 constexpr int kSharedBytesWithoutAsking = 48 * 1024;
+constexpr int kPortableCluster = 8;
 
 void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
@@ -37,14 +41,42 @@ void clear(std::span<float> values, Device device, const Context& context) {
         "clearing memory");
 }
 
+TensorMap TensorMap::of(const Grid3& grid, Extent extent, int box_rows) {
+  static const auto kEncode = [] {  // by name, so that the library loads where there is no driver
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault, nullptr),
+          "finding cuTensorMapEncodeTiled");
+    if (function == nullptr) fail("CUDA", "the driver has no cuTensorMapEncodeTiled");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                                            CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                            CU_TENSOR_MAP_DATA_TYPE_UINT32};
+  const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+  const cuuint64_t sides[] = {wide(extent.columns), wide(extent.rows), wide(extent.groups)};
+  const cuuint64_t strides[] = {wide(grid.row_stride), wide(grid.group_stride)};
+  const cuuint32_t box[] = {128U / extent.element_bytes, static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  CUtensorMap encoded{};
+  const CUresult status =
+      kEncode(&encoded, kTypes[extent.element_bytes / 2], 3, grid.data, sides, strides, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) fail("CUDA", "describing a tensor failed with error ", status);
+  return std::bit_cast<TensorMap>(encoded);
+}
+
 Stream::Stream(Device device, const Context& context)
     : stream_(context.stream),
       card_{.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
             .sm90 = context.kernels == "sm90"},
+      overlaps_(card_.sm90 && context.overlap),
       device_(device.cuda_index) {
   check(cudaGetDevice(&previous_device_), "finding the current device");
-  if (previous_device_ != device_) check(cudaSetDevice(device_), "selecting the device");
+  // Even if it is current: that gives a new thread the context which the driver's own calls need.
+  check(cudaSetDevice(device_), "selecting the device");
 }
 
 Stream::~Stream() {
@@ -64,15 +96,26 @@ void Stream::launch_untyped(const void* kernel, const Grid& grid, void* paramete
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "reserving shared memory");
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (overlaps_) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.cluster > kPortableCluster) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "asking for a large cluster");
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream_),
-                                  .attrs = &overlap,
-                                  .numAttrs = card_.sm90 ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, &parameters), "launching a kernel");
 }
 

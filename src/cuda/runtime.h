@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/dense_problem.h"
 #include "cuda/plan/plan.h"
 #include "mxfour/context.h"
 
@@ -12,6 +13,20 @@ namespace mxfour::cuda {
 std::vector<std::string> kernels_of(Device device);
 
 void clear(std::span<float> values, Device device, const Context& context);
+
+/// A CUtensorMap of rows in groups, whose boxes are 128 swizzled bytes of each of `box_rows`.
+struct alignas(64) TensorMap {
+  struct Extent {
+    int element_bytes;
+    int columns;
+    int rows;
+    int groups;
+  };
+
+  static TensorMap of(const Grid3& grid, Extent extent, int box_rows);
+
+  uint64_t opaque[16];
+};
 
 /// Where one op's kernels are enqueued. Makes the device current while it lives.
 class Stream {
@@ -26,6 +41,7 @@ class Stream {
     int y = 1;
     int threads;
     int shared_bytes = 0;
+    int cluster = 1;  // blocks along x
   };
 
   /// Every kernel takes one struct, and must call ptx::follow_previous_kernel() in every block.
@@ -35,12 +51,14 @@ class Stream {
   }
 
   [[nodiscard]] const Card& card() const { return card_; }
+  [[nodiscard]] bool overlaps() const { return overlaps_; }
 
  private:
   void launch_untyped(const void* kernel, const Grid& grid, void* parameters) const;
 
   void* stream_;
   Card card_;
+  bool overlaps_;
   int device_;
   int previous_device_ = 0;
 };

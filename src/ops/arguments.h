@@ -85,9 +85,10 @@ class Arguments {
   [[nodiscard]] const Backend& backend() const;
   [[nodiscard]] Device device() const { return device_; }
 
- private:
+  /// Checks a tensor's device, type and shape.
   void expect(std::string_view name, const Tensor& tensor, Types types, Shape shape) const;
 
+ private:
   std::string_view op_;
   Device device_;
 };

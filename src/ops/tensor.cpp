@@ -5,14 +5,11 @@
 #include "core/fail.h"
 
 namespace mxfour {
-namespace {
 
 int64_t element_bytes(DType dtype) {
   constexpr std::array<int64_t, 5> kBytes = {1, 4, 8, 2, 4};
   return kBytes.at(static_cast<size_t>(dtype));
 }
-
-}  // namespace
 
 Tensor Tensor::dense(void* data, DType dtype, std::initializer_list<int64_t> shape, Device device) {
   if (shape.size() > kMaxRank) fail("Tensor", "at most ", kMaxRank, " dimensions are supported");

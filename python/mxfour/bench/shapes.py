@@ -26,3 +26,42 @@ MODELS = {
     "gpt-oss-20b": {"num_hidden_layers": 24, "num_local_experts": 32},
     "gpt-oss-120b": {"num_hidden_layers": 36, "num_local_experts": 128},
 }
+
+
+class Layer(NamedTuple):
+    """A dense projection, of which `few_rows` outputs are wanted for up to 8 tokens."""
+
+    rows: int
+    columns: int
+    kind: str = "bf16"  # or "f32", or "fp8" in blocks of 128
+    groups: int = 1
+    few_rows: int | None = None
+
+    def rows_for(self, tokens: int) -> int:
+        return self.few_rows if self.few_rows and tokens <= 8 else self.rows
+
+
+# Muse Spark Open's are those of one GPU in eight.
+DENSE = {
+    "muse-spark": {
+        "qkv_gate": Layer(2304, 8192),
+        "o": Layer(8192, 1024),
+        "pooler": Layer(4096, 8192),
+        "unpooler": Layer(8192, 4096, few_rows=1024),
+        "router": Layer(256, 8192, "f32"),
+    },
+    "gpt-oss-20b": {
+        "qkv": Layer(5120, 2880),
+        "o": Layer(2880, 4096),
+        "router": Layer(32, 2880),
+        "head": Layer(201088, 2880),
+    },
+    "deepseek-v4-flash": {
+        "wq_a": Layer(1024, 4096, "fp8"),
+        "wq_b": Layer(32768, 1024, "fp8"),
+        "wo_a": Layer(1024, 4096, "fp8", groups=8),
+        "wo_b": Layer(4096, 8192, "fp8"),
+        "gate_up": Layer(4096, 4096, "fp8"),
+        "down": Layer(4096, 2048, "fp8"),
+    },
+}

@@ -3,8 +3,8 @@ from torch import Tensor
 
 from mxfour._native import native
 from mxfour.nn._base import PackedModule, check_bias
-from mxfour.ops._linear import prepare_linear, prepared_linear
 from mxfour.ops._lora import Lora
+from mxfour.ops._packed_linear import prepare_linear, prepared_linear
 from mxfour.packed import Packed
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfour.nn._dense import DenseLinear
 from mxfour.nn._experts import Experts
 from mxfour.nn._linear import Linear
 from mxfour.ops._lora import Lora, bf16_linear, join_gate_and_up
@@ -47,22 +48,23 @@ class Adapter(torch.nn.Module):
 class LoraLinear(torch.nn.Module):
     """`base` with its weight as W + (alpha / rank) B A. `alpha` defaults to the rank.
 
-    `base` is a `mxfour.nn.Linear` or a BF16 `torch.nn.Linear`, which is frozen here.
+    `base` is a `mxfour.nn.Linear`, a `DenseLinear` or a BF16 `torch.nn.Linear`, which is frozen here.
     """
 
     def __init__(
-        self, base: Linear | torch.nn.Linear, rank: int, alpha: float | None = None
+        self, base: Linear | DenseLinear | torch.nn.Linear, rank: int, alpha: float | None = None
     ) -> None:
         super().__init__()
-        if not isinstance(base, Linear | torch.nn.Linear):
+        if not isinstance(base, Linear | DenseLinear | torch.nn.Linear):
             raise TypeError(f"base must be a linear layer, got {type(base).__name__}")
         if isinstance(base, torch.nn.Linear) and base.weight.dtype != torch.bfloat16:
             raise TypeError(f"base must have MXFP4 or bfloat16 weights, got {base.weight.dtype}")
-        self.lora = Adapter((base.out_features, base.in_features), rank, alpha, base.weight.device)
+        shape = (*base.weight.shape[:-2], base.out_features, base.in_features)
+        self.lora = Adapter(shape, rank, alpha, base.weight.device)
         self.base = base.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.base, Linear):
+        if isinstance(self.base, Linear | DenseLinear):
             return self.base(x, lora=self.lora())
         return bf16_linear(x, self.base.weight, self.base.bias, self.lora())
 
@@ -70,6 +72,8 @@ class LoraLinear(torch.nn.Module):
     def merged(self) -> Tensor:
         """The weight plus its update: FP32 [N, K], on the host."""
         base = self.base
+        if isinstance(base, DenseLinear):
+            return _sum(base.dequantize(), self.lora())
         return _sum(
             base.packed().dequantize() if isinstance(base, Linear) else base.weight, self.lora()
         )

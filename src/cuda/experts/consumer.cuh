@@ -25,7 +25,7 @@ struct Consumer {
 
   const ProductParameters<Epilogue>& p;
   Shared<kMaxOctets>& shared;
-  Ring ring;
+  Ring<kMaxStages> ring;
   int group;
   int warp;  // within the group
 

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(shape_of(kKernel).threads(), shape_of(kKernel)
 
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared<kShape.octets>*>(memory);
-  const Ring ring(shared.barriers, &shared + 1, p.stages, kShape.stage_bytes);
+  const Ring<kMaxStages> ring(shared.barriers, &shared + 1, p.stages, kShape.stage_bytes);
   ring.init<typename Producer<kKernel, Epilogue>::Copier>(kConsumerWarps);
 
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // now known to be uniform

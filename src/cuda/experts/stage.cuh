@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cuda/experts/expand.cuh"
-#include "cuda/experts/ring.cuh"
+#include "cuda/plan/kernels.h"
+#include "cuda/ring.cuh"
 
 namespace mxfour::cuda {
 
@@ -27,7 +28,7 @@ struct Item {
 /// The start of a block's shared memory. The stages follow it.
 template <int kOctets>
 struct alignas(128) Shared {
-  Ring::Barriers barriers;
+  Ring<kMaxStages>::Barriers barriers;
   Item items[kMaxStages];
   Maxima<kOctets> maxima;
 };

@@ -1,7 +1,7 @@
-// Asynchronous copies from global to shared memory that complete on a barrier.
+// Asynchronous copies from global to shared memory.
 //
-// Both copiers are driven by one whole warp, with the same arguments in every lane. Addresses and
-// sizes are multiples of 16.
+// Both copiers complete on a barrier, and are driven by one whole warp, with the same arguments in
+// every lane. Addresses and sizes are multiples of 16.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
@@ -25,6 +25,28 @@ class BulkCopier {
         "@chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
         "[%3]; }" ::"r"(to),
         "l"(from), "r"(bytes), "r"(barrier_.address)
+        : "memory");
+  }
+
+  /// A box of `bytes` at these coordinates of a CUtensorMap. What lies outside arrives as zeros.
+  __device__ __forceinline__ void copy_box(uint32_t to, const void* map, int3 at, int bytes) {
+    bytes_ += bytes;
+    asm volatile(
+        "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
+        "@chosen cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4}], [%5]; }" ::"r"(to),
+        "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier_.address)
+        : "memory");
+  }
+
+  /// The same to both blocks of a cluster, of which the other must send as much.
+  __device__ __forceinline__ void share_box(uint32_t to, const void* map, int3 at, int bytes) {
+    bytes_ += 2 * bytes;
+    asm volatile(
+        "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
+        "@chosen cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6; }" ::"r"(to),
+        "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier_.address), "h"(uint16_t{3})
         : "memory");
   }
 
@@ -88,6 +110,46 @@ __device__ __forceinline__ void prefetch([[maybe_unused]] const void* from,
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 #endif
+}
+
+__device__ __forceinline__ void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const void* map, int3 at) {
+  asm volatile(
+      "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
+      "@chosen cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}]; }" ::"l"(map),
+      "r"(at.x), "r"(at.y), "r"(at.z)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+/// One lane's 16 bytes, of which the first `bytes` are read and the rest are zero. They belong to
+/// the next group. With `kReused` they pass through L1.
+template <bool kReused>
+__device__ __forceinline__ void copy_own(uint32_t to, const void* from, int bytes) {
+  if constexpr (kReused) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  }
+}
+
+__device__ __forceinline__ void close_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits for all of this lane's groups but the last few.
+template <int kPending>
+__device__ __forceinline__ void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace mxfour::cuda::ptx

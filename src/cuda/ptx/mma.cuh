@@ -35,6 +35,19 @@ __device__ __forceinline__ void load_shared(uint32_t address, uint32_t (&words)[
                : "memory");
 }
 
+__device__ __forceinline__ void load_shared(uint32_t address, uint32_t (&words)[2]) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(address)
+               : "memory");
+}
+
+/// Unlike __byte_perm(), a selector's fourth bit spreads the byte's sign.
+__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
 __device__ __forceinline__ uint32_t transpose(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;

@@ -11,6 +11,11 @@ __device__ __forceinline__ uint64_t describe(uint32_t address, uint32_t k_stride
   return uint64_t{128 / 16} << 32 | (k_stride / 16 << 16 | address / 16);
 }
 
+/// Describes rows of 128 bytes as the copy engine swizzles them. Adding 2 moves it 16 along K.
+__device__ __forceinline__ uint64_t describe_swizzled(uint32_t address) {
+  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (1 << 16 | (address & 0x3FFFF) / 16);
+}
+
 /// Goes between ordinary writes to registers and the wgmma that reads them.
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -20,9 +25,10 @@ __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Waits for every committed wgmma.
+/// Waits for all but the last few commits.
+template <int kPending = 0>
 __device__ __forceinline__ void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 /// Keeps the compiler from moving a register's reads and writes across this point.
@@ -112,6 +118,23 @@ __device__ __forceinline__ void wgmma(float (&d)[kCapacity][4], uint32_t (&a)[4]
   MXFOUR_WGMMA(13, 104) MXFOUR_WGMMA(14, 112) MXFOUR_WGMMA(15, 120) MXFOUR_WGMMA(16, 128)
   MXFOUR_WGMMA(17, 136) MXFOUR_WGMMA(18, 144) MXFOUR_WGMMA(19, 152) MXFOUR_WGMMA(20, 160)
   MXFOUR_WGMMA(21, 168) MXFOUR_WGMMA(22, 176) MXFOUR_WGMMA(23, 184) MXFOUR_WGMMA(24, 192)
+}
+
+#define MXFOUR_WGMMA_SHARED(octets, n)                                                \
+  if constexpr (kOctets == octets) {                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "          \
+                 "{" MXFOUR_NAMES_##octets "}, %3, %4, 1, 1, 1, 0, 0;"                \
+                 : "=r"(unused[0]), "=r"(unused[1]), "=r"(unused[2]), "+l"(a),        \
+                   "+l"(b), MXFOUR_SUMS_##octets);                                    \
+  }
+
+/// The same with `a` in shared memory too.
+template <int kOctets>
+__device__ __forceinline__ void wgmma(float (&d)[kOctets][4], uint64_t a, uint64_t b) {
+  static_assert(kOctets % 4 == 0 && kOctets >= 8 && kOctets <= 24);
+  [[maybe_unused]] uint32_t unused[3];
+  MXFOUR_WGMMA_SHARED(8, 64) MXFOUR_WGMMA_SHARED(12, 96) MXFOUR_WGMMA_SHARED(16, 128)
+  MXFOUR_WGMMA_SHARED(20, 160) MXFOUR_WGMMA_SHARED(24, 192)
 }
 // clang-format on
 

@@ -1,12 +1,13 @@
 // The ring of shared-memory stages between a block's producer warp and its consumers.
 #pragma once
 
-#include "cuda/plan/kernels.h"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace mxfour::cuda {
 
 /// Every thread has its own Ring, and all of them step through the stages in the same order.
+template <int kMaxStages>
 class Ring {
  public:
   struct Barriers {
@@ -54,10 +55,24 @@ class Ring {
   /// A consumer warp waits for the stage to be full, reads it, and releases it.
   __device__ __forceinline__ void wait() const { full(stage_).wait(parity_); }
 
-  __device__ __forceinline__ void release() {
-    __syncwarp();
-    if (ptx::lane_id() == 0) empty(stage_).arrive();
+  __device__ __forceinline__ void release() { release(leave()); }
+
+  /// Moves on from a stage that is still being read, and returns it for a later release.
+  __device__ __forceinline__ int leave() {
+    const int stage = stage_;
     advance();
+    return stage;
+  }
+
+  __device__ __forceinline__ void release(int stage) const {
+    __syncwarp();
+    if (ptx::lane_id() == 0) empty(stage).arrive();
+  }
+
+  /// For a stage that the producers of both blocks of a cluster fill.
+  __device__ __forceinline__ void release_to_pair(int stage) const {
+    __syncwarp();
+    if (ptx::lane_id() < 2) ptx::arrive_in_block(empty(stage), ptx::lane_id());
   }
 
  private:

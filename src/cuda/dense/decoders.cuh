@@ -1,0 +1,218 @@
+// From a strip's chunk in shared memory to the A operands of the mma, 32 columns a step.
+#pragma once
+
+#include "cuda/plan/dense.h"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace mxfour::cuda {
+
+constexpr int kStep = 32;
+using Operands = uint32_t[2][4];
+
+/// Where a panel has a row's 16-byte unit.
+__device__ __forceinline__ uint32_t swizzled(int row, int unit) {
+  return row * 128 + (unit ^ row % 8) * 16;
+}
+
+/// The outputs of one warp.
+struct Strip {
+  const DensePart& part;
+  int group;
+  int first_row;
+  int first_token;
+};
+
+/// What most formats have no use for.
+struct PlainDecoder {
+  __device__ __forceinline__ PlainDecoder(const Strip&, int /*first_chunk*/) {}
+
+  /// Before each chunk.
+  __device__ __forceinline__ void begin(int /*chunk*/) {}
+
+  /// Whether this chunk needs rescale() before each of its steps.
+  __device__ __forceinline__ bool rescales() const { return false; }
+  template <int kOctets>
+  __device__ __forceinline__ void rescale(int /*step*/, float (&)[kOctets][4]) {}
+
+  /// After each segment.
+  template <int kOctets>
+  __device__ __forceinline__ void finish(float (&)[kOctets][4]) {}
+};
+
+/// In each, decode() takes the strip's address in the first panel, and the size of a panel.
+template <DenseFormat kFormat>
+struct Decoder;
+
+template <>
+struct Decoder<DenseFormat::kBf16> : PlainDecoder {
+  using PlainDecoder::PlainDecoder;
+
+  __device__ __forceinline__ void decode(uint32_t strip, int, int step, Operands& a) const {
+    const int lane = ptx::lane_id();
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      ptx::load_matrices<false>(strip + swizzled(lane % 16, step * 4 + i * 2 + lane / 16), a[i]);
+  }
+};
+
+template <>
+struct Decoder<DenseFormat::kF32> : PlainDecoder {
+  using PlainDecoder::PlainDecoder;
+
+  __device__ __forceinline__ void decode(uint32_t strip, int panel_bytes, int step,
+                                         Operands& a) const {
+    const int lane = ptx::lane_id();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t pair[2];
+      ptx::load_shared(
+          strip + step * panel_bytes + swizzled(lane / 4, i * 2 + lane % 4 / 2) + lane % 2 * 8,
+          pair);
+      const uint32_t high = pack_bf16(from_bits(pair[0]), from_bits(pair[1]));
+      a[i / 2][i % 2 * 2] = high;
+      a[i / 2][i % 2 * 2 + 1] =
+          pack_bf16(from_bits(pair[0]) - low_bf16(high), from_bits(pair[1]) - high_bf16(high));
+    }
+  }
+
+  template <int kOctets>
+  __device__ __forceinline__ void finish(float (&sums)[kOctets][4]) {
+#pragma unroll
+    for (int j = 0; j < kOctets; ++j) {
+      sums[j][0] += sums[j][2];
+      sums[j][1] += sums[j][3];
+    }
+  }
+};
+
+/// A scale's power of two multiplies the codes, exactly. Whatever remains of it, which is 1 for the
+/// usual E8M0, is the unit in which the sums are kept: they are rescaled when it changes.
+template <>
+struct Decoder<DenseFormat::kFp8> {
+  __device__ __forceinline__ Decoder(const Strip& strip, int first_chunk)
+      : scales_(strip.part.weight.scales),
+        group_(strip.group),
+        row_(min(strip.first_row, strip.part.weight.rows - 1) >> scales_.shift) {
+    load(block_of(first_chunk) / 32);
+  }
+
+  __device__ __forceinline__ void begin(int chunk) {
+    block_ = block_of(chunk);
+    if (block_ / 32 != window_) load(block_ / 32);
+  }
+
+  __device__ __forceinline__ void decode(uint32_t strip, int, int step, Operands& a) const {
+    const int lane = ptx::lane_id();
+    const uint32_t factor = __shfl_sync(~0U, factor_, lane_of(step));
+    const uint32_t two_signed_bytes = lane % 2 == 0 ? 0x9180 : 0xB3A2;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t word =
+          ptx::load_shared(strip + swizzled(lane / 4 + i % 2 * 8, step * 2 + i / 4) +
+                           i / 2 % 2 * 8 + lane % 4 / 2 * 4);
+      // As BF16 this is the code's value times 2^-120, subnormals included.
+      const uint32_t pair = ptx::permute(word, 0, two_signed_bytes) << 4 & 0x87F087F0;
+      a[i / 4][i % 4] = ptx::multiply_bf16(pair, factor);
+    }
+  }
+
+  __device__ __forceinline__ bool rescales() const { return has_remainders_ || unit_ != 1; }
+
+  template <int kOctets>
+  __device__ __forceinline__ void rescale(int step, float (&sums)[kOctets][4]) {
+    change_unit(__shfl_sync(~0U, remainder_, lane_of(step)), sums);
+  }
+
+  template <int kOctets>
+  __device__ __forceinline__ void finish(float (&sums)[kOctets][4]) {
+    change_unit(1, sums);
+  }
+
+ private:
+  __device__ __forceinline__ int block_of(int chunk) const { return chunk * 128 >> scales_.shift; }
+  __device__ __forceinline__ int lane_of(int step) const {
+    return block_ + (step * kStep >> scales_.shift);  // a shuffle takes it modulo 32
+  }
+
+  /// Each lane holds one of 32 blocks' scales.
+  __device__ __forceinline__ void load(int window) {
+    window_ = window;
+    const float scale =
+        scales_.at(group_, row_, min(window * 32 + ptx::lane_id(), scales_.columns - 1));
+    const int exponent = min(static_cast<int>(to_bits(scale) >> 23 & 0xFF) - 127, 7);
+    const bool is_zero = exponent < -120;
+    factor_ = is_zero ? 0 : (exponent + 120 + 127) * 0x00800080;
+    remainder_ = is_zero ? 1 : scale * power_of_two(-exponent);
+    has_remainders_ = __any_sync(~0U, remainder_ != 1);
+  }
+
+  template <int kOctets>
+  __device__ __forceinline__ void change_unit(float unit, float (&sums)[kOctets][4]) {
+    if (unit == unit_) return;
+    const float ratio =
+        __fdividef(unit_, unit);  // the exact quotient is a call, which stalls wgmma
+    unit_ = unit;
+#pragma unroll
+    for (int i = 0; i < kOctets * 4; ++i) sums[i / 4][i % 4] *= ratio;
+  }
+
+  const BlockScales& scales_;
+  int group_;
+  int row_;
+  int block_ = 0;
+  int window_;
+  uint32_t factor_;
+  float remainder_;
+  bool has_remainders_;
+  float unit_ = 1;
+};
+
+template <>
+struct Decoder<DenseFormat::kCompressed> : PlainDecoder {
+  using Cell = compressed::Cell;
+
+  __device__ __forceinline__ Decoder(const Strip& strip, int first_chunk)
+      : PlainDecoder(strip, first_chunk),
+        words_(reinterpret_cast<const uint32_t*>(strip.part.weight.compressed)) {}
+
+  /// Both steps at once, for a single look at the escapes.
+  __device__ __forceinline__ void decode_chunk(uint32_t cell, Operands (&a)[2]) const {
+    const int lane = ptx::lane_id();
+    uint32_t low[2][4];
+    uint32_t high[4];
+    ptx::load_shared(cell + lane * 16, low[0]);
+    ptx::load_shared(cell + sizeof(Cell::low[0]) + lane * 16, low[1]);
+    ptx::load_shared(cell + offsetof(Cell, high) + lane * 16, high);
+    const uint32_t header = ptx::load_shared(cell + offsetof(Cell, base));
+    const uint32_t bases = ptx::permute(header, 0, 0);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {  // four weights
+      const uint32_t nibbles = __funnelshift_l(high[i / 2], high[i / 2], i % 2 * 4);
+      const uint32_t highs = (nibbles & compressed::kNibbleBits) + bases;
+      uint32_t* pairs = &a[i / 4][i / 2 % 2][i % 2 * 2];
+      pairs[0] = ptx::permute(low[i / 4][i % 4], highs, 0x5140);
+      pairs[1] = ptx::permute(low[i / 4][i % 4], highs, 0x7362);
+    }
+
+    const int count = header >> 16;
+    const uint32_t own = cell + offsetof(Cell, escapes);
+#pragma unroll 1
+    for (int e = 0; e < count; ++e) {
+      const uint32_t escape = count <= compressed::kOwnEscapes ? ptx::load_shared(own + 4 * e)
+                                                               : words_[ptx::load_shared(own) + e];
+      const uint32_t index = (escape >> 16 & 31) == lane ? escape >> 22 : 16;
+      const uint32_t into_half = (escape >> 21 & 1) == 0 ? 0x3254 : 0x5410;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        uint32_t& pair = a[i / 8][i / 4 % 2][i % 4];
+        if (i == index) pair = ptx::permute(pair, escape, into_half);
+      }
+    }
+  }
+
+ private:
+  const uint32_t* words_;
+};
+
+}  // namespace mxfour::cuda

@@ -1,0 +1,180 @@
+// The strip kernel: a block for each strip, and in it a warp for each segment. Every warp keeps its
+// own copies in flight, so nothing waits for anything else until the sums are added.
+#include "core/fail.h"
+#include "cuda/dense/dense.h"
+#include "cuda/dense/multiply.cuh"
+#include "cuda/dense/sink.cuh"
+
+namespace mxfour::cuda {
+namespace {
+
+/// A lane's share of copying some rows into panels.
+template <int kRows, int kPanels, bool kReused>
+class RowCopier {
+ public:
+  /// Rows from `rows` on are left alone: they reach only sums that nobody reads.
+  __device__ __forceinline__ RowCopier(const char* first, int64_t stride, int rows, int row_bytes)
+      : from_(first + ptx::lane_id() / 8 * stride),
+        stride_(stride),
+        rows_(rows - ptx::lane_id() / 8),
+        row_bytes_(row_bytes) {}
+
+  __device__ __forceinline__ void copy(uint32_t to, int chunk) const {
+    const int lane = ptx::lane_id();
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int offset = (chunk * kPanels + panel) * 128 + lane % 8 * 16;
+      const int bytes = max(0, min(16, row_bytes_ - offset));
+      const char* from = from_ + (bytes > 0 ? offset : 0);
+#pragma unroll
+      for (int row = 0; row < kRows; row += 4) {
+        if (row >= rows_) continue;
+        ptx::copy_own<kReused>(to + panel * kRows * 128 + swizzled(row + lane / 8, lane % 8),
+                               from + row * stride_, bytes);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(int chunk) const {
+    const int lane = ptx::lane_id();
+    const int row = lane % 8 / kPanels * 4;
+    const int offset = (chunk * kPanels + lane % kPanels) * 128;
+    if (row < min(kRows, rows_) && offset < row_bytes_)
+      ptx::prefetch_line(from_ + row * stride_ + offset);
+  }
+
+ private:
+  const char* from_;
+  int64_t stride_;
+  int rows_;
+  int row_bytes_;
+};
+
+class CellCopier {
+ public:
+  __device__ __forceinline__ CellCopier(const uint8_t* matrix, int strip, int chunks)
+      : first_(matrix + compressed::cell_index(strip, 0, chunks) * kBytes) {}
+
+  __device__ __forceinline__ void copy(uint32_t to, int chunk) const {
+#pragma unroll
+    for (int first = 0; first < kBytes; first += 512) {
+      const int at = first + ptx::lane_id() * 16;
+      if (at < kBytes) ptx::copy_own<false>(to + at, cell(chunk) + at, 16);
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(int chunk) const {
+    if (ptx::lane_id() * 128 < kBytes) ptx::prefetch_line(cell(chunk) + ptx::lane_id() * 128);
+  }
+
+ private:
+  static constexpr int kBytes = sizeof(compressed::Cell);
+
+  __device__ __forceinline__ const uint8_t* cell(int chunk) const {
+    return first_ + chunk * (compressed::kCellsAcross * kBytes);
+  }
+
+  const uint8_t* first_;
+};
+
+template <DenseFormat kFormat>
+__device__ __forceinline__ auto weight_copier(const DenseParameters& p, const Strip& strip) {
+  constexpr Geometry kShape = geometry_of(kFormat);
+  const DenseMatrix& weight = strip.part.weight;
+  if constexpr (kFormat == DenseFormat::kCompressed) {
+    return CellCopier(weight.compressed, strip.first_row / kShape.rows, p.chunks());
+  } else {
+    return RowCopier<kShape.rows, kShape.panels, false>(
+        weight.values.row(strip.group, strip.first_row), weight.values.row_stride,
+        weight.rows - strip.first_row, p.problem.columns * element_bytes(kFormat));
+  }
+}
+
+template <DenseFormat kFormat, int kOctets, int kStages>
+__global__ void __launch_bounds__(32 * kMaxSegments)
+    strip_kernel(const __grid_constant__ DenseParameters p) {
+  constexpr Geometry kShape = geometry_of(kFormat);
+  constexpr int kStageBytes = kShape.stage_bytes(1, kOctets);
+  extern __shared__ __align__(1024) char memory[];
+  const DenseProblem& problem = p.problem;
+  const int segment = __shfl_sync(~0U, threadIdx.x / 32, 0);  // now known to be uniform
+  const int first = p.bounds[segment];
+  const int last = p.bounds[segment + 1];
+  const Items::Place place = p.items.at(blockIdx.x);
+  const Strip strip{problem.parts[place.part], place.group, place.tile * kShape.rows,
+                    place.batch * kOctets * kOctet};
+  const auto ring_of = [&](int warp) { return memory + warp * kStages * kStageBytes; };
+  const uint32_t ring = ptx::shared_address(ring_of(segment));
+
+  // Fill the ring.
+  const auto weights = weight_copier<kFormat>(p, strip);
+  const RowCopier<kOctets * kOctet, kShape.x_panels(), true> x(
+      problem.x.row(strip.group, strip.first_token), problem.x.row_stride,
+      problem.tokens - strip.first_token, problem.columns * sizeof(Bf16));
+  const auto fetch = [&](int chunk, int stage) {
+    if (chunk < last) {
+      weights.copy(weights_in<kFormat, kOctets>(ring + stage * kStageBytes, 0), chunk);
+      x.copy(ring + stage * kStageBytes, chunk);
+    }
+    ptx::close_group();
+  };
+  if (p.prefetches) {
+    for (int chunk = first; chunk < min(last, first + 2 * kStages); ++chunk)
+      weights.prefetch(chunk);
+  }
+  ptx::follow_previous_kernel();
+#pragma unroll 1
+  for (int stage = 0; stage < kStages; ++stage) fetch(first + stage, stage);
+
+  // Multiply.
+  const Sink sink(strip, kShape.rows);
+  Decoder<kFormat> decoder(strip, first);
+  float sums[kOctets][4] = {};
+#pragma unroll 1
+  for (int chunk = first, stage = 0; chunk < last; ++chunk) {
+    decoder.begin(chunk);
+    ptx::wait_for_groups<kStages - 1>();
+    __syncwarp();
+    multiply_as_warp<1>(decoder, ring + stage * kStageBytes, 0, sums);
+    __syncwarp();
+    fetch(chunk + kStages, stage);
+    stage = stage + 1 == kStages ? 0 : stage + 1;
+  }
+  decoder.finish(sums);
+
+  // Add the segments in order.
+  const auto sums_of = [&](int warp) { return reinterpret_cast<float*>(ring_of(warp)); };
+#pragma unroll
+  for (int j = 0; j < kOctets; ++j) lay_down(sums[j], sums_of(segment) + j * kOctetSums);
+  __syncthreads();
+#pragma unroll 1
+  for (int j = segment; j < kOctets; j += p.segments) {
+    float4 total{};
+#pragma unroll 4
+    for (int warp = 0; warp < p.segments; ++warp)
+      total += *own_four(sums_of(warp) + j * kOctetSums);
+    sink.store(j, total, problem.tokens, p.is_aligned);
+  }
+}
+
+}  // namespace
+
+void launch_strips(const Stream& stream, const DenseLaunch& launch, const DenseProblem& problem) {
+  using enum DenseFormat;
+  const bool found = dispatch<kBf16, kF32, kFp8, kCompressed>(
+      launch.format, [&]<auto kFormat> {
+        return dispatch<1, 2, 4>(launch.octets, [&]<int kOctets> {
+          return dispatch<2, 4, 6, 8>(launch.stages, [&]<int kStages> {
+            stream.launch(strip_kernel<kFormat, kOctets, kStages>,
+                          {.x = launch.blocks,
+                           .threads = 32 * launch.segments,
+                           .shared_bytes = launch.shared_bytes},
+                          DenseParameters::of(problem, launch, stream.overlaps()));
+            return true;
+          });
+        });
+      });
+  if (!found) fail("linear", "the planned kernel does not exist");
+}
+
+}  // namespace mxfour::cuda

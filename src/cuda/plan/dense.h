@@ -1,0 +1,113 @@
+// From a dense projection's shape and a card to a launch.
+//
+// K is cut into segments. Each is summed from zero, 16 at a time, and the segments' sums are added
+// in order. So a result depends on the number of segments and on nothing else that is chosen here.
+#pragma once
+
+#include "core/dense_problem.h"
+#include "cuda/plan/plan.h"
+#include "format/compressed.h"
+
+namespace mxfour::cuda {
+
+/// A strip is the outputs of one warp, and a chunk its step along K. In shared memory both operands
+/// are panels: rows of 128 bytes, whose 16-byte units are swizzled by the row's last three bits.
+struct Geometry {
+  int rows;    // in a strip
+  int depth;   // columns in a chunk
+  int panels;  // of weights in a chunk; none if they are compressed
+
+  [[nodiscard]] MXFOUR_INLINE constexpr int strip_bytes() const {
+    return panels == 0 ? static_cast<int>(sizeof(compressed::Cell)) : rows * panels * 128;
+  }
+  [[nodiscard]] MXFOUR_INLINE constexpr int x_panels() const { return depth / 64; }
+  [[nodiscard]] MXFOUR_INLINE constexpr int x_bytes(int octets) const {
+    return x_panels() * octets * kOctet * 128;
+  }
+
+  /// The activations, and then the weights.
+  [[nodiscard]] MXFOUR_INLINE constexpr int stage_bytes(int strips, int octets) const {
+    return round_up(x_bytes(octets) + strips * strip_bytes(), strips == 1 ? 128 : 1024);
+  }
+};
+
+/// FP32 has its high parts in rows 0 to 7 of the mma's operand, and its low parts in 8 to 15.
+MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format) {
+  switch (format) {
+    case DenseFormat::kBf16: return {16, 64, 1};
+    case DenseFormat::kF32: return {8, 64, 2};
+    case DenseFormat::kFp8: return {16, 128, 1};
+    default: return {16, 64, 0};
+  }
+}
+
+constexpr int kMaxSegments = 16;
+constexpr int kMaxDenseStages = 16;
+constexpr int kFewOctets = 4;  // up to here with mma.sync, and beyond with wgmma
+
+/// A strip's sums on their way out: a row for each token, padded so that banks do not conflict.
+constexpr int kSumsStride = 20;
+constexpr int kOctetSumsBytes = kOctet * kSumsStride * 4;
+
+/// Before the tile kernel's stages: the barriers, and room for each warp to turn a few octets.
+MXFOUR_INLINE constexpr int tile_fixed_bytes(int strips, int octets) {
+  return round_up(2 * kMaxDenseStages * 8 +
+                      strips * (octets < kFewOctets ? octets : kFewOctets) * kOctetSumsBytes,
+                  1024);
+}
+
+struct DenseLaunch {
+  DenseFormat format;
+  int strips;  // in an item: 1 for the strip kernel, 4 or 8 for the tile kernel
+  int octets;  // of tokens in an item
+  int segments;
+  int stages;
+  int splits = 1;      // blocks of a cluster that share an item's segments, one or two each
+  bool pairs = false;  // two blocks with neighbouring items fetch half of the activations each
+  int blocks = 0;
+  int shared_bytes = 0;
+};
+
+/// Items of work, in an order that keeps a wave of them within few rows of either operand.
+struct Items {
+  static constexpr int kBand = 16;
+
+  int first_tiles;  // of outputs, in the first part
+  int tiles;        // in both
+  int batches;      // of tokens
+  int groups;
+
+  struct Place {
+    int group;
+    int part;
+    int tile;  // within the part
+    int batch;
+  };
+
+  static Items of(const DenseProblem& problem, const DenseLaunch& launch);
+
+  [[nodiscard]] MXFOUR_INLINE int64_t count() const { return int64_t{tiles} * batches * groups; }
+
+  [[nodiscard]] MXFOUR_INLINE Place at(uint32_t index) const {
+    Place place{0, 0, static_cast<int>(index), 0};
+    if (batches * groups > 1) {  // divisions would be a noticeable part of a short kernel
+      place.group = index / (tiles * batches);
+      index %= tiles * batches;
+      const int first = index / (kBand * batches) * kBand;
+      const int width = tiles - first < kBand ? tiles - first : kBand;
+      index -= first * batches;
+      place.tile = first + index % width;
+      place.batch = index / width;
+    }
+    place.part = place.tile < first_tiles ? 0 : 1;
+    place.tile -= place.part * first_tiles;
+    return place;
+  }
+};
+
+/// Fills in `blocks` and `shared_bytes`.
+DenseLaunch sized(DenseLaunch launch, const Card& card, const DenseProblem& problem);
+
+DenseLaunch plan_dense(const Card& card, const DenseProblem& problem);
+
+}  // namespace mxfour::cuda
