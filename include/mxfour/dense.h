@@ -57,7 +57,7 @@ int64_t dense_backward_workspace_bytes(const DenseWeight& weight, int64_t tokens
 void dense_backward(const DenseWeight& weight, const Tensor& grad_out, const Tensor& grad_x,
                     bool invariant, const Context& context);
 
-/// 12.2 bits a weight, with both sides rounded up to 64.
+/// 12.2 bits a weight, with N rounded up to 64 and K to 128.
 int64_t compressed_bytes(int64_t rows, int64_t columns);
 
 /// Writes contiguous BF16 `values` [N, K] without loss to uint8 `compressed` [compressed_bytes()],

@@ -1,13 +1,13 @@
 // The ring of shared-memory stages between a block's producer warp and its consumers.
 #pragma once
 
+#include "cuda/plan/kernels.h"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace mxfour::cuda {
 
 /// Every thread has its own Ring, and all of them step through the stages in the same order.
-template <int kMaxStages>
 class Ring {
  public:
   struct Barriers {
@@ -15,19 +15,23 @@ class Ring {
     uint64_t empty[kMaxStages];
   };
 
-  __device__ __forceinline__ Ring(Barriers& barriers, const void* memory, int stages,
+  /// Takes the shared-memory addresses of its Barriers and of its stages.
+  __device__ __forceinline__ Ring(uint32_t barriers, uint32_t memory, int stages,
                                   int stage_bytes)
-      : barriers_(ptx::shared_address(&barriers)),
-        memory_(ptx::shared_address(memory)),
+      : barriers_(barriers),
+        memory_(memory),
         stages_(stages),
         stage_bytes_(stage_bytes) {}
 
   /// Called by the whole block.
   template <class Copier>
   __device__ __forceinline__ void init(int consumer_warps) const {
-    if (threadIdx.x < stages_) {
-      full(threadIdx.x).init(Copier::kArrivals);
-      empty(threadIdx.x).init(consumer_warps);
+    if (threadIdx.x < 32 && ptx::is_elected()) {
+#pragma unroll
+      for (int stage = 0; stage < kMaxStages; ++stage) {
+        full(stage).init(Copier::kArrivals);
+        empty(stage).init(consumer_warps);
+      }
       Copier::publish_barriers();
     }
     __syncthreads();

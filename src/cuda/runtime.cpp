@@ -62,7 +62,7 @@ TensorMap TensorMap::of(const Grid3& grid, Extent extent, int box_rows) {
   const CUresult status =
       kEncode(&encoded, kTypes[extent.element_bytes / 2], 3, grid.data, sides, strides, box, steps,
               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("CUDA", "describing a tensor failed with error ", status);
   return std::bit_cast<TensorMap>(encoded);
 }

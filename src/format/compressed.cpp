@@ -67,13 +67,14 @@ Cell encode_cell(const Source& source, uint32_t* escapes, int room) {
 }  // namespace
 
 bool encode(const Bf16* values, int rows, int columns, uint8_t* out, const Threads& threads) {
-  const int chunks = ceil_div(columns, kColumns);
+  const int chunks = ceil_div(columns, 2 * int64_t{kColumns});
   const int64_t count = cells_of(rows, columns);
   const auto source_of = [&](int64_t index) {
-    const auto row = static_cast<int>(
-        (index / kCellsAcross / chunks * kCellsAcross + index % kCellsAcross) * kRows);
-    const auto column = static_cast<int>(index / kCellsAcross % chunks * kColumns);
-    return Source{values + int64_t{std::min(row, rows - 1)} * columns + column, columns,
+    const int64_t pair = index / 2;
+    const auto row = static_cast<int>((pair / kStrips / chunks * kStrips + pair % kStrips) * kRows);
+    const auto column = static_cast<int>((pair / kStrips % chunks * 2 + index % 2) * kColumns);
+    const bool is_inside = row < rows && column < columns;
+    return Source{values + (is_inside ? int64_t{row} * columns + column : 0), columns,
                   std::min(kRows, rows - row), std::min(kColumns, columns - column)};
   };
   auto* cells = reinterpret_cast<Cell*>(out);

@@ -4,8 +4,7 @@
 // neighbours nearly always lie within 8 of each other: so a nibble holds the sign and an offset
 // from a base. The few weights outside that range are listed as escapes.
 //
-// A cell is 16 rows x 64 columns. Cells lie by tile of 64 rows, then by column, then by row, and
-// the escapes that did not fit in their cells follow the last.
+// A cell is 16 rows x 64 columns, and a pair is two side by side. Pairs lie by tile of 64 rows, then by column, then by row, and the escapes that did not fit in their cells follow the last.
 #pragma once
 
 #include "format/bf16.h"
@@ -15,7 +14,7 @@ namespace mxfour::compressed {
 
 constexpr int kRows = 16;
 constexpr int kColumns = 64;
-constexpr int kCellsAcross = 4;  // a tile's rows
+constexpr int kStrips = 4;  // of 16 rows, in a tile
 constexpr int kOwnEscapes = 3;
 
 /// Each lane has 32 weights: the halves of the 16 registers of four mma operands.
@@ -37,12 +36,15 @@ static_assert(sizeof(Cell) == 1552);
 
 constexpr uint32_t kNibbleBits = 0x87878787;
 
-MXFOUR_INLINE constexpr int64_t cell_index(int strip, int chunk, int chunks) {
-  return (int64_t{strip} / kCellsAcross * chunks + chunk) * kCellsAcross + strip % kCellsAcross;
+constexpr int kPairBytes = 2 * sizeof(Cell);
+
+/// `chunks` is the number of pairs along a row.
+MXFOUR_INLINE constexpr int64_t pair_offset(uint32_t strip, int chunk, int chunks) {
+  return ((int64_t{strip / kStrips} * chunks + chunk) * kStrips + strip % kStrips) * kPairBytes;
 }
 
 constexpr int64_t cells_of(int64_t rows, int64_t columns) {
-  return round_up(ceil_div(rows, kRows), kCellsAcross) * ceil_div(columns, kColumns);
+  return round_up(ceil_div(rows, kRows), kStrips) * round_up(ceil_div(columns, kColumns), 2);
 }
 
 /// With room for two more escapes a cell.

@@ -15,7 +15,7 @@ __device__ __forceinline__ uint32_t swizzled(int row, int unit) {
   return row * 128 + (unit ^ row % 8) * 16;
 }
 
-/// The outputs of one warp.
+/// The outputs of one warp, or of all in a block.
 struct Strip {
   const DensePart& part;
   int group;
@@ -48,11 +48,12 @@ template <>
 struct Decoder<DenseFormat::kBf16> : PlainDecoder {
   using PlainDecoder::PlainDecoder;
 
-  __device__ __forceinline__ void decode(uint32_t strip, int, int step, Operands& a) const {
+  __device__ __forceinline__ void decode(uint32_t strip, int panel_bytes, int step, Operands& a) const {
     const int lane = ptx::lane_id();
+    const uint32_t panel = strip + step / 2 * panel_bytes;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      ptx::load_matrices<false>(strip + swizzled(lane % 16, step * 4 + i * 2 + lane / 16), a[i]);
+      ptx::load_matrices<false>(panel + swizzled(lane % 16, step % 2 * 4 + i * 2 + lane / 16), a[i]);
   }
 };
 
@@ -176,8 +177,18 @@ struct Decoder<DenseFormat::kCompressed> : PlainDecoder {
       : PlainDecoder(strip, first_chunk),
         words_(reinterpret_cast<const uint32_t*>(strip.part.weight.compressed)) {}
 
-  /// Both steps at once, for a single look at the escapes.
-  __device__ __forceinline__ void decode_chunk(uint32_t cell, Operands (&a)[2]) const {
+  /// All steps at once, for a single look at the escapes.
+  __device__ __forceinline__ void decode_chunk(uint32_t pair, Operands (&a)[4]) const {
+    const int first = decode_cell(pair, a);
+    const int second = decode_cell(pair + sizeof(Cell), a + 2);
+    if (first + second == 0) return;
+    mend(pair, first, a);
+    mend(pair + sizeof(Cell), second, a + 2);
+  }
+
+ private:
+  /// Returns its number of escapes.
+  static __device__ __forceinline__ int decode_cell(uint32_t cell, Operands* a) {
     const int lane = ptx::lane_id();
     uint32_t low[2][4];
     uint32_t high[4];
@@ -194,14 +205,16 @@ struct Decoder<DenseFormat::kCompressed> : PlainDecoder {
       pairs[0] = ptx::permute(low[i / 4][i % 4], highs, 0x5140);
       pairs[1] = ptx::permute(low[i / 4][i % 4], highs, 0x7362);
     }
+    return header >> 16;
+  }
 
-    const int count = header >> 16;
+  __device__ __forceinline__ void mend(uint32_t cell, int count, Operands* a) const {
     const uint32_t own = cell + offsetof(Cell, escapes);
 #pragma unroll 1
     for (int e = 0; e < count; ++e) {
       const uint32_t escape = count <= compressed::kOwnEscapes ? ptx::load_shared(own + 4 * e)
                                                                : words_[ptx::load_shared(own) + e];
-      const uint32_t index = (escape >> 16 & 31) == lane ? escape >> 22 : 16;
+      const uint32_t index = (escape >> 16 & 31) == ptx::lane_id() ? escape >> 22 : 16;
       const uint32_t into_half = (escape >> 21 & 1) == 0 ? 0x3254 : 0x5410;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
@@ -211,7 +224,6 @@ struct Decoder<DenseFormat::kCompressed> : PlainDecoder {
     }
   }
 
- private:
   const uint32_t* words_;
 };
 

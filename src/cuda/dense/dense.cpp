@@ -1,24 +1,21 @@
 #include "cuda/dense/dense.h"
 
 namespace mxfour::cuda {
-namespace {
-
-bool holds_vectors(const Grid3& grid, int bytes) {
-  return (reinterpret_cast<intptr_t>(grid.data) | grid.row_stride | grid.group_stride) % bytes == 0;
-}
-
-}  // namespace
 
 DenseParameters DenseParameters::of(const DenseProblem& problem, const DenseLaunch& launch,
                                     bool overlaps) {
-  DenseParameters p{problem, Items::of(problem, launch), launch.segments, {}, true, overlaps};
-  const int chunks = ceil_div(problem.columns, geometry_of(launch.format).depth);
-  for (int i = 0; i <= launch.segments; ++i) p.bounds[i] = chunks * i / launch.segments;
-  for (const DensePart& part : problem.parts) {
-    p.is_aligned &= part.weight.rows % 4 == 0 && holds_vectors(part.addend, 16) &&
-                    holds_vectors(part.out, part.out_is_f32 ? 16 : 8);
-  }
-  return p;
+  const auto has_vectors = [](const DensePart& part) {
+    return part.weight.rows % 4 == 0 && is_aligned(part.addend, 16) &&
+           is_aligned(part.out, part.out_is_f32 ? 16 : 8);
+  };
+  const int chunks = ceil_div(problem.columns, kSegmentUnit);
+  return {.items = Items::of(problem, launch),
+          .segments = launch.segments,
+          .segment_length = ceil_div(chunks << 8, launch.segments),
+          .chunks = chunks,
+          .has_vectors = has_vectors(problem.parts[0]) && has_vectors(problem.parts[1]),
+          .prefetches = overlaps,
+          .problem = problem};
 }
 
 void dense(const DenseProblem& problem, Device device, const Context& context) {

@@ -6,17 +6,22 @@
 
 namespace mxfour::cuda {
 
+/// What is needed first comes first: each line of 64 bytes is a cache miss.
 struct DenseParameters {
-  DenseProblem problem;
   Items items;
   int segments;
-  int bounds[kMaxSegments + 1];  // of the segments, in chunks
-  bool is_aligned;               // every four outputs make a vector
-  bool prefetches;               // the previous kernel may still be running
+  int segment_length;  // in 256ths of kSegmentUnit, rounded up
+  int chunks;          // of kSegmentUnit, in a row
+  bool has_vectors;    // every four outputs make one
+  bool prefetches;     // the previous kernel may still be running
+  DenseProblem problem;
 
   static DenseParameters of(const DenseProblem& problem, const DenseLaunch& launch, bool overlaps);
 
-  [[nodiscard]] MXFOUR_INLINE int chunks() const { return bounds[segments]; }
+  /// Where a segment begins, in chunks of this depth.
+  [[nodiscard]] MXFOUR_INLINE int start_of(int segment, int depth) const {
+    return (segment * segment_length >> 8) * (kSegmentUnit / depth);
+  }
 };
 
 /// A warp for each segment of each strip, with a pipeline of its own. From SM80 on.

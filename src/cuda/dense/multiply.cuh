@@ -27,15 +27,15 @@ __device__ __forceinline__ void multiply_steps(Decoder& decoder, const Operands 
 /// The address of a strip's weights within a stage.
 template <DenseFormat kFormat, int kOctets>
 __device__ __forceinline__ uint32_t weights_in(uint32_t stage, int strip) {
-  constexpr Geometry kShape = geometry_of(kFormat);
-  return stage + kShape.x_bytes(kOctets) + strip * (kShape.strip_bytes() / max(kShape.panels, 1));
+  constexpr Geometry kShape = geometry_of(kFormat, kOctets);
+  return stage + kShape.x_bytes() + strip * (kShape.strip_bytes() / max(kShape.panels, 1));
 }
 
 /// `strip` is one of the stage's kStrips.
 template <int kStrips, DenseFormat kFormat, int kOctets>
 __device__ __forceinline__ void multiply_as_warp(Decoder<kFormat>& decoder, uint32_t stage,
                                                  int strip, float (&sums)[kOctets][4]) {
-  constexpr Geometry kShape = geometry_of(kFormat);
+  constexpr Geometry kShape = geometry_of(kFormat, kOctets);
   constexpr int kSteps = kShape.depth / kStep;
   const uint32_t weights = weights_in<kFormat, kOctets>(stage, strip);
   Operands a[kSteps];

@@ -1,5 +1,5 @@
-// From a strip's sums to the output. They turn in shared memory, so that a lane has four
-// neighbouring outputs of one token.
+// From sums to the output. They turn in shared memory, so that a thread has four neighbouring
+// outputs of one token.
 #pragma once
 
 #include "cuda/dense/decoders.cuh"
@@ -10,59 +10,66 @@ __device__ __forceinline__ void operator+=(float4& a, const float4& b) {
   a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
-constexpr int kOctetSums = kOctet * kSumsStride;
-
-/// Writes one octet's sums.
-__device__ __forceinline__ void lay_down(const float (&sums)[4], float* to) {
-  const int lane = ptx::lane_id();
+/// Writes a strip's sums, with kStride floats from one token to the next.
+template <int kRows, int kStride, int kOctets>
+__device__ __forceinline__ void lay_down(const float (&sums)[kOctets][4], float* to) {
+  to += ptx::lane_id() % 4 * 2 * kStride + ptx::lane_id() / 4;
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    to[(lane % 4 * 2 + i % 2) * kSumsStride + lane / 4 + i / 2 * 8] = sums[i];
+  for (int j = 0; j < kOctets; ++j) {
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) to[(j * kOctet + i % 2) * kStride + i / 2 * 8] = sums[j][i];
+  }
 }
 
-/// This lane's four of them.
-__device__ __forceinline__ const float4* own_four(const float* octet) {
-  const int lane = ptx::lane_id();
-  return reinterpret_cast<const float4*>(octet + lane / 4 * kSumsStride + lane % 4 * 4);
-}
-
+/// One thread's four outputs. All that can be is worked out before the products, not after them.
 class Sink {
  public:
-  /// Loads the bias, so make it before the products and not after.
-  __device__ __forceinline__ Sink(const Strip& strip, int strip_rows)
-      : strip_(strip), row_(strip.first_row + ptx::lane_id() % 4 * 4) {
-    count_ = min(strip.first_row + strip_rows, strip.part.weight.rows) - row_;
-    const auto bias = [&](int i) {
-      return i < count_ ? strip.part.bias_at(strip.group, row_ + i) : 0;
-    };
-    if (strip.part.bias != nullptr) bias_ = {bias(0), bias(1), bias(2), bias(3)};
+  /// They begin `offset` rows into the strip.
+  __device__ __forceinline__ Sink(const Strip& strip, int offset, bool has_vectors)
+      : part_(strip.part),
+        group_(strip.group),
+        row_(strip.first_row + offset),
+        count_(min(4, part_.weight.rows - row_)),
+        first_token_(strip.first_token),
+        is_f32_(part_.out_is_f32),
+        is_plain_(has_vectors && count_ > 0),
+        has_addend_(part_.addend.data != nullptr),
+        stride_(part_.out.row_stride),
+        out_(part_.out.row(group_, first_token_) + row_ * (is_f32_ ? 4 : 2)) {
+    if (part_.bias == nullptr) return;
+    const auto bias = [&](int i) { return part_.bias_at(group_, min(row_ + i, part_.weight.rows - 1)); };
+    bias_ = {bias(0), bias(1), bias(2), bias(3)};
   }
 
-  /// `is_aligned` says that every four outputs, and addends, make a vector.
-  __device__ __forceinline__ void store(int octet, float4 sums, int tokens, bool is_aligned) const {
-    const DensePart& part = strip_.part;
-    const int token = strip_.first_token + octet * kOctet + ptx::lane_id() / 4;
-    if (token >= tokens || count_ <= 0) return;
+  /// `token` counts from the strip's first.
+  __device__ __forceinline__ void store(int token, float4 sums) const {
     sums += bias_;
-    if (!is_aligned) {
+    if (!is_plain_) {
 #pragma unroll 1
-      for (int i = 0; i < min(count_, 4); ++i, sums = {sums.y, sums.z, sums.w, 0})
-        part.store(strip_.group, token, row_ + i, sums.x);
+      for (int i = 0; i < count_; ++i, sums = {sums.y, sums.z, sums.w, 0})
+        part_.store(group_, first_token_ + token, row_ + i, sums.x);
       return;
     }
-    if (part.addend.data != nullptr) sums += part.addend.row<float4>(strip_.group, token)[row_ / 4];
-    if (part.out_is_f32) {
-      part.out.row<float4>(strip_.group, token)[row_ / 4] = sums;
+    if (has_addend_) sums += part_.addend.row<float4>(group_, first_token_ + token)[row_ / 4];
+    char* out = out_ + token * stride_;
+    if (is_f32_) {
+      *reinterpret_cast<float4*>(out) = sums;
     } else {
-      part.out.row<uint2>(strip_.group, token)[row_ / 4] = {pack_bf16(sums.x, sums.y),
-                                                            pack_bf16(sums.z, sums.w)};
+      *reinterpret_cast<uint2*>(out) = {pack_bf16(sums.x, sums.y), pack_bf16(sums.z, sums.w)};
     }
   }
 
  private:
-  Strip strip_;
+  const DensePart& part_;
+  int group_;
   int row_;
   int count_;
+  int first_token_;
+  bool is_f32_;
+  bool is_plain_;
+  bool has_addend_;
+  int64_t stride_;
+  char* out_;
   float4 bias_{};
 };
 

@@ -14,31 +14,30 @@ class RowCopier {
  public:
   /// Rows from `rows` on are left alone: they reach only sums that nobody reads.
   __device__ __forceinline__ RowCopier(const char* first, int64_t stride, int rows, int row_bytes)
-      : from_(first + ptx::lane_id() / 8 * stride),
+      : from_(first + ptx::lane_id() / 8 * stride + ptx::lane_id() % 8 * 16),
         stride_(stride),
         rows_(rows - ptx::lane_id() / 8),
-        row_bytes_(row_bytes) {}
+        row_bytes_(row_bytes - ptx::lane_id() % 8 * 16) {}
 
+  /// Only the last chunk of a row can be short.
+  template <bool kIsWhole>
   __device__ __forceinline__ void copy(uint32_t to, int chunk) const {
     const int lane = ptx::lane_id();
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const int offset = (chunk * kPanels + panel) * 128 + lane % 8 * 16;
-      const int bytes = max(0, min(16, row_bytes_ - offset));
-      const char* from = from_ + (bytes > 0 ? offset : 0);
+    for (int row = 0; row < kRows; row += 4) {
 #pragma unroll
-      for (int row = 0; row < kRows; row += 4) {
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int bytes = kIsWhole ? 16 : max(0, min(16, row_bytes_ - (chunk * kPanels + panel) * 128));
         if (row >= rows_) continue;
         ptx::copy_own<kReused>(to + panel * kRows * 128 + swizzled(row + lane / 8, lane % 8),
-                               from + row * stride_, bytes);
+                               from_ + row * stride_ + chunk * kPanels * 128 + panel * 128, bytes);
       }
     }
   }
 
   __device__ __forceinline__ void prefetch(int chunk) const {
-    const int lane = ptx::lane_id();
-    const int row = lane % 8 / kPanels * 4;
-    const int offset = (chunk * kPanels + lane % kPanels) * 128;
+    const int row = ptx::lane_id() % 8 / kPanels * 4;
+    const int offset = (chunk * kPanels + ptx::lane_id() % kPanels) * 128;
     if (row < min(kRows, rows_) && offset < row_bytes_)
       ptx::prefetch_line(from_ + row * stride_ + offset);
   }
@@ -53,25 +52,26 @@ class RowCopier {
 class CellCopier {
  public:
   __device__ __forceinline__ CellCopier(const uint8_t* matrix, int strip, int chunks)
-      : first_(matrix + compressed::cell_index(strip, 0, chunks) * kBytes) {}
+      : first_(matrix + compressed::pair_offset(strip, 0, chunks)) {}
 
+  template <bool kIsWhole>
   __device__ __forceinline__ void copy(uint32_t to, int chunk) const {
 #pragma unroll
     for (int first = 0; first < kBytes; first += 512) {
       const int at = first + ptx::lane_id() * 16;
-      if (at < kBytes) ptx::copy_own<false>(to + at, cell(chunk) + at, 16);
+      if (at < kBytes) ptx::copy_own<false>(to + at, pair(chunk) + at, 16);
     }
   }
 
   __device__ __forceinline__ void prefetch(int chunk) const {
-    if (ptx::lane_id() * 128 < kBytes) ptx::prefetch_line(cell(chunk) + ptx::lane_id() * 128);
+    if (ptx::lane_id() * 128 < kBytes) ptx::prefetch_line(pair(chunk) + ptx::lane_id() * 128);
   }
 
  private:
-  static constexpr int kBytes = sizeof(compressed::Cell);
+  static constexpr int kBytes = compressed::kPairBytes;
 
-  __device__ __forceinline__ const uint8_t* cell(int chunk) const {
-    return first_ + chunk * (compressed::kCellsAcross * kBytes);
+  __device__ __forceinline__ const uint8_t* pair(int chunk) const {
+    return first_ + chunk * (compressed::kStrips * kBytes);
   }
 
   const uint8_t* first_;
@@ -79,10 +79,10 @@ class CellCopier {
 
 template <DenseFormat kFormat>
 __device__ __forceinline__ auto weight_copier(const DenseParameters& p, const Strip& strip) {
-  constexpr Geometry kShape = geometry_of(kFormat);
+  constexpr Geometry kShape = geometry_of(kFormat, 1);
   const DenseMatrix& weight = strip.part.weight;
   if constexpr (kFormat == DenseFormat::kCompressed) {
-    return CellCopier(weight.compressed, strip.first_row / kShape.rows, p.chunks());
+    return CellCopier(weight.compressed, strip.first_row / kShape.rows, p.chunks);
   } else {
     return RowCopier<kShape.rows, kShape.panels, false>(
         weight.values.row(strip.group, strip.first_row), weight.values.row_stride,
@@ -93,18 +93,20 @@ __device__ __forceinline__ auto weight_copier(const DenseParameters& p, const St
 template <DenseFormat kFormat, int kOctets, int kStages>
 __global__ void __launch_bounds__(32 * kMaxSegments)
     strip_kernel(const __grid_constant__ DenseParameters p) {
-  constexpr Geometry kShape = geometry_of(kFormat);
-  constexpr int kStageBytes = kShape.stage_bytes(1, kOctets);
+  constexpr Geometry kShape = geometry_of(kFormat, kOctets);
+  constexpr int kStageBytes = kShape.stage_bytes(1);
+  constexpr int kLanes = kShape.rows / 4;  // for a token's outputs
+  constexpr int kStride = kShape.sums_stride(1);
   extern __shared__ __align__(1024) char memory[];
   const DenseProblem& problem = p.problem;
-  const int segment = __shfl_sync(~0U, threadIdx.x / 32, 0);  // now known to be uniform
-  const int first = p.bounds[segment];
-  const int last = p.bounds[segment + 1];
+  const int segment = ptx::uniform(threadIdx.x / 32);
+  const int first = p.start_of(segment, kShape.depth);
+  const int last = p.start_of(segment + 1, kShape.depth);
   const Items::Place place = p.items.at(blockIdx.x);
   const Strip strip{problem.parts[place.part], place.group, place.tile * kShape.rows,
                     place.batch * kOctets * kOctet};
   const auto ring_of = [&](int warp) { return memory + warp * kStages * kStageBytes; };
-  const uint32_t ring = ptx::shared_address(ring_of(segment));
+  const uint32_t ring = ptx::uniform(ptx::shared_address(ring_of(segment)));
 
   // Fill the ring.
   const auto weights = weight_copier<kFormat>(p, strip);
@@ -112,9 +114,15 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
       problem.x.row(strip.group, strip.first_token), problem.x.row_stride,
       problem.tokens - strip.first_token, problem.columns * sizeof(Bf16));
   const auto fetch = [&](int chunk, int stage) {
-    if (chunk < last) {
-      weights.copy(weights_in<kFormat, kOctets>(ring + stage * kStageBytes, 0), chunk);
-      x.copy(ring + stage * kStageBytes, chunk);
+    const auto copy = [&]<bool kIsWhole> {
+      const uint32_t to = ring + stage * kStageBytes;
+      weights.template copy<kIsWhole>(weights_in<kFormat, kOctets>(to, 0), chunk);
+      x.template copy<kIsWhole>(to, chunk);
+    };
+    if (chunk < min(last, problem.columns / kShape.depth)) {
+      copy.template operator()<true>();
+    } else if (chunk < last) {
+      copy.template operator()<false>();
     }
     ptx::close_group();
   };
@@ -127,7 +135,7 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
   for (int stage = 0; stage < kStages; ++stage) fetch(first + stage, stage);
 
   // Multiply.
-  const Sink sink(strip, kShape.rows);
+  const Sink sink(strip, threadIdx.x % kLanes * 4, p.has_vectors);
   Decoder<kFormat> decoder(strip, first);
   float sums[kOctets][4] = {};
 #pragma unroll 1
@@ -144,16 +152,16 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
 
   // Add the segments in order.
   const auto sums_of = [&](int warp) { return reinterpret_cast<float*>(ring_of(warp)); };
-#pragma unroll
-  for (int j = 0; j < kOctets; ++j) lay_down(sums[j], sums_of(segment) + j * kOctetSums);
+  lay_down<kShape.rows, kStride>(sums, sums_of(segment));
+  const int tokens = min(kShape.tokens, problem.tokens - strip.first_token);
   __syncthreads();
 #pragma unroll 1
-  for (int j = segment; j < kOctets; j += p.segments) {
+  for (int token = threadIdx.x / kLanes; token < tokens; token += blockDim.x / kLanes) {
     float4 total{};
 #pragma unroll 4
     for (int warp = 0; warp < p.segments; ++warp)
-      total += *own_four(sums_of(warp) + j * kOctetSums);
-    sink.store(j, total, problem.tokens, p.is_aligned);
+      total += reinterpret_cast<float4*>(sums_of(warp) + token * kStride)[threadIdx.x % kLanes];
+    sink.store(token, total);
   }
 }
 
@@ -164,7 +172,7 @@ void launch_strips(const Stream& stream, const DenseLaunch& launch, const DenseP
   const bool found = dispatch<kBf16, kF32, kFp8, kCompressed>(
       launch.format, [&]<auto kFormat> {
         return dispatch<1, 2, 4>(launch.octets, [&]<int kOctets> {
-          return dispatch<2, 4, 6, 8>(launch.stages, [&]<int kStages> {
+          return dispatch<2, 3, 4>(launch.stages, [&]<int kStages> {
             stream.launch(strip_kernel<kFormat, kOctets, kStages>,
                           {.x = launch.blocks,
                            .threads = 32 * launch.segments,

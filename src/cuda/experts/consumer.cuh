@@ -25,7 +25,7 @@ struct Consumer {
 
   const ProductParameters<Epilogue>& p;
   Shared<kMaxOctets>& shared;
-  Ring<kMaxStages> ring;
+  Ring ring;
   int group;
   int warp;  // within the group
 

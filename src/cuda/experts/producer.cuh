@@ -18,7 +18,7 @@ struct Producer {
 
   const ProductParameters<Epilogue>& p;
   Item* items;  // one for each stage
-  Ring<kMaxStages> ring;
+  Ring ring;
 
   __device__ __forceinline__ void produce() {
     const Schedule& schedule = p.product.schedule;

@@ -22,10 +22,10 @@ __global__ void __launch_bounds__(shape_of(kKernel).threads(), shape_of(kKernel)
 
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared<kShape.octets>*>(memory);
-  const Ring<kMaxStages> ring(shared.barriers, &shared + 1, p.stages, kShape.stage_bytes);
+  const Ring ring(ptx::shared_address(&shared.barriers), ptx::shared_address(&shared + 1), p.stages, kShape.stage_bytes);
   ring.init<typename Producer<kKernel, Epilogue>::Copier>(kConsumerWarps);
 
-  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // now known to be uniform
+  const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     if constexpr (kShape.wgmma) ptx::give_up_registers<kProducerRegisters>();
     if (warp == kConsumerWarps) Producer<kKernel, Epilogue>{p, shared.items, ring}.produce();

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/experts/expand.cuh"
-#include "cuda/plan/kernels.h"
 #include "cuda/ring.cuh"
 
 namespace mxfour::cuda {
@@ -28,7 +27,7 @@ struct Item {
 /// The start of a block's shared memory. The stages follow it.
 template <int kOctets>
 struct alignas(128) Shared {
-  Ring<kMaxStages>::Barriers barriers;
+  Ring::Barriers barriers;
   Item items[kMaxStages];
   Maxima<kOctets> maxima;
 };

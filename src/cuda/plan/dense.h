@@ -1,6 +1,6 @@
 // From a dense projection's shape and a card to a launch.
 //
-// K is cut into segments. Each is summed from zero, 16 at a time, and the segments' sums are added
+// K is cut into segments, at multiples of 128. Each is summed from zero, 16 at a time, and the segments' sums are added
 // in order. So a result depends on the number of segments and on nothing else that is chosen here.
 #pragma once
 
@@ -14,46 +14,39 @@ namespace mxfour::cuda {
 /// are panels: rows of 128 bytes, whose 16-byte units are swizzled by the row's last three bits.
 struct Geometry {
   int rows;    // in a strip
+  int tokens;
   int depth;   // columns in a chunk
   int panels;  // of weights in a chunk; none if they are compressed
 
   [[nodiscard]] MXFOUR_INLINE constexpr int strip_bytes() const {
-    return panels == 0 ? static_cast<int>(sizeof(compressed::Cell)) : rows * panels * 128;
+    return panels == 0 ? compressed::kPairBytes : rows * panels * 128;
   }
   [[nodiscard]] MXFOUR_INLINE constexpr int x_panels() const { return depth / 64; }
-  [[nodiscard]] MXFOUR_INLINE constexpr int x_bytes(int octets) const {
-    return x_panels() * octets * kOctet * 128;
-  }
+  [[nodiscard]] MXFOUR_INLINE constexpr int x_bytes() const { return x_panels() * tokens * 128; }
+
+  /// Sums on their way out have a row for each token, padded so that banks do not conflict.
+  [[nodiscard]] MXFOUR_INLINE constexpr int sums_stride(int strips) const { return strips * rows + 4; }
+  [[nodiscard]] MXFOUR_INLINE constexpr int sums_bytes(int strips) const { return tokens * sums_stride(strips) * 4; }
+
+  /// The tile kernel's BF16 outputs, for the copy engine.
+  [[nodiscard]] MXFOUR_INLINE constexpr int boxes_bytes(int strips) const { return tokens * strips * rows * 2; }
 
   /// The activations, and then the weights.
-  [[nodiscard]] MXFOUR_INLINE constexpr int stage_bytes(int strips, int octets) const {
-    return round_up(x_bytes(octets) + strips * strip_bytes(), strips == 1 ? 128 : 1024);
+  [[nodiscard]] MXFOUR_INLINE constexpr int stage_bytes(int strips) const {
+    return round_up(x_bytes() + strips * strip_bytes(), strips == 1 ? 128 : 1024);
   }
 };
 
-/// FP32 has its high parts in rows 0 to 7 of the mma's operand, and its low parts in 8 to 15.
-MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format) {
-  switch (format) {
-    case DenseFormat::kBf16: return {16, 64, 1};
-    case DenseFormat::kF32: return {8, 64, 2};
-    case DenseFormat::kFp8: return {16, 128, 1};
-    default: return {16, 64, 0};
-  }
-}
-
 constexpr int kMaxSegments = 16;
-constexpr int kMaxDenseStages = 16;
+constexpr int kSegmentUnit = 128;
 constexpr int kFewOctets = 4;  // up to here with mma.sync, and beyond with wgmma
+constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which keeps those aligned
 
-/// A strip's sums on their way out: a row for each token, padded so that banks do not conflict.
-constexpr int kSumsStride = 20;
-constexpr int kOctetSumsBytes = kOctet * kSumsStride * 4;
-
-/// Before the tile kernel's stages: the barriers, and room for each warp to turn a few octets.
-MXFOUR_INLINE constexpr int tile_fixed_bytes(int strips, int octets) {
-  return round_up(2 * kMaxDenseStages * 8 +
-                      strips * (octets < kFewOctets ? octets : kFewOctets) * kOctetSumsBytes,
-                  1024);
+/// FP32 has its high parts in rows 0 to 7 of the mma's operand, and its low parts in 8 to 15.
+MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format, int octets) {
+  const int depth = octets <= kFewOctets || format == DenseFormat::kFp8 ? 128 : 64;
+  return {format == DenseFormat::kF32 ? 8 : 16, octets * kOctet, depth,
+          format == DenseFormat::kCompressed ? 0 : depth * element_bytes(format) / 128};
 }
 
 struct DenseLaunch {
@@ -64,9 +57,13 @@ struct DenseLaunch {
   int stages;
   int splits = 1;      // blocks of a cluster that share an item's segments, one or two each
   bool pairs = false;  // two blocks with neighbouring items fetch half of the activations each
+  bool stores_boxes = false;  // the copy engine writes the output, so a block can go on to another item
   int blocks = 0;
   int shared_bytes = 0;
 };
+
+/// Whether every row of a tensor starts on such a boundary.
+bool is_aligned(const Grid3& grid, int bytes);
 
 /// Items of work, in an order that keeps a wave of them within few rows of either operand.
 struct Items {
@@ -105,7 +102,7 @@ struct Items {
   }
 };
 
-/// Fills in `blocks` and `shared_bytes`.
+/// Fills in the last three members.
 DenseLaunch sized(DenseLaunch launch, const Card& card, const DenseProblem& problem);
 
 DenseLaunch plan_dense(const Card& card, const DenseProblem& problem);

@@ -9,6 +9,24 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// True in one lane of a whole warp. Under any other condition, ptxas wraps the instructions that
+/// take uniform registers in a loop over the lanes.
+__device__ __forceinline__ bool is_elected() {
+#if __CUDA_ARCH__ >= 900
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen != 0;
+#else
+  return threadIdx.x % 32 == 0;
+#endif
+}
+
+/// A value that all lanes have, as one that the compiler knows to be uniform and cannot recompute.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(~0U, value, 0);
+}
+
 /// An mbarrier, by its shared-memory address.
 struct Barrier {
   uint32_t address;
@@ -43,6 +61,11 @@ struct Barrier {
 template <int kThreads>
 __device__ __forceinline__ void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+/// __syncthreads() for one of the block's warp groups.
+__device__ __forceinline__ void sync_group(int group) {
+  asm volatile("bar.sync %0, 128;" ::"r"(2 + group) : "memory");
 }
 
 /// Waits until the previous kernel's writes are visible, then lets the next kernel start.

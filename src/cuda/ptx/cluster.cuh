@@ -38,9 +38,11 @@ __device__ __forceinline__ float4 load_from_block(uint32_t address, int rank) {
   return v;
 }
 
-/// Waits for every thread of the cluster that has not exited, and sees their writes.
+/// Waits for every thread of the cluster that has not exited, and sees their writes to shared memory. A barrier of the usual kind would wait for global memory too.
 __device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;\n"
+      "barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 /// Keeps this block's shared memory alive until the others are done with it. Publishes nothing, so

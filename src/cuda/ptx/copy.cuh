@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory.
+// Asynchronous copies between global and shared memory.
 //
 // Both copiers complete on a barrier, and are driven by one whole warp, with the same arguments in
 // every lane. Addresses and sizes are multiples of 16.
@@ -10,6 +10,24 @@ namespace mxfour::cuda::ptx {
 
 __device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }
 
+/// Goes between a thread's writes to shared memory and the copy engine's use of them.
+__device__ __forceinline__ void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Starts one lane's copy from shared memory to a box of a CUtensorMap, as far as that lies inside.
+__device__ __forceinline__ void store_box(const void* map, int3 at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+      : "memory");
+}
+
+/// Waits until this lane's store_box() calls have read their sources.
+__device__ __forceinline__ void wait_for_box_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 /// Hopper's copy engine.
 class BulkCopier {
  public:
@@ -19,7 +37,6 @@ class BulkCopier {
 
   __device__ __forceinline__ void copy(uint32_t to, const void* from, int bytes) {
     bytes_ += bytes;
-    // Under any other condition than `elect`, ptxas wraps the copy in a loop over the lanes.
     asm volatile(
         "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
         "@chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
@@ -59,9 +76,7 @@ class BulkCopier {
   }
 
   /// Makes newly initialised barriers visible to the copy engine.
-  static __device__ __forceinline__ void publish_barriers() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
+  static __device__ __forceinline__ void publish_barriers() { publish_to_copy_engine(); }
 
   static __device__ __forceinline__ void drain() {}
 
@@ -136,7 +151,7 @@ __device__ __forceinline__ void copy_own(uint32_t to, const void* from, int byte
     asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(bytes)
                  : "memory");
   }

@@ -22,6 +22,13 @@ __device__ __forceinline__ void load_matrices(uint32_t address, uint32_t (&m)[4]
   }
 }
 
+/// The reverse of load_matrices<true>(), on Hopper.
+__device__ __forceinline__ void store_transposed(uint32_t address, const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");

@@ -1,0 +1,96 @@
+// The tile kernel's warp that fills the ring.
+#pragma once
+
+#include "cuda/dense/tile.cuh"
+
+namespace mxfour::cuda {
+
+template <DenseFormat kFormat, int kStrips, int kOctets>
+struct TileProducer {
+  static constexpr Geometry kShape = geometry_of(kFormat, kOctets);
+  static constexpr int kPanels = kShape.panels;
+  static constexpr int kXPanels = kShape.x_panels();
+  static constexpr int kDepth = kShape.depth;
+  static constexpr int kRows = kStrips * kShape.rows;
+  static constexpr int kTokens = kShape.tokens;
+  static constexpr int kCellsBytes = kStrips * compressed::kPairBytes;
+
+  /// An item's operands.
+  struct Sources {
+    const uint8_t* cells;
+    const TensorMap* map;
+    int row;
+    int token;
+    int group;
+
+    __device__ __forceinline__ int3 box(int chunk, int panel) const {
+      return {chunk * kDepth + panel * 128 / element_bytes(kFormat), row, group};
+    }
+  };
+
+  const TileParameters& p;
+  Ring ring;
+
+  __device__ __forceinline__ void produce() {
+    const Share share(p);
+    const int first = p.dense.start_of(share.rank * p.own_segments, kDepth);
+    const int last = p.dense.start_of((share.rank + 1) * p.own_segments, kDepth);
+    uint32_t item = share.first_item;
+    Sources sources = sources_of(item);
+    if (p.dense.prefetches) {
+#pragma unroll 1
+      for (int chunk = first; chunk < min(last, first + p.stages); ++chunk) prefetch(sources, chunk);
+    }
+    ptx::follow_previous_kernel();
+    while (true) {
+#pragma unroll 1
+      for (int chunk = first; chunk < last; ++chunk) {
+        auto copier = ring.acquire<ptx::BulkCopier>();
+        copy_weights(copier, sources, chunk);
+        copy_activations(copier, sources, chunk);
+        ring.publish(copier);
+      }
+      if (kOctets <= kFewOctets || (item += gridDim.x) >= p.dense.items.count()) return;
+      sources = sources_of(item);
+    }
+  }
+
+  __device__ __forceinline__ Sources sources_of(uint32_t item) const {
+    const Items::Place place = p.dense.items.at(item);
+    return {p.dense.problem.parts[place.part].weight.compressed +
+                compressed::pair_offset(place.tile * kStrips, 0, p.dense.chunks),
+            &p.weights[place.part], place.tile * kRows, place.batch * kTokens, place.group};
+  }
+
+  static __device__ __forceinline__ void prefetch(const Sources& from, int chunk) {
+    if (kPanels == 0 && ptx::is_elected()) ptx::prefetch(from.cells + chunk * kCellsBytes, kCellsBytes);
+    for (int i = 0; i < kPanels; ++i) ptx::prefetch_box(from.map, from.box(chunk, i));
+  }
+
+  __device__ __forceinline__ void copy_weights(ptx::BulkCopier& copier, const Sources& from,
+                                               int chunk) const {
+    const uint32_t to = weights_in<kFormat, kOctets>(ring.address(), 0);
+    if (kPanels == 0) copier.copy(to, from.cells + chunk * kCellsBytes, kCellsBytes);
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i)
+      copier.copy_box(to + i * kRows * 128, from.map, from.box(chunk, i), kRows * 128);
+  }
+
+  __device__ __forceinline__ void copy_activations(ptx::BulkCopier& copier, const Sources& from,
+                                                   int chunk) const {
+#pragma unroll
+    for (int i = 0; i < kXPanels; ++i) {
+      const uint32_t to = ring.address() + i * kTokens * 128;
+      const int column = chunk * kDepth + i * 64;
+      if (kOctets > kFewOctets && p.pairs) {
+        const int own = blockIdx.x % 2 * (kTokens / 2);
+        copier.share_box(to + own * 128, &p.x, {column, from.token + own, from.group},
+                         kTokens / 2 * 128);
+      } else {
+        copier.copy_box(to, &p.x, {column, from.token, from.group}, kTokens * 128);
+      }
+    }
+  }
+};
+
+}  // namespace mxfour::cuda
