@@ -1,7 +1,7 @@
 # Adds the CUDA backend to the mxfour target.
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # chosen per file below
 enable_language(CUDA)
-find_package(CUDAToolkit 12.8 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
 
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
 # Machine code for SM80, 86 and 89, and PTX that the driver compiles for cards after Hopper.

@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from mxfour import __version__, _ckpt
-from mxfour.bench.shapes import MODELS, SHAPES
+from mxfour.bench import suites
 from mxfour.train.settings import Settings, flag
 
 
@@ -88,10 +88,11 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser(
         "bench", parents=[common], help="time the kernels beside their peers"
     )
-    bench.set_defaults(run=_bench)
-    bench.add_argument("suite", nargs="?", choices=_SUITES, default="moe")
+    bench.set_defaults(run=suites.bench)
+    bench.add_argument("suite", nargs="?", choices=suites.SUITES, default="moe")
+    shapes = list({name: None for suite in suites.SUITES.values() for name in suite.shapes})
     bench.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, metavar="NAME", help=", ".join(SHAPES)
+        "--shapes", nargs="+", choices=shapes, metavar="NAME", help=", ".join(shapes)
     )
     bench.add_argument("--tokens", nargs="+", type=count, metavar="N")
     bench.add_argument("--kernels", metavar="NAME", help="force a family, such as sm80 or avx2")
@@ -191,64 +192,3 @@ def _quieten() -> None:
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-
-
-def _bench(arguments: argparse.Namespace) -> None:
-    run, own = _SUITES[arguments.suite]
-    for name in sorted({name for _, names in _SUITES.values() for name in names} - set(own)):
-        if getattr(arguments, name):
-            raise ValueError(f"{flag(name)} is not for bench {arguments.suite}")
-    run(arguments)
-
-
-def _models(arguments: argparse.Namespace) -> list[str] | None:
-    if not set(arguments.shapes or ()) <= set(MODELS):
-        raise ValueError(f"bench {arguments.suite} knows the shapes {' and '.join(MODELS)}")
-    models: list[str] | None = arguments.shapes
-    return models
-
-
-def _bench_convert(arguments: argparse.Namespace) -> None:
-    models = _models(arguments) or ["gpt-oss-20b"]
-    from mxfour.bench.convert import bench_convert
-
-    bench_convert({name: MODELS[name] for name in models}, arguments.json)
-
-
-def _bench_train(arguments: argparse.Namespace) -> None:
-    models = _models(arguments)
-    from mxfour.bench.train import bench_train
-    from mxfour.kernels import choose_device
-
-    bench_train(
-        choose_device(arguments.device),
-        models=models,
-        tokens=arguments.tokens,
-        expert_ranks=arguments.expert_ranks,
-        with_peers=not arguments.no_peers,
-        json_path=arguments.json,
-    )
-
-
-def _bench_moe(arguments: argparse.Namespace) -> None:
-    from mxfour.bench.report import bench_moe
-    from mxfour.kernels import choose_device
-
-    bench_moe(
-        choose_device(arguments.device),
-        shapes=arguments.shapes,
-        tokens=arguments.tokens,
-        kernels=arguments.kernels,
-        skew=arguments.skew,
-        backward=arguments.backward,
-        with_peers=not arguments.no_peers,
-        json_path=arguments.json,
-    )
-
-
-# Each suite, and those of its flags that not every suite has.
-_SUITES: dict[str, tuple[Callable[[argparse.Namespace], None], tuple[str, ...]]] = {
-    "moe": (_bench_moe, ("shapes", "tokens", "kernels", "skew", "backward")),
-    "train": (_bench_train, ("shapes", "tokens")),
-    "convert": (_bench_convert, ("shapes",)),
-}

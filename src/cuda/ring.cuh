@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/plan/kernels.h"
-#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace mxfour::cuda {
@@ -23,10 +22,10 @@ class Ring {
         stages_(stages),
         stage_bytes_(stage_bytes) {}
 
-  /// Called by the whole block.
+  /// Called by the whole block. One warp `prepares` each of its rings.
   template <class Copier>
-  __device__ __forceinline__ void init(int consumer_warps) const {
-    if (threadIdx.x < 32 && ptx::is_elected()) {
+  __device__ __forceinline__ void init(bool prepares, int consumer_warps) const {
+    if (prepares && ptx::is_elected()) {
 #pragma unroll
       for (int stage = 0; stage < kMaxStages; ++stage) {
         full(stage).init(Copier::kArrivals);
@@ -71,12 +70,6 @@ class Ring {
   __device__ __forceinline__ void release(int stage) const {
     __syncwarp();
     if (ptx::lane_id() == 0) empty(stage).arrive();
-  }
-
-  /// For a stage that the producers of both blocks of a cluster fill.
-  __device__ __forceinline__ void release_to_pair(int stage) const {
-    __syncwarp();
-    if (ptx::lane_id() < 2) ptx::arrive_in_block(empty(stage), ptx::lane_id());
   }
 
  private:

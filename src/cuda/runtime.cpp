@@ -11,7 +11,6 @@ namespace mxfour::cuda {
 namespace {
 
 constexpr int kSharedBytesWithoutAsking = 48 * 1024;
-constexpr int kPortableCluster = 8;
 
 void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
@@ -106,11 +105,7 @@ void Stream::launch_untyped(const void* kernel, const Grid& grid, void* paramete
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  if (grid.cluster > kPortableCluster) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-          "asking for a large cluster");
-  }
-  const cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y),
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y, grid.z),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream_),

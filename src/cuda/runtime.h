@@ -39,6 +39,7 @@ class Stream {
   struct Grid {
     int64_t x;
     int y = 1;
+    int z = 1;
     int threads;
     int shared_bytes = 0;
     int cluster = 1;  // blocks along x

@@ -116,7 +116,8 @@ class DenseLinear(torch.nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         if self.scales is not None:  # a plain copy would take FP8's values for its bytes
             names = {prefix + "weight": self.weight, prefix + "scales": self.scales}
-            given = Fp8(*(state_dict.get(name, own).cpu() for name, own in names.items()))
+            codes, scales = (state_dict.get(name, own).cpu() for name, own in names.items())
+            given = Fp8(codes, scales, self.block)
             if given.scales.dtype != self.scales.dtype:
                 raise TypeError(f"{prefix}scales must be {self.scales.dtype}")
             for name, tensor in zip(names, (given.codes, given.scales), strict=True):

@@ -48,7 +48,7 @@ class Adapter(torch.nn.Module):
 class LoraLinear(torch.nn.Module):
     """`base` with its weight as W + (alpha / rank) B A. `alpha` defaults to the rank.
 
-    `base` is a `mxfour.nn.Linear`, a `DenseLinear` or a BF16 `torch.nn.Linear`, which is frozen here.
+    `base` is a `mxfour.nn.Linear`, a `DenseLinear` or a BF16 `torch.nn.Linear`, and is frozen.
     """
 
     def __init__(

@@ -24,12 +24,10 @@ class Operands(NamedTuple):
 def aligned(tensor: Tensor) -> Tensor:
     """`tensor`, or else a copy, with contiguous rows on 16-byte boundaries."""
     size = tensor.element_size()
-    steps = [
-        step * size for step, n in zip(tensor.stride()[:-1], tensor.shape, strict=False) if n > 1
-    ]
-    if tensor.stride(-1) == 1 and tensor.data_ptr() % 16 == 0:
-        if all(step > 0 and step % 16 == 0 for step in steps):
-            return tensor
+    steps = [step for step, n in zip(tensor.stride(), tensor.shape[:-1], strict=False) if n > 1]
+    has_aligned_steps = all(step > 0 and step * size % 16 == 0 for step in steps)
+    if has_aligned_steps and tensor.stride(-1) == 1 and tensor.data_ptr() % 16 == 0:
+        return tensor
     *rows, columns = tensor.shape
     return tensor.new_empty((*rows, columns + -columns % (16 // size)))[..., :columns].copy_(tensor)
 

@@ -33,7 +33,7 @@ def linear(
     bits may depend on the size of its batch.
 
     A `Packed` weight is one matrix with a BF16 result. It is validated and reordered on the host
-    in every call: to do that once, as a CUDA graph or `torch.compile` needs, use `mxfour.nn.Linear`.
+    in every call. `mxfour.nn.Linear` does that once, as a CUDA graph or `torch.compile` needs.
     """
     if not isinstance(weight, Packed):
         projection = Projection(Dense.of(weight), bias, lora, out).first(rows)

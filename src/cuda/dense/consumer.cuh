@@ -1,8 +1,7 @@
 // The tile kernel's warps that multiply, one for each strip.
 #pragma once
 
-#include "cuda/dense/sink.cuh"
-#include "cuda/dense/tile.cuh"
+#include "cuda/dense/exchange.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace mxfour::cuda {
@@ -13,58 +12,78 @@ struct TileConsumer {
   static constexpr int kRows = kShape.rows;
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kDepth = kShape.depth;
-  static constexpr int kStride = kShape.sums_stride(kStrips);
-  static constexpr int kLanes = kStrips * kRows / 4;  // for a token's outputs
   static constexpr bool kIsFew = kOctets <= kFewOctets;
   using Sums = float[kOctets][4];
 
   const TileParameters& p;
   Ring ring;
-  int warp;
-  float* stages;   // the ring's memory
-  uint32_t boxes;  // and what follows it
+  int team;
+  int warp;  // within it
+  uint32_t barriers;  // of the inbox
+  uint32_t room;      // for the inbox or the boxes
 
-  __device__ __forceinline__ void consume() {
-    const Share share(p);
+  __device__ __forceinline__ void consume(const Share& share) {
     ptx::follow_previous_kernel();
+    if constexpr (kIsFew) {
+      consume_few(share);
+    } else {
+      consume_many(share);
+    }
+  }
+
+  __device__ __forceinline__ Strip strip_at(Items::Place place) const {
+    return {p.dense.problem.parts[place.part], place.group, (place.tile * kStrips + warp) * kRows,
+            place.batch * kTokens};
+  }
+
+  /// One segment of one item. There are registers to spare and no time, so all that the end needs
+  /// is made ready while the first weights are on their way.
+  __device__ __forceinline__ void consume_few(const Share& share) {
+    const Strip strip = strip_at(p.dense.items.at(share.first_item));
+    const int first = p.dense.start_of(share.first_segment, kDepth);
+    Decoder<kFormat> decoder(strip, first);
+    const Sink<kRows> sink(strip, bias_of(strip), p.dense.problem.tokens);
+    const Exchange<kOctets> exchange(p, room, barriers, share.rank, warp, p.dense.segments);
+    const int bytes_due = ptx::uniform(exchange.bytes_due(1));
+    if (p.splits > 1) ptx::wait_for_cluster();
+
+    Sums sums;
+    sum_segment(decoder, first, p.dense.start_of(share.first_segment + 1, kDepth), sums);
+    exchange.send(share.first_segment, sums);
+    exchange.close(bytes_due);
+#pragma unroll 1
+    for (int slot = team; exchange.octet_in(slot) < kOctets; slot += p.teams) {
+      float4 total[1] = {};
+      exchange.wait();
+      exchange.add(slot, total);
+      sink.store(exchange.octet_in(slot), total[0]);
+    }
+  }
+
+  __device__ __forceinline__ void consume_many(const Share& share) {
     uint32_t item = share.first_item;
     do {
       const Items::Place place = p.dense.items.at(item);
-      const Strip tile{p.dense.problem.parts[place.part], place.group, place.tile * kStrips * kRows,
-                       place.batch * kTokens};
-      const Strip strip{tile.part, tile.group, tile.first_row + warp * kRows, tile.first_token};
-      const auto sink_of = [&] { return Sink(tile, threadIdx.x % kLanes * 4, p.dense.has_vectors); };
+      const Strip strip = strip_at(place);
+      const float2 bias = bias_of(strip);
       Sums earlier = {};
       Sums sums;
-      if constexpr (kIsFew) {  // with registers to spare, and no time
-        const Sink sink = sink_of();
-        sum_segments(strip, share.rank, earlier, sums);
-        return add_and_store(sink, tile, share.rank, earlier, sums);
-      } else {
-        const float2 bias = bias_of(strip);
-        sum_segments(strip, share.rank, earlier, sums);
-        if (kFormat == DenseFormat::kF32 || !p.stores_boxes)
-          return add_and_store(sink_of(), tile, share.rank, earlier, sums);
-        store_box(strip, &p.outs[place.part], bias, sums);
-      }
-    } while ((item += gridDim.x) < p.dense.items.count());
+      sum_segments(strip, share.first_segment, earlier, sums);
+      if (kFormat == DenseFormat::kF32 || !p.stores_boxes)
+        return exchange_and_store(share, strip, bias, earlier, sums);
+      store_box(strip, &p.outs[place.part], bias, sums);
+    } while (kStrips == 8 && (item += gridDim.y) < p.dense.items.count());
     ptx::wait_for_box_reads();
-    if (p.pairs) ptx::outlive_cluster();
   }
 
   /// Leaves the total in `sums`. In a cluster they get the last segment alone, and `earlier` the one
   /// before it.
-  __device__ __forceinline__ void sum_segments(const Strip& strip, int rank, Sums& earlier,
-                                               Sums& sums) {
-    int segment = rank * p.own_segments;
+  __device__ __forceinline__ void sum_segments(const Strip& strip, int segment, Sums& earlier, Sums& sums) {
     const int end = segment + p.own_segments;
     Decoder<kFormat> decoder(strip, p.dense.start_of(segment, kDepth));
 #pragma unroll 1
     while (true) {
-#pragma unroll
-      for (int i = 0; i < kOctets * 4; ++i) sums[i / 4][i % 4] = 0;
       sum_segment(decoder, p.dense.start_of(segment, kDepth), p.dense.start_of(segment + 1, kDepth), sums);
-      decoder.finish(sums);
       if (++segment == end) break;
       add(earlier, sums);
     }
@@ -73,6 +92,8 @@ struct TileConsumer {
 
   __device__ __forceinline__ void sum_segment(Decoder<kFormat>& decoder, int first, int last,
                                               Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kOctets * 4; ++i) sums[i / 4][i % 4] = 0;
     if constexpr (kIsFew) {
 #pragma unroll 1
       for (int chunk = first; chunk < last; ++chunk) {
@@ -95,6 +116,7 @@ struct TileConsumer {
       pin(sums);
       release(held);
     }
+    decoder.finish(sums);
   }
 
   /// Starts a chunk's products, and releases `held` once the last chunk's are done.
@@ -134,7 +156,7 @@ struct TileConsumer {
   }
 
   __device__ __forceinline__ void release(int stage) const {
-    if (stage >= 0) p.pairs ? ring.release_to_pair(stage) : ring.release(stage);
+    if (stage >= 0) ring.release(stage);
   }
 
   static __device__ __forceinline__ void pin(Sums& sums) {
@@ -147,19 +169,11 @@ struct TileConsumer {
     for (int i = 0; i < kOctets * 4; ++i) to[i / 4][i % 4] += more[i / 4][i % 4];
   }
 
-  /// Of the two rows that a lane sums.
-  static __device__ __forceinline__ float2 bias_of(const Strip& strip) {
-    const int row = strip.first_row + ptx::lane_id() / 4;
-    const int last = strip.part.weight.rows - 1;
-    return {strip.part.bias_at(strip.group, min(row, last)),
-            strip.part.bias_at(strip.group, min(row + 8, last))};
-  }
-
   /// A warp group's outputs become a panel, which the copy engine writes during the next item.
   __device__ __forceinline__ void store_box(const Strip& strip, const TensorMap* map, float2 bias,
                                             const Sums& sums) const {
     const int lane = ptx::lane_id();
-    const uint32_t panel = boxes + warp / 4 * kTokens * 128;
+    const uint32_t panel = room + warp / 4 * kTokens * 128;
     ptx::wait_for_box_reads();
     ptx::sync_group(warp / 4);
 #pragma unroll
@@ -172,63 +186,39 @@ struct TileConsumer {
         pairs[i] = pack_bf16(two[0] + own, two[1] + own);
       }
       ptx::store_transposed(
-          panel + j * kOctet * 128 + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), pairs);
+          swizzled(panel, lane / 16 * 8 + lane % 8, warp % 4 * 32 + lane / 8 % 2 * 16) + j * kOctet * 128, pairs);
     }
     ptx::publish_to_copy_engine();
     ptx::sync_group(warp / 4);
     if (threadIdx.x % 128 == 0) ptx::store_box(map, {strip.first_row, strip.first_token, strip.group}, panel);
   }
 
-  /// The block's last act, since the sums overwrite the ring. Each block of a cluster adds up some
-  /// of the tokens.
-  __device__ __forceinline__ void add_and_store(const Sink& sink, const Strip& tile, int rank,
-                                                const Sums& earlier, const Sums& sums) const {
-    const bool has_two = p.splits > 1 && p.own_segments == 2;
-    const int tokens = min(kTokens, p.dense.problem.tokens - tile.first_token);
-    const float* own = stages + threadIdx.x % kLanes * 4;
-    constexpr int kAtOnce = 32 * kStrips / kLanes;  // tokens
-    ptx::sync_first<32 * kStrips>();
-    if (has_two) lay_down<kRows, kStride>(earlier, stages + warp * kRows);
-    lay_down<kRows, kStride>(sums, stages + (has_two ? kTokens * kStride : 0) + warp * kRows);
-    if (p.splits == 1) {
-      ptx::sync_first<32 * kStrips>();
-#pragma unroll 2
-      for (int token = threadIdx.x / kLanes; token < tokens; token += kAtOnce)
-        sink.store(token, *reinterpret_cast<const float4*>(own + token * kStride));
-    } else {
-      ptx::sync_cluster();
-      add_across_cluster(sink, ptx::shared_address(own), rank + threadIdx.x / kLanes * p.splits,
-                         kAtOnce * p.splits, tokens, has_two);
-    }
-    if (p.splits > 1 || p.pairs) ptx::outlive_cluster();
-  }
+  /// The block's last act, since the inbox overwrites the ring.
+  __device__ __forceinline__ void exchange_and_store(const Share& share, const Strip& strip,
+                                                     float2 bias, const Sums& earlier,
+                                                     const Sums& sums) const {
+    const bool is_split = p.splits > 1;
+    const bool has_two = is_split && p.own_segments == 2;
+    if (is_split) ptx::arrive_in_cluster();
+    const Exchange<kOctets> exchange(p, room, barriers, share.rank, warp,
+                                     is_split ? p.dense.segments : 1);
+    is_split ? ptx::wait_for_cluster() : ptx::sync_first<32 * kStrips>();
+    if (has_two) exchange.send(share.first_segment, earlier);
+    exchange.send(share.first_segment + (has_two ? 1 : 0), sums);
+    exchange.close(exchange.bytes_due(p.own_segments));
 
-  /// For tokens `first`, `first + step`, ..., with several loads in flight.
-  __device__ __forceinline__ void add_across_cluster(const Sink& sink, uint32_t own, int first,
-                                                     int step, int tokens, bool has_two) const {
-    constexpr int kSome = kIsFew ? 1 : 4;  // tokens
-    constexpr int kParts = kIsFew ? 8 : 4;
-    const int segments = p.dense.segments;
+    constexpr int kSlots = 4;  // at a time
+    const Sink<kRows> sink(strip, bias, p.dense.problem.tokens);
+    const bool has_vectors = kRows == 16 && p.dense.has_vectors;
+    exchange.wait();
 #pragma unroll 1
-    for (; first < tokens; first += kSome * step) {
-      float4 totals[kSome] = {};
-#pragma unroll 1
-      for (int segment = 0; segment < segments; segment += kParts) {
-        float4 parts[kSome][kParts] = {};
+    for (int slot = 0; exchange.octet_in(slot) < kOctets; slot += kSlots) {
+      float4 totals[kSlots] = {};
+      exchange.add(slot, totals);
 #pragma unroll
-        for (int i = 0; i < kSome * kParts; ++i) {
-          const int token = first + i / kParts * step;
-          const int at = segment + i % kParts;
-          if (token >= tokens || at >= segments) continue;
-          parts[i / kParts][i % kParts] = ptx::load_from_block(
-              own + (token + (has_two ? i % 2 * kTokens : 0)) * kStride * 4, has_two ? at / 2 : at);
-        }
-#pragma unroll
-        for (int i = 0; i < kSome * kParts; ++i) totals[i / kParts] += parts[i / kParts][i % kParts];
-      }
-#pragma unroll
-      for (int i = 0; i < kSome; ++i) {
-        if (first + i * step < tokens) sink.store(first + i * step, totals[i]);
+      for (int i = 0; i < kSlots; ++i) {
+        const int octet = exchange.octet_in(slot + i);
+        if (octet < kOctets) has_vectors ? sink.store_vectors(octet, totals[i]) : sink.store(octet, totals[i]);
       }
     }
   }

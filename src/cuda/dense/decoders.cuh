@@ -10,9 +10,10 @@ namespace mxfour::cuda {
 constexpr int kStep = 32;
 using Operands = uint32_t[2][4];
 
-/// Where a panel has a row's 16-byte unit.
-__device__ __forceinline__ uint32_t swizzled(int row, int unit) {
-  return row * 128 + (unit ^ row % 8) * 16;
+/// Where a panel, which starts on a multiple of 128, has a byte of a row. A lane's place is worked out
+/// once: moving it along the row is then one exclusive or.
+__device__ __forceinline__ uint32_t swizzled(uint32_t panel, uint32_t row, uint32_t byte) {
+  return panel + (row * 128 + (byte ^ row % 8 * 16));
 }
 
 /// The outputs of one warp, or of all in a block.
@@ -50,10 +51,10 @@ struct Decoder<DenseFormat::kBf16> : PlainDecoder {
 
   __device__ __forceinline__ void decode(uint32_t strip, int panel_bytes, int step, Operands& a) const {
     const int lane = ptx::lane_id();
-    const uint32_t panel = strip + step / 2 * panel_bytes;
+    const uint32_t own = swizzled(strip, lane % 16, lane / 16 * 16);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      ptx::load_matrices<false>(panel + swizzled(lane % 16, step % 2 * 4 + i * 2 + lane / 16), a[i]);
+      ptx::load_matrices<false>((own ^ (step % 2 * 64 + i * 32)) + step / 2 * panel_bytes, a[i]);
   }
 };
 
@@ -68,7 +69,7 @@ struct Decoder<DenseFormat::kF32> : PlainDecoder {
     for (int i = 0; i < 4; ++i) {
       uint32_t pair[2];
       ptx::load_shared(
-          strip + step * panel_bytes + swizzled(lane / 4, i * 2 + lane % 4 / 2) + lane % 2 * 8,
+          (swizzled(strip, lane / 4, lane % 4 * 8) ^ i * 32) + step * panel_bytes,
           pair);
       const uint32_t high = pack_bf16(from_bits(pair[0]), from_bits(pair[1]));
       a[i / 2][i % 2 * 2] = high;
@@ -106,12 +107,12 @@ struct Decoder<DenseFormat::kFp8> {
   __device__ __forceinline__ void decode(uint32_t strip, int, int step, Operands& a) const {
     const int lane = ptx::lane_id();
     const uint32_t factor = __shfl_sync(~0U, factor_, lane_of(step));
+    const uint32_t own = swizzled(strip, lane / 4, lane % 4 / 2 * 4);
     const uint32_t two_signed_bytes = lane % 2 == 0 ? 0x9180 : 0xB3A2;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint32_t word =
-          ptx::load_shared(strip + swizzled(lane / 4 + i % 2 * 8, step * 2 + i / 4) +
-                           i / 2 % 2 * 8 + lane % 4 / 2 * 4);
+      const uint32_t unit = own ^ (step * 32 + i / 4 * 16);
+      const uint32_t word = ptx::load_shared(unit + i % 2 * 8 * 128 + i / 2 % 2 * 8);
       // As BF16 this is the code's value times 2^-120, subnormals included.
       const uint32_t pair = ptx::permute(word, 0, two_signed_bytes) << 4 & 0x87F087F0;
       a[i / 4][i % 4] = ptx::multiply_bf16(pair, factor);

@@ -5,8 +5,7 @@ namespace mxfour::cuda {
 DenseParameters DenseParameters::of(const DenseProblem& problem, const DenseLaunch& launch,
                                     bool overlaps) {
   const auto has_vectors = [](const DensePart& part) {
-    return part.weight.rows % 4 == 0 && is_aligned(part.addend, 16) &&
-           is_aligned(part.out, part.out_is_f32 ? 16 : 8);
+    return !part.out_is_f32 && part.weight.rows % 4 == 0 && is_aligned(part.out, 8);
   };
   const int chunks = ceil_div(problem.columns, kSegmentUnit);
   return {.items = Items::of(problem, launch),

@@ -12,7 +12,7 @@ struct DenseParameters {
   int segments;
   int segment_length;  // in 256ths of kSegmentUnit, rounded up
   int chunks;          // of kSegmentUnit, in a row
-  bool has_vectors;    // every four outputs make one
+  bool has_vectors;    // the outputs are BF16, and every four make one
   bool prefetches;     // the previous kernel may still be running
   DenseProblem problem;
 

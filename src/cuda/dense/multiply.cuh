@@ -8,7 +8,7 @@ namespace mxfour::cuda {
 template <bool kRescales, int kSteps, int kOctets, class Decoder>
 __device__ __forceinline__ void multiply_steps(Decoder& decoder, const Operands (&a)[kSteps],
                                                uint32_t x, float (&sums)[kOctets][4]) {
-  const int lane = ptx::lane_id();
+  const uint32_t own = swizzled(x, ptx::lane_id() % 8, ptx::lane_id() / 8 * 16);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     if constexpr (kRescales) decoder.rescale(step, sums);
@@ -16,7 +16,7 @@ __device__ __forceinline__ void multiply_steps(Decoder& decoder, const Operands 
     for (int j = 0; j < kOctets; ++j) {
       uint32_t b[4];
       ptx::load_matrices<false>(
-          x + (step / 2 * kOctets + j) * kOctet * 128 + swizzled(lane % 8, step % 2 * 4 + lane / 8),
+          (own ^ step % 2 * 64) + (step / 2 * kOctets + j) * kOctet * 128,
           b);
       ptx::mma(sums[j], a[step][0], b[0], b[1]);
       ptx::mma(sums[j], a[step][1], b[2], b[3]);

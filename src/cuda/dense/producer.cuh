@@ -31,10 +31,9 @@ struct TileProducer {
   const TileParameters& p;
   Ring ring;
 
-  __device__ __forceinline__ void produce() {
-    const Share share(p);
-    const int first = p.dense.start_of(share.rank * p.own_segments, kDepth);
-    const int last = p.dense.start_of((share.rank + 1) * p.own_segments, kDepth);
+  __device__ __forceinline__ void produce(const Share& share) {
+    const int first = p.dense.start_of(share.first_segment, kDepth);
+    const int last = p.dense.start_of(share.first_segment + p.own_segments, kDepth);
     uint32_t item = share.first_item;
     Sources sources = sources_of(item);
     if (p.dense.prefetches) {
@@ -50,7 +49,7 @@ struct TileProducer {
         copy_activations(copier, sources, chunk);
         ring.publish(copier);
       }
-      if (kOctets <= kFewOctets || (item += gridDim.x) >= p.dense.items.count()) return;
+      if (kStrips < 8 || !p.stores_boxes || (item += gridDim.y) >= p.dense.items.count()) return;
       sources = sources_of(item);
     }
   }
@@ -80,15 +79,8 @@ struct TileProducer {
                                                    int chunk) const {
 #pragma unroll
     for (int i = 0; i < kXPanels; ++i) {
-      const uint32_t to = ring.address() + i * kTokens * 128;
-      const int column = chunk * kDepth + i * 64;
-      if (kOctets > kFewOctets && p.pairs) {
-        const int own = blockIdx.x % 2 * (kTokens / 2);
-        copier.share_box(to + own * 128, &p.x, {column, from.token + own, from.group},
-                         kTokens / 2 * 128);
-      } else {
-        copier.copy_box(to, &p.x, {column, from.token, from.group}, kTokens * 128);
-      }
+      copier.copy_box(ring.address() + i * kTokens * 128, &p.x,
+                      {chunk * kDepth + i * 64, from.token, from.group}, kTokens * 128);
     }
   }
 };

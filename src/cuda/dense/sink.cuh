@@ -1,5 +1,5 @@
-// From sums to the output. They turn in shared memory, so that a thread has four neighbouring
-// outputs of one token.
+// From a strip's sums to the output, an octet at a time. Lane 4g + c has outputs g and g + 8 of
+// tokens 2c and 2c + 1.
 #pragma once
 
 #include "cuda/dense/decoders.cuh"
@@ -10,67 +10,89 @@ __device__ __forceinline__ void operator+=(float4& a, const float4& b) {
   a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
-/// Writes a strip's sums, with kStride floats from one token to the next.
-template <int kRows, int kStride, int kOctets>
-__device__ __forceinline__ void lay_down(const float (&sums)[kOctets][4], float* to) {
-  to += ptx::lane_id() % 4 * 2 * kStride + ptx::lane_id() / 4;
-#pragma unroll
-  for (int j = 0; j < kOctets; ++j) {
-#pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) to[(j * kOctet + i % 2) * kStride + i / 2 * 8] = sums[j][i];
-  }
+/// Of the two outputs that a lane sums.
+__device__ __forceinline__ float2 bias_of(const Strip& strip) {
+  if (strip.part.bias == nullptr) return {};
+  const int row = strip.first_row + ptx::lane_id() / 4;
+  const int last = strip.part.weight.rows - 1;
+  return {strip.part.bias_at(strip.group, min(row, last)),
+          strip.part.bias_at(strip.group, min(row + 8, last))};
 }
 
-/// One thread's four outputs. All that can be is worked out before the products, not after them.
+/// All that can be is worked out on construction, so that it can precede the products.
+template <int kRows>
 class Sink {
  public:
-  /// They begin `offset` rows into the strip.
-  __device__ __forceinline__ Sink(const Strip& strip, int offset, bool has_vectors)
-      : part_(strip.part),
-        group_(strip.group),
-        row_(strip.first_row + offset),
-        count_(min(4, part_.weight.rows - row_)),
-        first_token_(strip.first_token),
-        is_f32_(part_.out_is_f32),
-        is_plain_(has_vectors && count_ > 0),
-        has_addend_(part_.addend.data != nullptr),
-        stride_(part_.out.row_stride),
-        out_(part_.out.row(group_, first_token_) + row_ * (is_f32_ ? 4 : 2)) {
-    if (part_.bias == nullptr) return;
-    const auto bias = [&](int i) { return part_.bias_at(group_, min(row_ + i, part_.weight.rows - 1)); };
-    bias_ = {bias(0), bias(1), bias(2), bias(3)};
+  __device__ __forceinline__ Sink(const Strip& strip, float2 bias, int tokens)
+      : bias_(bias),
+        rows_(strip.part.weight.rows - strip.first_row),
+        tokens_(tokens - strip.first_token),
+        is_f32_(strip.part.out_is_f32),
+        has_addend_(strip.part.addend.data != nullptr),
+        stride_(strip.part.out.row_stride),
+        addend_stride_(strip.part.addend.row_stride / 4),
+        out_(strip.part.out.row(strip.group, strip.first_token) +
+             strip.first_row * (is_f32_ ? 4 : 2)),
+        addend_(strip.part.addend.row<float>(strip.group, strip.first_token) + strip.first_row) {}
+
+  /// One value at a time, which is soonest done.
+  __device__ __forceinline__ void store(int octet, float4 sums) const {
+    float values[4];
+    complete(octet, sums, values);
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      char* row = out_ + token_of(octet, i) * stride_;
+      if (holds(octet, i) && is_f32_) reinterpret_cast<float*>(row)[row_of(i)] = values[i];
+      if (holds(octet, i) && !is_f32_) reinterpret_cast<Bf16*>(row)[row_of(i)] = to_bf16(values[i]);
+    }
   }
 
-  /// `token` counts from the strip's first.
-  __device__ __forceinline__ void store(int token, float4 sums) const {
-    sums += bias_;
-    if (!is_plain_) {
-#pragma unroll 1
-      for (int i = 0; i < count_; ++i, sums = {sums.y, sums.z, sums.w, 0})
-        part_.store(group_, first_token_ + token, row_ + i, sums.x);
-      return;
-    }
-    if (has_addend_) sums += part_.addend.row<float4>(group_, first_token_ + token)[row_ / 4];
-    char* out = out_ + token * stride_;
-    if (is_f32_) {
-      *reinterpret_cast<float4*>(out) = sums;
-    } else {
-      *reinterpret_cast<uint2*>(out) = {pack_bf16(sums.x, sums.y), pack_bf16(sums.z, sums.w)};
+  /// For the whole warp, and BF16 outputs of which every four make a vector.
+  __device__ __forceinline__ void store_vectors(int octet, float4 sums) const {
+    float values[4];
+    complete(octet, sums, values);
+    // Turned, a lane has one token's outputs 2c and 2c + 1, and those 8 further. Neighbours trade.
+    const uint32_t low = ptx::transpose(pack_bf16(values[0], values[1]));
+    const uint32_t high = ptx::transpose(pack_bf16(values[2], values[3]));
+    const int lane = ptx::lane_id();
+    const uint32_t other = __shfl_xor_sync(~0U, lane % 2 == 0 ? high : low, 1);
+    const int token = octet * kOctet + lane / 4;
+    const int row = lane % 2 * 8 + lane % 4 / 2 * 4;
+    if (token < tokens_ && row < rows_) {
+      *reinterpret_cast<uint2*>(out_ + token * stride_ + row * 2) =
+          lane % 2 == 0 ? uint2{low, other} : uint2{other, high};
     }
   }
 
  private:
-  const DensePart& part_;
-  int group_;
-  int row_;
-  int count_;
-  int first_token_;
+  static __device__ __forceinline__ int row_of(int i) { return ptx::lane_id() / 4 + i / 2 * 8; }
+  static __device__ __forceinline__ int token_of(int octet, int i) {
+    return octet * kOctet + ptx::lane_id() % 4 * 2 + i % 2;
+  }
+  __device__ __forceinline__ bool holds(int octet, int i) const {
+    return token_of(octet, i) < tokens_ && row_of(i) < rows_;
+  }
+
+  __device__ __forceinline__ void complete(int octet, float4 sums, float (&values)[4]) const {
+    values[0] = sums.x + bias_.x;
+    values[1] = sums.y + bias_.x;
+    values[2] = sums.z + bias_.y;
+    values[3] = sums.w + bias_.y;
+    if (!has_addend_) return;
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i)
+      values[i] += holds(octet, i) ? addend_[token_of(octet, i) * addend_stride_ + row_of(i)] : 0;
+  }
+
+  float2 bias_;
+  int rows_;
+  int tokens_;
   bool is_f32_;
-  bool is_plain_;
   bool has_addend_;
   int64_t stride_;
+  int64_t addend_stride_;
   char* out_;
-  float4 bias_{};
+  const float* addend_;
 };
 
 }  // namespace mxfour::cuda

@@ -22,14 +22,14 @@ class RowCopier {
   /// Only the last chunk of a row can be short.
   template <bool kIsWhole>
   __device__ __forceinline__ void copy(uint32_t to, int chunk) const {
-    const int lane = ptx::lane_id();
+    const uint32_t own = swizzled(to, ptx::lane_id() / 8, ptx::lane_id() % 8 * 16);
 #pragma unroll
     for (int row = 0; row < kRows; row += 4) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const int bytes = kIsWhole ? 16 : max(0, min(16, row_bytes_ - (chunk * kPanels + panel) * 128));
         if (row >= rows_) continue;
-        ptx::copy_own<kReused>(to + panel * kRows * 128 + swizzled(row + lane / 8, lane % 8),
+        ptx::copy_own<kReused>((own ^ row % 8 * 16) + (panel * kRows + row) * 128,
                                from_ + row * stride_ + chunk * kPanels * 128 + panel * 128, bytes);
       }
     }
@@ -95,8 +95,6 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
     strip_kernel(const __grid_constant__ DenseParameters p) {
   constexpr Geometry kShape = geometry_of(kFormat, kOctets);
   constexpr int kStageBytes = kShape.stage_bytes(1);
-  constexpr int kLanes = kShape.rows / 4;  // for a token's outputs
-  constexpr int kStride = kShape.sums_stride(1);
   extern __shared__ __align__(1024) char memory[];
   const DenseProblem& problem = p.problem;
   const int segment = ptx::uniform(threadIdx.x / 32);
@@ -135,7 +133,7 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
   for (int stage = 0; stage < kStages; ++stage) fetch(first + stage, stage);
 
   // Multiply.
-  const Sink sink(strip, threadIdx.x % kLanes * 4, p.has_vectors);
+  const Sink<kShape.rows> sink(strip, bias_of(strip), problem.tokens);
   Decoder<kFormat> decoder(strip, first);
   float sums[kOctets][4] = {};
 #pragma unroll 1
@@ -151,17 +149,18 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
   decoder.finish(sums);
 
   // Add the segments in order.
-  const auto sums_of = [&](int warp) { return reinterpret_cast<float*>(ring_of(warp)); };
-  lay_down<kShape.rows, kStride>(sums, sums_of(segment));
-  const int tokens = min(kShape.tokens, problem.tokens - strip.first_token);
+  const auto sums_of = [&](int warp, int octet) -> float4& {
+    return reinterpret_cast<float4*>(ring_of(warp))[octet * 32 + ptx::lane_id()];
+  };
+#pragma unroll
+  for (int j = 0; j < kOctets; ++j) sums_of(segment, j) = {sums[j][0], sums[j][1], sums[j][2], sums[j][3]};
   __syncthreads();
 #pragma unroll 1
-  for (int token = threadIdx.x / kLanes; token < tokens; token += blockDim.x / kLanes) {
+  for (int j = segment; j < kOctets; j += p.segments) {
     float4 total{};
-#pragma unroll 4
-    for (int warp = 0; warp < p.segments; ++warp)
-      total += reinterpret_cast<float4*>(sums_of(warp) + token * kStride)[threadIdx.x % kLanes];
-    sink.store(token, total);
+#pragma unroll
+    for (int warp = 0; warp < kMaxSegments; ++warp) total += warp < p.segments ? sums_of(warp, j) : float4{};
+    sink.store(j, total);
   }
 }
 
@@ -172,9 +171,9 @@ void launch_strips(const Stream& stream, const DenseLaunch& launch, const DenseP
   const bool found = dispatch<kBf16, kF32, kFp8, kCompressed>(
       launch.format, [&]<auto kFormat> {
         return dispatch<1, 2, 4>(launch.octets, [&]<int kOctets> {
-          return dispatch<2, 3, 4>(launch.stages, [&]<int kStages> {
+          return dispatch<2, 3>(launch.stages, [&]<int kStages> {
             stream.launch(strip_kernel<kFormat, kOctets, kStages>,
-                          {.x = launch.blocks,
+                          {.x = launch.clusters,
                            .threads = 32 * launch.segments,
                            .shared_bytes = launch.shared_bytes},
                           DenseParameters::of(problem, launch, stream.overlaps()));

@@ -11,51 +11,94 @@ namespace mxfour::cuda {
 namespace {
 
 /// Registers change hands by whole warp groups, so beside two of those the producer has idle peers.
-constexpr int threads_for(int strips) { return strips == 8 ? 384 : 32 * (strips + 1); }
-constexpr int residents_for(int strips, int octets) {
-  return strips == 8 ? 1 : octets <= kFewOctets ? 3 : 2;
+constexpr int team_threads(int strips) { return strips == 8 ? 384 : 32 * (strips + 1); }
+
+/// Asks L2 for the first lines of a team's weights: one for each of its consumer threads.
+template <DenseFormat kFormat, int kStrips>
+__device__ __forceinline__ void start_early(const HeadStart& head, uint32_t tile, int chunk) {
+  constexpr int kRows = kStrips * geometry_of(kFormat, 1).rows;
+  const uint32_t thread = threadIdx.x % (32 * kStrips);
+  if constexpr (kFormat == DenseFormat::kCompressed) {
+    const uint32_t at = chunk * kStrips * compressed::kPairBytes + thread * 128;
+    if (at < head.row_bytes) ptx::prefetch_line(head.weights + uint64_t{tile} * head.row_bytes + at);
+  } else {
+    const uint32_t at = (chunk * element_bytes(kFormat) + thread % (32 * kStrips / kRows)) * 128;
+    const uint32_t row = min(tile * kRows + thread / (32 * kStrips / kRows), head.last_row);
+    if (at < head.row_bytes) ptx::prefetch_line(head.weights + uint64_t{row} * head.row_stride + at);
+  }
 }
 
 template <DenseFormat kFormat, int kStrips, int kOctets>
-__global__ void __launch_bounds__(threads_for(kStrips), residents_for(kStrips, kOctets))
+__global__ void __launch_bounds__(team_threads(kStrips) * (kOctets <= kFewOctets ? kMaxTeams : 1),
+                                  kStrips == 4 && kOctets > kFewOctets ? 2 : 1)
     tile_kernel(const __grid_constant__ TileParameters p) {
   constexpr int kStageBytes = geometry_of(kFormat, kOctets).stage_bytes(kStrips);
+  constexpr bool kIsFew = kOctets <= kFewOctets;
   extern __shared__ __align__(1024) char memory[];
+
+  // All teams' consumers come first, and then their producers.
   const int warp = ptx::uniform(threadIdx.x / 32);
-  if (warp == kStrips && ptx::is_elected()) {
+  const int teams = kIsFew ? p.teams : 1;
+  const int consumers = teams * kStrips;
+  const int team = !kIsFew ? 0 : warp < consumers ? warp / kStrips : warp - consumers;
+  const bool produces = warp == consumers + team;
+  const Share share(p, team);
+  if (warp < consumers) {
+    start_early<kFormat, kStrips>(p.head, blockIdx.y, share.first_segment * p.head.segment_length >> 8);
+  }
+  if (blockIdx.z > 0 && share.first_item >= p.dense.items.count()) return;
+
+  const uint32_t base = ptx::uniform(ptx::shared_address(memory));
+  const uint32_t inbox_barriers = base + offsetof(TileBarriers, inbox);
+  if (warp == 0 && ptx::is_elected()) {
     if (kFormat != DenseFormat::kCompressed) ptx::prefetch_map(&p.weights[0]);
     ptx::prefetch_map(&p.x);
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) ptx::Barrier{inbox_barriers + strip * 8}.init(teams);
   }
-  const uint32_t base = ptx::uniform(ptx::shared_address(memory));
-  const bool pairs = kOctets > kFewOctets && p.pairs;
-  const Ring ring(base, base + kBarrierBytes, p.stages, kStageBytes);
-  ring.init<ptx::BulkCopier>(pairs ? 2 * kStrips : kStrips);
-  if (pairs) ptx::sync_cluster();
+  const auto ring_at = [&](int index) { return base + kBarrierBytes + index * p.stages * kStageBytes; };
+  const Ring ring(base + team * sizeof(Ring::Barriers), ring_at(team), p.stages, kStageBytes);
+  ring.init<ptx::BulkCopier>(produces, kStrips);
+  if (kIsFew && p.splits > 1) ptx::arrive_in_cluster();
 
-  if (warp >= kStrips) {
+  if (warp >= consumers) {
     if constexpr (kStrips == 8) ptx::give_up_registers<24>();
-    if (warp == kStrips) TileProducer<kFormat, kStrips, kOctets>{p, ring}.produce();
+    if (produces) TileProducer<kFormat, kStrips, kOctets>{p, ring}.produce(share);
   } else {
     if constexpr (kStrips == 8) ptx::claim_registers<240>();
-    TileConsumer<kFormat, kStrips, kOctets>{p, ring, warp,
-                                            reinterpret_cast<float*>(memory + kBarrierBytes),
-                                            base + kBarrierBytes + p.stages * kStageBytes}
-        .consume();
+    const uint32_t room = ring_at(kIsFew || p.stores_boxes ? teams : 0);
+    TileConsumer<kFormat, kStrips, kOctets>{p, ring, team, warp % kStrips, inbox_barriers, room}
+        .consume(share);
   }
+}
+
+HeadStart head_start(const DenseLaunch& launch, const DenseParameters& dense) {
+  const DenseMatrix& weight = dense.problem.parts[0].weight;
+  if (dense.items.count() != dense.items.first_tiles || weight.values.row_stride > UINT32_MAX || getenv("NOHEAD"))
+    return {};
+  if (launch.format == DenseFormat::kCompressed) {
+    return {reinterpret_cast<const char*>(weight.compressed), 0,
+            static_cast<uint32_t>(compressed::pair_offset(0, dense.chunks, 0)), 0, dense.segment_length};
+  }
+  return {weight.values.data, static_cast<uint32_t>(weight.values.row_stride),
+          static_cast<uint32_t>(dense.problem.columns * element_bytes(launch.format)),
+          static_cast<uint32_t>(weight.rows - 1), dense.segment_length};
 }
 
 TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
                              const DenseProblem& problem) {
   const Geometry shape = geometry_of(launch.format, launch.octets);
+  const DenseParameters dense = DenseParameters::of(problem, launch, stream.overlaps());
   TileParameters p{
+      .head = head_start(launch, dense),
+      .teams = launch.teams,
+      .own_segments = launch.segments / launch.splits / launch.teams,
       .stages = launch.stages,
       .splits = launch.splits,
-      .own_segments = launch.segments / launch.splits,
-      .pairs = launch.pairs,
+      .slots = ceil_div(launch.octets, launch.splits),
       .stores_boxes = launch.stores_boxes,
-      .dense = DenseParameters::of(problem, launch, stream.overlaps()),
-      .x = TensorMap::of(problem.x, {2, problem.columns, problem.tokens, problem.groups},
-                         launch.pairs ? shape.tokens / 2 : shape.tokens),
+      .dense = dense,
+      .x = TensorMap::of(problem.x, {2, problem.columns, problem.tokens, problem.groups}, shape.tokens),
       .weights = {},
       .outs = {}};
   for (int i = 0; i < 2 && problem.parts[i].weight.rows > 0; ++i) {
@@ -79,19 +122,19 @@ void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DensePr
   using enum DenseFormat;
   const bool found = dispatch<kBf16, kF32, kFp8, kCompressed>(
       launch.format, [&]<auto kFormat> {
-        return dispatch<2, 4, 8>(launch.strips, [&]<int kStrips> {
+        return dispatch<4, 8>(launch.strips, [&]<int kStrips> {
           return dispatch<1, 2, 3, 4, 8, 16, 20, 24>(launch.octets, [&]<int kOctets> {
             constexpr bool kExists =
             kOctets <= kFewOctets
-                ? kStrips == 4 || (kStrips == 2 && kFormat == kF32)
-                : kFormat != kCompressed && kStrips > 2 &&
+                ? kStrips == 4
+                : kFormat != kCompressed && (kStrips == 4 || kOctets >= 16) &&
                       (kOctets <= 16 || (kStrips == 8 && kFormat == kBf16));
         if constexpr (kExists) {
               stream.launch(tile_kernel<kFormat, kStrips, kOctets>,
-                            {.x = launch.blocks,
-                             .threads = threads_for(kStrips),
+                            {.x = launch.splits, .y = std::min(launch.clusters, kGridSide), .z = ceil_div(launch.clusters, kGridSide),
+                             .threads = team_threads(kStrips) * launch.teams,
                              .shared_bytes = launch.shared_bytes,
-                             .cluster = launch.pairs ? 2 : launch.splits},
+                             .cluster = launch.splits},
                             parameters_of(stream, launch, problem));
             }
             return kExists;

@@ -24,10 +24,6 @@ struct Geometry {
   [[nodiscard]] MXFOUR_INLINE constexpr int x_panels() const { return depth / 64; }
   [[nodiscard]] MXFOUR_INLINE constexpr int x_bytes() const { return x_panels() * tokens * 128; }
 
-  /// Sums on their way out have a row for each token, padded so that banks do not conflict.
-  [[nodiscard]] MXFOUR_INLINE constexpr int sums_stride(int strips) const { return strips * rows + 4; }
-  [[nodiscard]] MXFOUR_INLINE constexpr int sums_bytes(int strips) const { return tokens * sums_stride(strips) * 4; }
-
   /// The tile kernel's BF16 outputs, for the copy engine.
   [[nodiscard]] MXFOUR_INLINE constexpr int boxes_bytes(int strips) const { return tokens * strips * rows * 2; }
 
@@ -37,7 +33,10 @@ struct Geometry {
   }
 };
 
-constexpr int kMaxSegments = 16;
+constexpr int kMaxSegments = 8;
+constexpr int kMaxTeams = 4;
+constexpr int kPartBytes = 32 * 16;  // one segment's sums of one strip and octet
+constexpr int kGridSide = 32768;
 constexpr int kSegmentUnit = 128;
 constexpr int kFewOctets = 4;  // up to here with mma.sync, and beyond with wgmma
 constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which keeps those aligned
@@ -55,10 +54,10 @@ struct DenseLaunch {
   int octets;  // of tokens in an item
   int segments;
   int stages;
-  int splits = 1;      // blocks of a cluster that share an item's segments, one or two each
-  bool pairs = false;  // two blocks with neighbouring items fetch half of the activations each
+  int splits = 1;      // blocks of a cluster that share an item's segments; with many tokens, one or two each
+  int teams = 1;  // with few tokens: sets of warps in a block, each with a ring and one segment
   bool stores_boxes = false;  // the copy engine writes the output, so a block can go on to another item
-  int blocks = 0;
+  int clusters = 0;  // or single blocks
   int shared_bytes = 0;
 };
 

@@ -57,6 +57,11 @@ struct Barrier {
   }
 };
 
+/// On Hopper: arrives, and holds the phase open until so many more bytes have landed.
+__device__ __forceinline__ void arrive_expecting(Barrier barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address), "r"(bytes) : "memory");
+}
+
 /// __syncthreads() for the block's first kThreads threads only.
 template <int kThreads>
 __device__ __forceinline__ void sync_first() {

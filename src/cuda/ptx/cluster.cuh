@@ -5,50 +5,24 @@
 
 namespace mxfour::cuda::ptx {
 
-__device__ __forceinline__ uint32_t cluster_index() {
-  uint32_t index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-/// This block's place in its cluster.
-__device__ __forceinline__ int cluster_rank() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-/// Where the block with this rank has what we have at `address`.
-__device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
-}
-
-__device__ __forceinline__ void arrive_in_block(Barrier barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier.address, rank))
-               : "memory");
-}
-
-__device__ __forceinline__ float4 load_from_block(uint32_t address, int rank) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(in_block(address, rank))
-               : "memory");
-  return v;
-}
-
-/// Waits for every thread of the cluster that has not exited, and sees their writes to shared memory. A barrier of the usual kind would wait for global memory too.
-__device__ __forceinline__ void sync_cluster() {
+/// Four floats to where the block with this rank has what we have at `address`. They count as bytes
+/// on that block's copy of the barrier.
+__device__ __forceinline__ void send_to_block(uint32_t address, const float (&v)[4], Barrier barrier,
+                                              int rank) {
   asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster;\n"
-      "barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+      "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; }"
+      ::"r"(address), "r"(barrier.address), "r"(rank), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+      : "memory");
 }
 
-/// Keeps this block's shared memory alive until the others are done with it. Publishes nothing, so
-/// it does not wait for stores to global memory.
-__device__ __forceinline__ void outlive_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+/// The two halves of a barrier among the cluster's threads. It orders no memory access, which would
+/// cost a wait for global memory: it publishes newly initialised barriers and nothing else.
+__device__ __forceinline__ void arrive_in_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::: "memory");
 }
+
+/// For every thread that has neither arrived nor exited.
+__device__ __forceinline__ void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 }  // namespace mxfour::cuda::ptx

@@ -56,23 +56,9 @@ class BulkCopier {
         : "memory");
   }
 
-  /// The same to both blocks of a cluster, of which the other must send as much.
-  __device__ __forceinline__ void share_box(uint32_t to, const void* map, int3 at, int bytes) {
-    bytes_ += 2 * bytes;
-    asm volatile(
-        "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
-        "@chosen cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6; }" ::"r"(to),
-        "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier_.address), "h"(uint16_t{3})
-        : "memory");
-  }
-
   /// Completes the barrier's phase once the copies have landed. Publishes lane 0's own stores too.
   __device__ __forceinline__ void commit() const {
-    if (lane_id() != 0) return;
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier_.address),
-                 "r"(bytes_)
-                 : "memory");
+    if (lane_id() == 0) arrive_expecting(barrier_, bytes_);
   }
 
   /// Makes newly initialised barriers visible to the copy engine.

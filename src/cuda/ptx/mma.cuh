@@ -49,6 +49,10 @@ __device__ __forceinline__ void load_shared(uint32_t address, uint32_t (&words)[
                : "memory");
 }
 
+__device__ __forceinline__ void store_shared(uint32_t address, const float (&v)[4]) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+}
+
 /// Unlike __byte_perm(), a selector's fourth bit spreads the byte's sign.
 __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));

@@ -1,0 +1,71 @@
+"""Runs the dense suite and prints it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+
+from mxfour.bench import dense
+from mxfour.bench.setup import set_up
+from mxfour.bench.shapes import DENSE
+
+SCORED = (1, 8, 16, 32, 128, 256)
+_TOKENS = {"muse-spark": (*SCORED, 1024, 4096), "deepseek-v4-flash": (1, 8, 16, 20, 128, 1024)}
+
+
+def bench_dense(
+    device: torch.device,
+    *,
+    shapes: list[str] | None,
+    tokens: list[int] | None,
+    kernels: str | None,
+    json_path: Path | None,
+) -> None:
+    on_gpu = device.type == "cuda"
+    with set_up(device, kernels) as (setup, ceilings):
+        print("microseconds, on cold weights; launches overlap only in the column that says so")
+        results = []
+        for model in shapes or (DENSE if on_gpu else ["muse-spark"]):
+            counts = tokens or (_TOKENS.get(model, SCORED) if on_gpu else (1, 16, 256))
+            rows: list[dense.Row] = []
+            for name, layer in DENSE[model].items():
+                for row in dense.run(name, layer, counts, device, ceilings):
+                    if not rows:
+                        titles = "floor", "cuBLAS" if on_gpu else "PyTorch", *row.ours, "speed-up"
+                        print(f"\n{model:<18}tokens" + "".join(f"{t:>11}" for t in titles))
+                    print(f"{_line(name, [row])}  error {row.error:.1e}", flush=True)
+                    rows.append(row)
+                    results.append({"model": model, **asdict(row)})
+                    if json_path:
+                        json_path.write_text(
+                            json.dumps({**setup, "rows": results}, indent=1) + "\n"
+                        )
+            _summarise([[row for row in rows if row.tokens == count] for count in counts])
+
+
+def _speed_up(rows: Sequence[dense.Row], mode: str) -> float:
+    return sum(row.library for row in rows) / sum(row.ours[mode] for row in rows)
+
+
+def _line(name: str, rows: Sequence[dense.Row]) -> str:
+    """The rows' summed times, and the speed-up of the first mode."""
+    times = zip(*((row.floor, row.library, *row.ours.values()) for row in rows), strict=True)
+    cells = "".join(f"{sum(column):>11.1f}" for column in times)
+    return (
+        f"{name:<18}{rows[0].tokens:>6}{cells}{_speed_up(rows, next(iter(rows[0].ours))):>10.2f}x"
+    )
+
+
+def _summarise(batches: list[list[dense.Row]]) -> None:
+    for rows in batches:
+        print(_line("all", rows))
+    scored = [rows for rows in batches if rows[0].tokens in SCORED]
+    if len(scored) == len(SCORED):
+        scores = (
+            f"{mode} {geometric_mean(_speed_up(rows, mode) for rows in scored):.2f}x"
+            for mode in scored[0][0].ours
+        )
+        print(f"geometric mean over {', '.join(map(str, SCORED))} tokens: {', '.join(scores)}")

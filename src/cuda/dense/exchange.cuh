@@ -1,0 +1,88 @@
+// How the tile kernel's warps, anywhere in a cluster, bring a strip's segments together.
+//
+// Each octet of a strip has an owner among the blocks. Every warp sends its sums there straight from
+// its registers, and they arrive on a barrier: so no block waits for more than its own share.
+#pragma once
+
+#include "cuda/dense/tile.cuh"
+
+namespace mxfour::cuda {
+
+template <int kOctets>
+class Exchange {
+ public:
+  /// `inbox` and `barriers` are addresses in shared memory, the same in every block.
+  __device__ __forceinline__ Exchange(const TileParameters& p, uint32_t inbox, uint32_t barriers,
+                                      int rank, int strip, int parts)
+      : rank_(rank), splits_(p.splits),
+        parts_(parts),
+        first_owner_(strip % splits_),
+        first_own_(rank - first_owner_ + (rank < first_owner_ ? splits_ : 0)),
+        slots_(inbox + (strip * p.slots * parts * 32 + ptx::lane_id()) * 16),
+        barrier_{barriers + strip * 8} {}
+
+  /// This block owns octets first_own(), first_own() + splits, and so on: one in each slot.
+  [[nodiscard]] __device__ __forceinline__ int octet_in(int slot) const {
+    return first_own_ + slot * splits_;
+  }
+
+  __device__ __forceinline__ void send(int part, const float (&sums)[kOctets][4]) const {
+    uint32_t to = slots_ + part * kPartBytes;
+    int owner = first_owner_;
+#pragma unroll
+    for (int j = 0; j < kOctets; ++j) {
+      if (owner == rank_) {  // the cluster's network is slow, even within a block
+        ptx::store_shared(to, sums[j]);
+      } else {
+        ptx::send_to_block(to, sums[j], barrier_, owner);
+      }
+      owner = owner + 1 == splits_ ? 0 : owner + 1;
+      if (owner == first_owner_) to += parts_ * kPartBytes;
+    }
+  }
+
+  /// The bytes that other blocks send for each of the `own_parts` that a warp here sends.
+  [[nodiscard]] __device__ __forceinline__ int bytes_due(int own_parts) const {
+    return (kOctets - first_own_ + splits_ - 1) / splits_ * (splits_ - 1) * own_parts * kPartBytes;
+  }
+
+  /// By every team's warp of the strip, after its sends.
+  __device__ __forceinline__ void close(int bytes_due) const {
+    __syncwarp();
+    if (ptx::lane_id() == 0) ptx::arrive_expecting(barrier_, bytes_due);
+  }
+
+  __device__ __forceinline__ void wait() const { barrier_.wait(0); }
+
+  /// The parts of kSlots slots from `slot` on, each added in order.
+  template <int kSlots>
+  __device__ __forceinline__ void add(int slot, float4 (&totals)[kSlots]) const {
+    constexpr int kTogether = 8 / kSlots;  // loads, whose latencies overlap
+#pragma unroll 1
+    for (int first = 0; first < parts_; first += kTogether) {
+      uint32_t loaded[kSlots * kTogether][4] = {};
+#pragma unroll
+      for (int i = 0; i < kSlots * kTogether; ++i) {
+        const int part = first + i % kTogether;
+        if (part < parts_ && octet_in(slot + i / kTogether) < kOctets)
+          ptx::load_shared(slots_ + ((slot + i / kTogether) * parts_ + part) * kPartBytes, loaded[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kSlots * kTogether; ++i) {
+        const auto& [x, y, z, w] = loaded[i];
+        totals[i / kTogether] += float4{from_bits(x), from_bits(y), from_bits(z), from_bits(w)};
+      }
+    }
+  }
+
+ private:
+  int rank_;
+  int splits_;
+  int parts_;
+  int first_owner_;
+  int first_own_;
+  uint32_t slots_;
+  ptx::Barrier barrier_;
+};
+
+}  // namespace mxfour::cuda
