@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/dense/exchange.cuh"
-#include "cuda/ptx/wgmma.cuh"
 
 namespace mxfour::cuda {
 
@@ -13,7 +12,8 @@ struct TileConsumer {
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kDepth = kShape.depth;
   static constexpr bool kIsFew = kOctets <= kFewOctets;
-  using Sums = float[kOctets][4];
+  using Stage = cuda::Stage<kFormat, kStrips, kOctets>;
+  using Sums = Stage::Sums;
 
   const TileParameters& p;
   Ring ring;
@@ -94,74 +94,35 @@ struct TileConsumer {
                                               Sums& sums) {
 #pragma unroll
     for (int i = 0; i < kOctets * 4; ++i) sums[i / 4][i % 4] = 0;
-    if constexpr (kIsFew) {
+    int held = -1;  // the stage that the tensor cores may still be reading
+    const auto release_held = [&] {
+      if (held >= 0) ring.release(held);
+    };
+    Stage::pin(sums);
 #pragma unroll 1
-      for (int chunk = first; chunk < last; ++chunk) {
-        decoder.begin(chunk);
-        ring.wait();
-        multiply_as_warp<kStrips>(decoder, ring.address(), warp, sums);
+    for (int chunk = first; chunk < last; ++chunk) {
+      decoder.begin(chunk);
+      ring.wait();
+      const Stage stage{ring.address(), warp};
+      if constexpr (kOctets == 1) {
+        stage.multiply(decoder, sums);
         ring.release();
-      }
-    } else {
-      int held = -1;  // the stage that the tensor cores may still be reading
-      pin(sums);
-#pragma unroll 1
-      for (int chunk = first; chunk < last; ++chunk) {
-        decoder.begin(chunk);
-        ring.wait();
-        multiply_as_group(decoder, held, sums);
+      } else if constexpr (kIsFew) {  // the ring is short, and it is memory that we wait for
+        stage.start(decoder, sums, [] {});
+        ptx::wgmma_wait();
+        Stage::pin(sums);
+        ring.release();
+      } else {
+        stage.start(decoder, sums, release_held);
         held = ring.leave();
       }
+    }
+    if constexpr (!kIsFew) {
       ptx::wgmma_wait();
-      pin(sums);
-      release(held);
+      Stage::pin(sums);
+      release_held();
     }
     decoder.finish(sums);
-  }
-
-  /// Starts a chunk's products, and releases `held` once the last chunk's are done.
-  __device__ __forceinline__ void multiply_as_group(Decoder<kFormat>& decoder, int held,
-                                                    Sums& sums) {
-    const uint64_t x = ptx::describe_swizzled(ring.address());
-    if constexpr (kFormat == DenseFormat::kBf16) {  // which the tensor cores read as it lies
-      const uint64_t weights =
-          ptx::describe_swizzled(weights_in<kFormat, kOctets>(ring.address(), warp / 4 * 4));
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::wgmma<kOctets>(sums, weights + 2 * i, x + 2 * i);
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<1>();
-      release(held);
-    } else {
-      constexpr int kSteps = kDepth / kStep;
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {  // each is decoded while the one before it runs
-        Operands a;
-        decoder.decode(weights_in<kFormat, kOctets>(ring.address(), warp), kStrips * kRows * 128,
-                       step, a);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) ptx::pin(a[i / 4][i % 4]);
-        ptx::wgmma_wait();
-        pin(sums);
-        if (decoder.rescales()) decoder.rescale(step, sums);
-        pin(sums);
-        ptx::wgmma_fence();
-        const uint64_t b = x + step / 2 * (kOctets * kOctet * 128 / 16) + step % 2 * 4;
-        ptx::wgmma<kOctets>(sums, a[0], b);
-        ptx::wgmma<kOctets>(sums, a[1], b + 2);
-        ptx::wgmma_commit();
-        if (step == 0) release(held);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void release(int stage) const {
-    if (stage >= 0) ring.release(stage);
-  }
-
-  static __device__ __forceinline__ void pin(Sums& sums) {
-#pragma unroll
-    for (int i = 0; i < kOctets * 4; ++i) ptx::pin(sums[i / 4][i % 4]);
   }
 
   static __device__ __forceinline__ void add(Sums& to, const Sums& more) {

@@ -178,13 +178,16 @@ struct Decoder<DenseFormat::kCompressed> : PlainDecoder {
       : PlainDecoder(strip, first_chunk),
         words_(reinterpret_cast<const uint32_t*>(strip.part.weight.compressed)) {}
 
-  /// All steps at once, for a single look at the escapes.
-  __device__ __forceinline__ void decode_chunk(uint32_t pair, Operands (&a)[4]) const {
-    const int first = decode_cell(pair, a);
-    const int second = decode_cell(pair + sizeof(Cell), a + 2);
-    if (first + second == 0) return;
-    mend(pair, first, a);
-    mend(pair + sizeof(Cell), second, a + 2);
+  /// Whole cells at once, for a single look at the escapes.
+  template <int kSteps>
+  __device__ __forceinline__ void decode(uint32_t pair, int step, Operands (&a)[kSteps]) const {
+    const uint32_t first = pair + step / 2 * sizeof(Cell);
+    int counts[kSteps / 2];
+#pragma unroll
+    for (int i = 0; i < kSteps / 2; ++i) counts[i] = decode_cell(first + i * sizeof(Cell), a + 2 * i);
+    if (counts[0] + counts[kSteps / 2 - 1] == 0) return;
+#pragma unroll
+    for (int i = 0; i < kSteps / 2; ++i) mend(first + i * sizeof(Cell), counts[i], a + 2 * i);
   }
 
  private:
@@ -227,5 +230,17 @@ struct Decoder<DenseFormat::kCompressed> : PlainDecoder {
 
   const uint32_t* words_;
 };
+
+/// Several steps from `first` on.
+template <DenseFormat kFormat, int kSteps>
+__device__ __forceinline__ void decode_steps(const Decoder<kFormat>& decoder, uint32_t strip,
+                                             int panel_bytes, int first, Operands (&a)[kSteps]) {
+  if constexpr (kFormat == DenseFormat::kCompressed) {
+    decoder.decode(strip, first, a);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) decoder.decode(strip, panel_bytes, first + i, a[i]);
+  }
+}
 
 }  // namespace mxfour::cuda

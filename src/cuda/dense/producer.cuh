@@ -68,7 +68,7 @@ struct TileProducer {
 
   __device__ __forceinline__ void copy_weights(ptx::BulkCopier& copier, const Sources& from,
                                                int chunk) const {
-    const uint32_t to = weights_in<kFormat, kOctets>(ring.address(), 0);
+    const uint32_t to = Stage<kFormat, kStrips, kOctets>{ring.address(), 0}.weights(0);
     if (kPanels == 0) copier.copy(to, from.cells + chunk * kCellsBytes, kCellsBytes);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)

@@ -94,6 +94,7 @@ template <DenseFormat kFormat, int kOctets, int kStages>
 __global__ void __launch_bounds__(32 * kMaxSegments)
     strip_kernel(const __grid_constant__ DenseParameters p) {
   constexpr Geometry kShape = geometry_of(kFormat, kOctets);
+  using Stage = cuda::Stage<kFormat, 1, kOctets>;
   constexpr int kStageBytes = kShape.stage_bytes(1);
   extern __shared__ __align__(1024) char memory[];
   const DenseProblem& problem = p.problem;
@@ -114,7 +115,7 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
   const auto fetch = [&](int chunk, int stage) {
     const auto copy = [&]<bool kIsWhole> {
       const uint32_t to = ring + stage * kStageBytes;
-      weights.template copy<kIsWhole>(weights_in<kFormat, kOctets>(to, 0), chunk);
+      weights.template copy<kIsWhole>(Stage{to, 0}.weights(0), chunk);
       x.template copy<kIsWhole>(to, chunk);
     };
     if (chunk < min(last, problem.columns / kShape.depth)) {
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
     decoder.begin(chunk);
     ptx::wait_for_groups<kStages - 1>();
     __syncwarp();
-    multiply_as_warp<1>(decoder, ring + stage * kStageBytes, 0, sums);
+    Stage{ring + stage * kStageBytes, 0}.multiply(decoder, sums);
     __syncwarp();
     fetch(chunk + kStages, stage);
     stage = stage + 1 == kStages ? 0 : stage + 1;

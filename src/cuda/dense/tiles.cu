@@ -30,7 +30,7 @@ __device__ __forceinline__ void start_early(const HeadStart& head, uint32_t tile
 
 template <DenseFormat kFormat, int kStrips, int kOctets>
 __global__ void __launch_bounds__(team_threads(kStrips) * (kOctets <= kFewOctets ? kMaxTeams : 1),
-                                  kStrips == 4 && kOctets > kFewOctets ? 2 : 1)
+                                  1)
     tile_kernel(const __grid_constant__ TileParameters p) {
   constexpr int kStageBytes = geometry_of(kFormat, kOctets).stage_bytes(kStrips);
   constexpr bool kIsFew = kOctets <= kFewOctets;
@@ -127,7 +127,7 @@ void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DensePr
             constexpr bool kExists =
             kOctets <= kFewOctets
                 ? kStrips == 4
-                : kFormat != kCompressed && (kStrips == 4 || kOctets >= 16) &&
+                : (kFormat != kCompressed || kStrips == 4) && (kStrips == 4 || kOctets >= 16) &&
                       (kOctets <= 16 || (kStrips == 8 && kFormat == kBf16));
         if constexpr (kExists) {
               stream.launch(tile_kernel<kFormat, kStrips, kOctets>,

@@ -43,7 +43,7 @@ constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which k
 
 /// FP32 has its high parts in rows 0 to 7 of the mma's operand, and its low parts in 8 to 15.
 MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format, int octets) {
-  const int depth = octets <= kFewOctets || format == DenseFormat::kFp8 ? 128 : 64;
+  const int depth = octets <= kFewOctets || format == DenseFormat::kFp8 || format == DenseFormat::kCompressed ? 128 : 64;
   return {format == DenseFormat::kF32 ? 8 : 16, octets * kOctet, depth,
           format == DenseFormat::kCompressed ? 0 : depth * element_bytes(format) / 128};
 }

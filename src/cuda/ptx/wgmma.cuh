@@ -131,10 +131,11 @@ __device__ __forceinline__ void wgmma(float (&d)[kCapacity][4], uint32_t (&a)[4]
 /// The same with `a` in shared memory too.
 template <int kOctets>
 __device__ __forceinline__ void wgmma(float (&d)[kOctets][4], uint64_t a, uint64_t b) {
-  static_assert(kOctets % 4 == 0 && kOctets >= 8 && kOctets <= 24);
+  static_assert(kOctets <= 4 || (kOctets % 4 == 0 && kOctets <= 24));
   [[maybe_unused]] uint32_t unused[3];
-  MXFOUR_WGMMA_SHARED(8, 64) MXFOUR_WGMMA_SHARED(12, 96) MXFOUR_WGMMA_SHARED(16, 128)
-  MXFOUR_WGMMA_SHARED(20, 160) MXFOUR_WGMMA_SHARED(24, 192)
+  MXFOUR_WGMMA_SHARED(1, 8) MXFOUR_WGMMA_SHARED(2, 16) MXFOUR_WGMMA_SHARED(3, 24)
+  MXFOUR_WGMMA_SHARED(4, 32) MXFOUR_WGMMA_SHARED(8, 64) MXFOUR_WGMMA_SHARED(12, 96)
+  MXFOUR_WGMMA_SHARED(16, 128) MXFOUR_WGMMA_SHARED(20, 160) MXFOUR_WGMMA_SHARED(24, 192)
 }
 // clang-format on
 
