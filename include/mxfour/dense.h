@@ -22,7 +22,7 @@ struct DenseWeight {
   int block = 0;
 
   /// What compress() made of this weight, or of one that begins with the same rows. A GPU reads it
-  /// instead for up to 32 tokens, with the same result.
+  /// instead where that is faster, with the same result.
   std::optional<Tensor> compressed{};
 };
 

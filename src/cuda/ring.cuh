@@ -15,12 +15,8 @@ class Ring {
   };
 
   /// Takes the shared-memory addresses of its Barriers and of its stages.
-  __device__ __forceinline__ Ring(uint32_t barriers, uint32_t memory, int stages,
-                                  int stage_bytes)
-      : barriers_(barriers),
-        memory_(memory),
-        stages_(stages),
-        stage_bytes_(stage_bytes) {}
+  __device__ __forceinline__ Ring(uint32_t barriers, uint32_t memory, int stages, int stage_bytes)
+      : barriers_(barriers), memory_(memory), stages_(stages), stage_bytes_(stage_bytes) {}
 
   /// Called by the whole block. One warp `prepares` each of its rings.
   template <class Copier>

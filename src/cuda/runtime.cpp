@@ -97,7 +97,7 @@ void Stream::launch_untyped(const void* kernel, const Grid& grid, void* paramete
         "reserving shared memory");
   cudaLaunchAttribute attributes[2]{};
   unsigned count = 0;
-  if (overlaps_) {
+  if (overlaps_ && grid.may_overlap) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

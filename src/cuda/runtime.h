@@ -43,6 +43,7 @@ class Stream {
     int threads;
     int shared_bytes = 0;
     int cluster = 1;  // blocks along x
+    bool may_overlap = true;
   };
 
   /// Every kernel takes one struct, and must call ptx::follow_previous_kernel() in every block.

@@ -4,7 +4,8 @@
 // neighbours nearly always lie within 8 of each other: so a nibble holds the sign and an offset
 // from a base. The few weights outside that range are listed as escapes.
 //
-// A cell is 16 rows x 64 columns, and a pair is two side by side. Pairs lie by tile of 64 rows, then by column, then by row, and the escapes that did not fit in their cells follow the last.
+// A cell is 16 rows x 64 columns, and a pair is two side by side. Pairs lie by tile of 64 rows,
+// then by column, then by row, and the escapes that did not fit in their cells follow the last.
 #pragma once
 
 #include "format/bf16.h"

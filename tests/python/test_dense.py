@@ -137,6 +137,15 @@ def test_fp32_scales_of_zero_and_either_sign(path):
         )
 
 
+@pytest.mark.parametrize("tokens", [20, 70])
+def test_only_some_rows_have_scales_that_need_a_remainder(path, tokens):
+    weight = make_weight("fp8 32", (160, 2304), path)
+    weight.scales[1, 40], weight.scales[2, 3] = 140, 150
+    x = random_normal((tokens, 2304), seeded()).to(path)
+    out, expected = linear(x, weight, out_dtype=torch.float32), mxfour.reference.linear(x, weight)
+    assert ((out - expected).norm(dim=0) < 1e-5 * expected.norm(dim=0)).all()
+
+
 def check_same_bits(layer, columns, device, sizes):
     x = random_normal((sizes[-1], columns), seeded(1)).to(device)
     whole = layer(x, out_dtype=torch.float32)
@@ -167,7 +176,7 @@ def test_the_same_bits_from_every_kernel(kernels, kind, shape):
 
 @pytest.mark.gpu
 def test_compression_keeps_rare_values_and_declines_sparse_weights():
-    weight = make_weight("bf16", (200, 1000), "cuda")
+    weight = make_weight("bf16", (5001, 1000), "cuda")
     weight[::9, ::70] = 0
     weight[37, 64:128] *= torch.logspace(-30, 30, 64, device="cuda")
     layer = DenseLinear(weight, compress=True)
@@ -176,7 +185,7 @@ def test_compression_keeps_rare_values_and_declines_sparse_weights():
     outs = [layer(x) for x in torch.eye(1000, device="cuda").bfloat16().split(24)]
     assert torch.equal(torch.cat(outs), weight.T)
     x = torch.eye(3, 1000, device="cuda").bfloat16()
-    assert torch.equal(layer(x, rows=70), weight[:70, :3].T)
+    assert torch.equal(layer(x, rows=4870), weight[:4870, :3].T)
 
     layer.load_state_dict({"weight": -weight})
     assert torch.equal(layer(x), -weight[:, :3].T)

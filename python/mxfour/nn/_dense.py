@@ -17,7 +17,7 @@ class DenseLinear(torch.nn.Module):
     """`mxfour.ops.linear` with a frozen BF16, FP32 or FP8 `weight`, which it shares if it can.
 
     With `compress`, a GPU also holds a BF16 weight [N, K] in 12 bits, which takes 76% more memory
-    and makes calls with up to 32 rows faster. The results are the same. Casts leave it alone.
+    and makes calls with few rows faster. The results are the same. Casts leave it alone.
     """
 
     weight: Tensor

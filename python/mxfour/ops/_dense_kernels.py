@@ -10,7 +10,7 @@ from mxfour._native import native
 from mxfour.kernels import launches_overlap
 from mxfour.ops._exact import product, split
 
-LIBRARY_TOKENS = 256  # beyond which the fast mode leaves BF16 to cuBLAS
+LIBRARY_TOKENS = 128  # beyond which the fast mode leaves BF16 to cuBLAS
 
 
 class Operands(NamedTuple):

@@ -18,7 +18,7 @@ struct TileConsumer {
   const TileParameters& p;
   Ring ring;
   int team;
-  int warp;  // within it
+  int warp;           // within it
   uint32_t barriers;  // of the inbox
   uint32_t room;      // for the inbox or the boxes
 
@@ -42,22 +42,23 @@ struct TileConsumer {
     const Strip strip = strip_at(p.dense.items.at(share.first_item));
     const int first = p.dense.start_of(share.first_segment, kDepth);
     Decoder<kFormat> decoder(strip, first);
-    const Sink<kRows> sink(strip, bias_of(strip), p.dense.problem.tokens);
+    const Sink<kRows, kOctets> sink(p.dense, strip, bias_of(strip));
     const Exchange<kOctets> exchange(p, room, barriers, share.rank, warp, p.dense.segments);
     const int bytes_due = ptx::uniform(exchange.bytes_due(1));
     if (p.splits > 1) ptx::wait_for_cluster();
 
     Sums sums;
     sum_segment(decoder, first, p.dense.start_of(share.first_segment + 1, kDepth), sums);
+    if (p.dense.segments == 1) {
+      float4 totals[kOctets];
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j) totals[j] = four_of(sums[j]);
+      return sink.store(0, 1, totals);
+    }
     exchange.send(share.first_segment, sums);
     exchange.close(bytes_due);
-#pragma unroll 1
-    for (int slot = team; exchange.octet_in(slot) < kOctets; slot += p.teams) {
-      float4 total[1] = {};
-      exchange.wait();
-      exchange.add(slot, total);
-      sink.store(exchange.octet_in(slot), total[0]);
-    }
+    constexpr int kSlots = kOctets > 2 ? 2 : kOctets;  // at a time
+    store_own<kSlots>(exchange, sink, team, p.teams);
   }
 
   __device__ __forceinline__ void consume_many(const Share& share) {
@@ -76,14 +77,16 @@ struct TileConsumer {
     ptx::wait_for_box_reads();
   }
 
-  /// Leaves the total in `sums`. In a cluster they get the last segment alone, and `earlier` the one
-  /// before it.
-  __device__ __forceinline__ void sum_segments(const Strip& strip, int segment, Sums& earlier, Sums& sums) {
+  /// Leaves the total in `sums`. In a cluster they get the last segment alone, and `earlier` the
+  /// one before it.
+  __device__ __forceinline__ void sum_segments(const Strip& strip, int segment, Sums& earlier,
+                                               Sums& sums) {
     const int end = segment + p.own_segments;
     Decoder<kFormat> decoder(strip, p.dense.start_of(segment, kDepth));
 #pragma unroll 1
     while (true) {
-      sum_segment(decoder, p.dense.start_of(segment, kDepth), p.dense.start_of(segment + 1, kDepth), sums);
+      sum_segment(decoder, p.dense.start_of(segment, kDepth), p.dense.start_of(segment + 1, kDepth),
+                  sums);
       if (++segment == end) break;
       add(earlier, sums);
     }
@@ -104,7 +107,7 @@ struct TileConsumer {
       decoder.begin(chunk);
       ring.wait();
       const Stage stage{ring.address(), warp};
-      if constexpr (kOctets == 1) {
+      if constexpr (kOctets == 1 || (kIsFew && kFormat == DenseFormat::kF32)) {
         stage.multiply(decoder, sums);
         ring.release();
       } else if constexpr (kIsFew) {  // the ring is short, and it is memory that we wait for
@@ -147,11 +150,14 @@ struct TileConsumer {
         pairs[i] = pack_bf16(two[0] + own, two[1] + own);
       }
       ptx::store_transposed(
-          swizzled(panel, lane / 16 * 8 + lane % 8, warp % 4 * 32 + lane / 8 % 2 * 16) + j * kOctet * 128, pairs);
+          swizzled(panel, lane / 16 * 8 + lane % 8, warp % 4 * 32 + lane / 8 % 2 * 16) +
+              j * kOctet * 128,
+          pairs);
     }
     ptx::publish_to_copy_engine();
     ptx::sync_group(warp / 4);
-    if (threadIdx.x % 128 == 0) ptx::store_box(map, {strip.first_row, strip.first_token, strip.group}, panel);
+    if (threadIdx.x % 128 == 0)
+      ptx::store_box(map, {strip.first_row, strip.first_token, strip.group}, panel);
   }
 
   /// The block's last act, since the inbox overwrites the ring.
@@ -168,19 +174,19 @@ struct TileConsumer {
     exchange.send(share.first_segment + (has_two ? 1 : 0), sums);
     exchange.close(exchange.bytes_due(p.own_segments));
 
-    constexpr int kSlots = 4;  // at a time
-    const Sink<kRows> sink(strip, bias, p.dense.problem.tokens);
-    const bool has_vectors = kRows == 16 && p.dense.has_vectors;
-    exchange.wait();
+    store_own<4>(exchange, Sink<kRows, kOctets>(p.dense, strip, bias), 0, 1);
+  }
+
+  /// Slots `first`, `first + step` and so on, kSlots at a time.
+  template <int kSlots>
+  __device__ __forceinline__ void store_own(const Exchange<kOctets>& exchange,
+                                            const Sink<kRows, kOctets>& sink, int first,
+                                            int step) const {
 #pragma unroll 1
-    for (int slot = 0; exchange.octet_in(slot) < kOctets; slot += kSlots) {
-      float4 totals[kSlots] = {};
-      exchange.add(slot, totals);
-#pragma unroll
-      for (int i = 0; i < kSlots; ++i) {
-        const int octet = exchange.octet_in(slot + i);
-        if (octet < kOctets) has_vectors ? sink.store_vectors(octet, totals[i]) : sink.store(octet, totals[i]);
-      }
+    for (; exchange.octet_in(first) < kOctets; first += kSlots * step) {
+      float4 totals[kSlots];
+      exchange.add(first, step, totals);
+      sink.store(exchange.octet_in(first), step * p.splits, totals);
     }
   }
 };

@@ -10,8 +10,8 @@ namespace mxfour::cuda {
 constexpr int kStep = 32;
 using Operands = uint32_t[2][4];
 
-/// Where a panel, which starts on a multiple of 128, has a byte of a row. A lane's place is worked out
-/// once: moving it along the row is then one exclusive or.
+/// Where a panel, which starts on a multiple of 128, has a byte of a row. A lane's place is worked
+/// out once: moving it along the row is then one exclusive or.
 __device__ __forceinline__ uint32_t swizzled(uint32_t panel, uint32_t row, uint32_t byte) {
   return panel + (row * 128 + (byte ^ row % 8 * 16));
 }
@@ -49,7 +49,8 @@ template <>
 struct Decoder<DenseFormat::kBf16> : PlainDecoder {
   using PlainDecoder::PlainDecoder;
 
-  __device__ __forceinline__ void decode(uint32_t strip, int panel_bytes, int step, Operands& a) const {
+  __device__ __forceinline__ void decode(uint32_t strip, int panel_bytes, int step,
+                                         Operands& a) const {
     const int lane = ptx::lane_id();
     const uint32_t own = swizzled(strip, lane % 16, lane / 16 * 16);
 #pragma unroll
@@ -68,10 +69,9 @@ struct Decoder<DenseFormat::kF32> : PlainDecoder {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       uint32_t pair[2];
-      ptx::load_shared(
-          (swizzled(strip, lane / 4, lane % 4 * 8) ^ i * 32) + step * panel_bytes,
-          pair);
-      const uint32_t high = pack_bf16(from_bits(pair[0]), from_bits(pair[1]));
+      ptx::load_shared((swizzled(strip, lane / 4, lane % 4 * 8) ^ i * 32) + step * panel_bytes,
+                       pair);
+      const uint32_t high = ptx::permute(pair[0], pair[1], 0x7632);  // cut off, not rounded
       a[i / 2][i % 2 * 2] = high;
       a[i / 2][i % 2 * 2 + 1] =
           pack_bf16(from_bits(pair[0]) - low_bf16(high), from_bits(pair[1]) - high_bf16(high));
@@ -95,7 +95,8 @@ struct Decoder<DenseFormat::kFp8> {
   __device__ __forceinline__ Decoder(const Strip& strip, int first_chunk)
       : scales_(strip.part.weight.scales),
         group_(strip.group),
-        row_(min(strip.first_row, strip.part.weight.rows - 1) >> scales_.shift) {
+        row_(min(strip.first_row, strip.part.weight.rows - 1) >> scales_.shift),
+        other_row_(min(strip.first_row ^ 32, strip.part.weight.rows - 1) >> scales_.shift) {
     load(block_of(first_chunk) / 32);
   }
 
@@ -119,7 +120,8 @@ struct Decoder<DenseFormat::kFp8> {
     }
   }
 
-  __device__ __forceinline__ bool rescales() const { return has_remainders_ || unit_ != 1; }
+  /// The same in all warps of a group, which must run the same wgmma instructions.
+  __device__ __forceinline__ bool rescales() const { return rescales_; }
 
   template <int kOctets>
   __device__ __forceinline__ void rescale(int step, float (&sums)[kOctets][4]) {
@@ -137,16 +139,21 @@ struct Decoder<DenseFormat::kFp8> {
     return block_ + (step * kStep >> scales_.shift);  // a shuffle takes it modulo 32
   }
 
+  /// A scale as a BF16 pair for the decoded codes, and a remainder. Below 2^-120 it counts as zero.
+  static __device__ __forceinline__ float split(float scale, uint32_t& factor) {
+    const int exponent = min(static_cast<int>(to_bits(scale) >> 23 & 0xFF) - 127, 7);
+    factor = exponent < -120 ? 0 : (exponent + 120 + 127) * 0x00800080;
+    return exponent < -120 ? 1 : scale * power_of_two(-exponent);
+  }
+
   /// Each lane holds one of 32 blocks' scales.
   __device__ __forceinline__ void load(int window) {
     window_ = window;
-    const float scale =
-        scales_.at(group_, row_, min(window * 32 + ptx::lane_id(), scales_.columns - 1));
-    const int exponent = min(static_cast<int>(to_bits(scale) >> 23 & 0xFF) - 127, 7);
-    const bool is_zero = exponent < -120;
-    factor_ = is_zero ? 0 : (exponent + 120 + 127) * 0x00800080;
-    remainder_ = is_zero ? 1 : scale * power_of_two(-exponent);
-    has_remainders_ = __any_sync(~0U, remainder_ != 1);
+    const int column = min(window * 32 + ptx::lane_id(), scales_.columns - 1);
+    const float own = scales_.at(group_, row_, column);
+    const float other = split(scales_.at(group_, other_row_, column), factor_);
+    remainder_ = split(own, factor_);
+    rescales_ |= __any_sync(~0U, remainder_ != 1 || other != 1);
   }
 
   template <int kOctets>
@@ -161,12 +168,13 @@ struct Decoder<DenseFormat::kFp8> {
 
   const BlockScales& scales_;
   int group_;
-  int row_;
+  int row_;        // of scales
+  int other_row_;  // that the other half of the warp group has
   int block_ = 0;
   int window_;
   uint32_t factor_;
   float remainder_;
-  bool has_remainders_;
+  bool rescales_ = false;
   float unit_ = 1;
 };
 
@@ -184,7 +192,8 @@ struct Decoder<DenseFormat::kCompressed> : PlainDecoder {
     const uint32_t first = pair + step / 2 * sizeof(Cell);
     int counts[kSteps / 2];
 #pragma unroll
-    for (int i = 0; i < kSteps / 2; ++i) counts[i] = decode_cell(first + i * sizeof(Cell), a + 2 * i);
+    for (int i = 0; i < kSteps / 2; ++i)
+      counts[i] = decode_cell(first + i * sizeof(Cell), a + 2 * i);
     if (counts[0] + counts[kSteps / 2 - 1] == 0) return;
 #pragma unroll
     for (int i = 0; i < kSteps / 2; ++i) mend(first + i * sizeof(Cell), counts[i], a + 2 * i);

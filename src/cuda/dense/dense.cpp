@@ -13,14 +13,26 @@ DenseParameters DenseParameters::of(const DenseProblem& problem, const DenseLaun
           .segment_length = ceil_div(chunks << 8, launch.segments),
           .chunks = chunks,
           .has_vectors = has_vectors(problem.parts[0]) && has_vectors(problem.parts[1]),
-          .prefetches = overlaps,
+          .prefetches = overlaps && launch.may_overlap,
           .problem = problem};
 }
 
 void dense(const DenseProblem& problem, Device device, const Context& context) {
   const Stream stream(device, context);
-  const DenseLaunch launch = plan_dense(stream.card(), problem);
-  (launch.strips == 1 ? launch_strips : launch_tiles)(stream, launch, problem);
+  const auto run = [&](const DenseProblem& each) {
+    const DenseLaunch launch = plan_dense(stream.card(), each);
+    (launch.strips == 1 ? launch_strips : launch_tiles)(stream, launch, each);
+  };
+  if (problem.parts[1].weight.rows == 0 || !problem.invariant ||
+      segments_of(stream.card(), problem, 0) == segments_of(stream.card(), problem, 1)) {
+    return run(problem);
+  }
+  for (const DensePart& part : problem.parts) {  // so that each has the bits that it has alone
+    DenseProblem alone = problem;
+    alone.parts[0] = part;
+    alone.parts[1] = {};
+    run(alone);
+  }
 }
 
 }  // namespace mxfour::cuda

@@ -75,7 +75,8 @@ struct Stage {
 #pragma unroll
       for (int j = 0; j < kOctets; ++j) {
         uint32_t b[4];
-        ptx::load_matrices<false>((own ^ step % 2 * 64) + step / 2 * kXPanelBytes + j * kOctet * 128, b);
+        ptx::load_matrices<false>(
+            (own ^ step % 2 * 64) + step / 2 * kXPanelBytes + j * kOctet * 128, b);
         ptx::mma(sums[j], a[step][0], b[0], b[1]);
         ptx::mma(sums[j], a[step][1], b[2], b[3]);
       }

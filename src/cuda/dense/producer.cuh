@@ -38,7 +38,8 @@ struct TileProducer {
     Sources sources = sources_of(item);
     if (p.dense.prefetches) {
 #pragma unroll 1
-      for (int chunk = first; chunk < min(last, first + p.stages); ++chunk) prefetch(sources, chunk);
+      for (int chunk = first; chunk < min(last, first + p.stages); ++chunk)
+        prefetch(sources, chunk);
     }
     ptx::follow_previous_kernel();
     while (true) {
@@ -62,7 +63,8 @@ struct TileProducer {
   }
 
   static __device__ __forceinline__ void prefetch(const Sources& from, int chunk) {
-    if (kPanels == 0 && ptx::is_elected()) ptx::prefetch(from.cells + chunk * kCellsBytes, kCellsBytes);
+    if (kPanels == 0 && ptx::is_elected())
+      ptx::prefetch(from.cells + chunk * kCellsBytes, kCellsBytes);
     for (int i = 0; i < kPanels; ++i) ptx::prefetch_box(from.map, from.box(chunk, i));
   }
 

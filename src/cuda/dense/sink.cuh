@@ -3,11 +3,16 @@
 #pragma once
 
 #include "cuda/dense/decoders.cuh"
+#include "cuda/dense/dense.h"
 
 namespace mxfour::cuda {
 
 __device__ __forceinline__ void operator+=(float4& a, const float4& b) {
   a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+__device__ __forceinline__ float4 four_of(const float (&sums)[4]) {
+  return {sums[0], sums[1], sums[2], sums[3]};
 }
 
 /// Of the two outputs that a lane sums.
@@ -20,13 +25,14 @@ __device__ __forceinline__ float2 bias_of(const Strip& strip) {
 }
 
 /// All that can be is worked out on construction, so that it can precede the products.
-template <int kRows>
+template <int kRows, int kOctets>
 class Sink {
  public:
-  __device__ __forceinline__ Sink(const Strip& strip, float2 bias, int tokens)
+  __device__ __forceinline__ Sink(const DenseParameters& p, const Strip& strip, float2 bias)
       : bias_(bias),
         rows_(strip.part.weight.rows - strip.first_row),
-        tokens_(tokens - strip.first_token),
+        tokens_(min(kOctets * kOctet, p.problem.tokens - strip.first_token)),
+        has_vectors_(kRows == 16 && kOctets > 1 && p.has_vectors),
         is_f32_(strip.part.out_is_f32),
         has_addend_(strip.part.addend.data != nullptr),
         stride_(strip.part.out.row_stride),
@@ -35,58 +41,76 @@ class Sink {
              strip.first_row * (is_f32_ ? 4 : 2)),
         addend_(strip.part.addend.row<float>(strip.group, strip.first_token) + strip.first_row) {}
 
-  /// One value at a time, which is soonest done.
-  __device__ __forceinline__ void store(int octet, float4 sums) const {
-    float values[4];
-    complete(octet, sums, values);
+  /// Octets `first`, `first + step` and so on, as far as there are any. The choices are made
+  /// outside the loops, so that the octets' latencies overlap.
+  template <int kCount>
+  __device__ __forceinline__ void store(int first, int step, const float4 (&sums)[kCount]) const {
+    float values[kCount][4];
 #pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) {
-      char* row = out_ + token_of(octet, i) * stride_;
-      if (holds(octet, i) && is_f32_) reinterpret_cast<float*>(row)[row_of(i)] = values[i];
-      if (holds(octet, i) && !is_f32_) reinterpret_cast<Bf16*>(row)[row_of(i)] = to_bf16(values[i]);
+    for (int j = 0; j < kCount; ++j) {
+      values[j][0] = sums[j].x + bias_.x;
+      values[j][1] = sums[j].y + bias_.x;
+      values[j][2] = sums[j].z + bias_.y;
+      values[j][3] = sums[j].w + bias_.y;
     }
-  }
-
-  /// For the whole warp, and BF16 outputs of which every four make a vector.
-  __device__ __forceinline__ void store_vectors(int octet, float4 sums) const {
-    float values[4];
-    complete(octet, sums, values);
-    // Turned, a lane has one token's outputs 2c and 2c + 1, and those 8 further. Neighbours trade.
-    const uint32_t low = ptx::transpose(pack_bf16(values[0], values[1]));
-    const uint32_t high = ptx::transpose(pack_bf16(values[2], values[3]));
-    const int lane = ptx::lane_id();
-    const uint32_t other = __shfl_xor_sync(~0U, lane % 2 == 0 ? high : low, 1);
-    const int token = octet * kOctet + lane / 4;
-    const int row = lane % 2 * 8 + lane % 4 / 2 * 4;
-    if (token < tokens_ && row < rows_) {
-      *reinterpret_cast<uint2*>(out_ + token * stride_ + row * 2) =
-          lane % 2 == 0 ? uint2{low, other} : uint2{other, high};
+    const auto for_each = [&](const auto& visit) {
+#pragma unroll
+      for (int i = 0; i < kCount * 4; ++i) {
+        const int token = (first + i / 4 * step) * kOctet + ptx::lane_id() % 4 * 2 + i % 2;
+        const int row = ptx::lane_id() / 4 + i / 2 % 2 * 8;
+        if (i % 4 < kRows / 4 && token < tokens_ && row < rows_)
+          visit(token, row, values[i / 4][i % 4]);
+      }
+    };
+    if (has_addend_)
+      for_each([&](int token, int row, float& value) {
+        value += addend_[token * addend_stride_ + row];
+      });
+    if (has_vectors_) {
+      store_vectors(first, step, values);
+    } else if (is_f32_) {
+      for_each([&](int token, int row, float value) { at<float>(token)[row] = value; });
+    } else {
+      for_each([&](int token, int row, float value) { at<Bf16>(token)[row] = to_bf16(value); });
     }
   }
 
  private:
-  static __device__ __forceinline__ int row_of(int i) { return ptx::lane_id() / 4 + i / 2 * 8; }
-  static __device__ __forceinline__ int token_of(int octet, int i) {
-    return octet * kOctet + ptx::lane_id() % 4 * 2 + i % 2;
-  }
-  __device__ __forceinline__ bool holds(int octet, int i) const {
-    return token_of(octet, i) < tokens_ && row_of(i) < rows_;
+  template <class T>
+  __device__ __forceinline__ T* at(int token) const {
+    return reinterpret_cast<T*>(out_ + token * stride_);
   }
 
-  __device__ __forceinline__ void complete(int octet, float4 sums, float (&values)[4]) const {
-    values[0] = sums.x + bias_.x;
-    values[1] = sums.y + bias_.x;
-    values[2] = sums.z + bias_.y;
-    values[3] = sums.w + bias_.y;
-    if (!has_addend_) return;
+  /// Turned, a lane has one token's outputs 2c and 2c + 1, and those 8 further. Neighbours trade.
+  template <int kCount>
+  __device__ __forceinline__ void store_vectors(int first, int step,
+                                                const float (&values)[kCount][4]) const {
+    const int lane = ptx::lane_id();
+    uint2 fours[kCount];
 #pragma unroll
-    for (int i = 0; i < kRows / 4; ++i)
-      values[i] += holds(octet, i) ? addend_[token_of(octet, i) * addend_stride_ + row_of(i)] : 0;
+    for (int j = 0; j < kCount; ++j) {
+      fours[j] = {ptx::transpose(pack_bf16(values[j][0], values[j][1])),
+                  ptx::transpose(pack_bf16(values[j][2], values[j][3]))};
+    }
+#pragma unroll
+    for (auto& [low, high] : fours) {
+      const uint32_t other = __shfl_xor_sync(~0U, lane % 2 == 0 ? high : low, 1);
+      low = lane % 2 == 0 ? low : other;
+      high = lane % 2 == 0 ? other : high;
+    }
+    const int four = lane % 2 * 2 + lane % 4 / 2;
+    const int own = first * kOctet + lane / 4;
+    uint2* to = at<uint2>(own) + four;
+#pragma unroll
+    for (int j = 0; j < kCount; ++j, to += step * stride_) {  // an octet's rows, in 8-byte vectors
+      if (own + j * step * kOctet < tokens_ && four * 4 < rows_) *to = fours[j];
+    }
   }
 
   float2 bias_;
   int rows_;
   int tokens_;
+  bool has_vectors_;
   bool is_f32_;
   bool has_addend_;
   int64_t stride_;

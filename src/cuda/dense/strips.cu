@@ -27,7 +27,8 @@ class RowCopier {
     for (int row = 0; row < kRows; row += 4) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const int bytes = kIsWhole ? 16 : max(0, min(16, row_bytes_ - (chunk * kPanels + panel) * 128));
+        const int bytes =
+            kIsWhole ? 16 : max(0, min(16, row_bytes_ - (chunk * kPanels + panel) * 128));
         if (row >= rows_) continue;
         ptx::copy_own<kReused>((own ^ row % 8 * 16) + (panel * kRows + row) * 128,
                                from_ + row * stride_ + chunk * kPanels * 128 + panel * 128, bytes);
@@ -90,11 +91,12 @@ __device__ __forceinline__ auto weight_copier(const DenseParameters& p, const St
   }
 }
 
-template <DenseFormat kFormat, int kOctets, int kStages>
+template <DenseFormat kFormat, int kOctets>
 __global__ void __launch_bounds__(32 * kMaxSegments)
     strip_kernel(const __grid_constant__ DenseParameters p) {
   constexpr Geometry kShape = geometry_of(kFormat, kOctets);
   using Stage = cuda::Stage<kFormat, 1, kOctets>;
+  constexpr int kStages = kStripStages;
   constexpr int kStageBytes = kShape.stage_bytes(1);
   extern __shared__ __align__(1024) char memory[];
   const DenseProblem& problem = p.problem;
@@ -134,7 +136,7 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
   for (int stage = 0; stage < kStages; ++stage) fetch(first + stage, stage);
 
   // Multiply.
-  const Sink<kShape.rows> sink(strip, bias_of(strip), problem.tokens);
+  const Sink<kShape.rows, kOctets> sink(p, strip, bias_of(strip));
   Decoder<kFormat> decoder(strip, first);
   float sums[kOctets][4] = {};
 #pragma unroll 1
@@ -154,14 +156,15 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
     return reinterpret_cast<float4*>(ring_of(warp))[octet * 32 + ptx::lane_id()];
   };
 #pragma unroll
-  for (int j = 0; j < kOctets; ++j) sums_of(segment, j) = {sums[j][0], sums[j][1], sums[j][2], sums[j][3]};
+  for (int j = 0; j < kOctets; ++j) sums_of(segment, j) = four_of(sums[j]);
   __syncthreads();
 #pragma unroll 1
   for (int j = segment; j < kOctets; j += p.segments) {
     float4 total{};
 #pragma unroll
-    for (int warp = 0; warp < kMaxSegments; ++warp) total += warp < p.segments ? sums_of(warp, j) : float4{};
-    sink.store(j, total);
+    for (int warp = 0; warp < kMaxSegments; ++warp)
+      total += warp < p.segments ? sums_of(warp, j) : float4{};
+    sink.template store<1>(j, 0, {total});
   }
 }
 
@@ -172,14 +175,12 @@ void launch_strips(const Stream& stream, const DenseLaunch& launch, const DenseP
   const bool found = dispatch<kBf16, kF32, kFp8, kCompressed>(
       launch.format, [&]<auto kFormat> {
         return dispatch<1, 2, 4>(launch.octets, [&]<int kOctets> {
-          return dispatch<2, 3>(launch.stages, [&]<int kStages> {
-            stream.launch(strip_kernel<kFormat, kOctets, kStages>,
-                          {.x = launch.clusters,
-                           .threads = 32 * launch.segments,
-                           .shared_bytes = launch.shared_bytes},
-                          DenseParameters::of(problem, launch, stream.overlaps()));
-            return true;
-          });
+          stream.launch(strip_kernel<kFormat, kOctets>,
+                        {.x = launch.clusters,
+                         .threads = 32 * launch.segments,
+                         .shared_bytes = launch.shared_bytes},
+                        DenseParameters::of(problem, launch, stream.overlaps()));
+          return true;
         });
       });
   if (!found) fail("linear", "the planned kernel does not exist");

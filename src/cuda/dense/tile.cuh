@@ -25,7 +25,7 @@ struct TileParameters {
   int own_segments;  // that each team sums
   int stages;
   int splits;
-  int slots;         // see Exchange
+  int slots;  // see Exchange
   bool stores_boxes;
   DenseParameters dense;
   TensorMap x;

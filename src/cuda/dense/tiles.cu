@@ -20,17 +20,19 @@ __device__ __forceinline__ void start_early(const HeadStart& head, uint32_t tile
   const uint32_t thread = threadIdx.x % (32 * kStrips);
   if constexpr (kFormat == DenseFormat::kCompressed) {
     const uint32_t at = chunk * kStrips * compressed::kPairBytes + thread * 128;
-    if (at < head.row_bytes) ptx::prefetch_line(head.weights + uint64_t{tile} * head.row_bytes + at);
+    if (at < head.row_bytes)
+      ptx::prefetch_line(head.weights + uint64_t{tile} * head.row_bytes + at);
   } else {
     const uint32_t at = (chunk * element_bytes(kFormat) + thread % (32 * kStrips / kRows)) * 128;
     const uint32_t row = min(tile * kRows + thread / (32 * kStrips / kRows), head.last_row);
-    if (at < head.row_bytes) ptx::prefetch_line(head.weights + uint64_t{row} * head.row_stride + at);
+    if (at < head.row_bytes)
+      ptx::prefetch_line(head.weights + uint64_t{row} * head.row_stride + at);
   }
 }
 
 template <DenseFormat kFormat, int kStrips, int kOctets>
 __global__ void __launch_bounds__(team_threads(kStrips) * (kOctets <= kFewOctets ? kMaxTeams : 1),
-                                  1)
+                                  kOctets <= kFewOctets ? 2 : 1)
     tile_kernel(const __grid_constant__ TileParameters p) {
   constexpr int kStageBytes = geometry_of(kFormat, kOctets).stage_bytes(kStrips);
   constexpr bool kIsFew = kOctets <= kFewOctets;
@@ -44,7 +46,8 @@ __global__ void __launch_bounds__(team_threads(kStrips) * (kOctets <= kFewOctets
   const bool produces = warp == consumers + team;
   const Share share(p, team);
   if (warp < consumers) {
-    start_early<kFormat, kStrips>(p.head, blockIdx.y, share.first_segment * p.head.segment_length >> 8);
+    start_early<kFormat, kStrips>(p.head, blockIdx.y,
+                                  share.first_segment * p.head.segment_length >> 8);
   }
   if (blockIdx.z > 0 && share.first_item >= p.dense.items.count()) return;
 
@@ -54,9 +57,12 @@ __global__ void __launch_bounds__(team_threads(kStrips) * (kOctets <= kFewOctets
     if (kFormat != DenseFormat::kCompressed) ptx::prefetch_map(&p.weights[0]);
     ptx::prefetch_map(&p.x);
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) ptx::Barrier{inbox_barriers + strip * 8}.init(teams);
+    for (int strip = 0; strip < kStrips; ++strip)
+      ptx::Barrier{inbox_barriers + strip * 8}.init(teams);
   }
-  const auto ring_at = [&](int index) { return base + kBarrierBytes + index * p.stages * kStageBytes; };
+  const auto ring_at = [&](int index) {
+    return base + kBarrierBytes + index * p.stages * kStageBytes;
+  };
   const Ring ring(base + team * sizeof(Ring::Barriers), ring_at(team), p.stages, kStageBytes);
   ring.init<ptx::BulkCopier>(produces, kStrips);
   if (kIsFew && p.splits > 1) ptx::arrive_in_cluster();
@@ -66,23 +72,31 @@ __global__ void __launch_bounds__(team_threads(kStrips) * (kOctets <= kFewOctets
     if (produces) TileProducer<kFormat, kStrips, kOctets>{p, ring}.produce(share);
   } else {
     if constexpr (kStrips == 8) ptx::claim_registers<240>();
-    const uint32_t room = ring_at(kIsFew || p.stores_boxes ? teams : 0);
+    const uint32_t room = ring_at(kIsFew || (kStrips == 8 && p.stores_boxes) ? teams : 0);
     TileConsumer<kFormat, kStrips, kOctets>{p, ring, team, warp % kStrips, inbox_barriers, room}
         .consume(share);
   }
 }
 
-HeadStart head_start(const DenseLaunch& launch, const DenseParameters& dense) {
+HeadStart head_start(const Card& card, const DenseLaunch& launch, const DenseParameters& dense) {
   const DenseMatrix& weight = dense.problem.parts[0].weight;
-  if (dense.items.count() != dense.items.first_tiles || weight.values.row_stride > UINT32_MAX || getenv("NOHEAD"))
+  const int tile_rows = launch.strips * geometry_of(launch.format, 1).rows;
+  const int groups = dense.problem.groups;
+  const bool is_one_matrix =
+      dense.items.tiles == dense.items.first_tiles && weight.values.row_stride <= UINT32_MAX &&
+      (groups == 1 || (weight.rows % tile_rows == 0 &&
+                       weight.values.group_stride == weight.rows * weight.values.row_stride));
+  // With more blocks than SMs, some are always waiting for memory while others set up.
+  if (!is_one_matrix || dense.items.batches > 1 || launch.clusters > card.multiprocessors)
     return {};
   if (launch.format == DenseFormat::kCompressed) {
     return {reinterpret_cast<const char*>(weight.compressed), 0,
-            static_cast<uint32_t>(compressed::pair_offset(0, dense.chunks, 0)), 0, dense.segment_length};
+            static_cast<uint32_t>(compressed::pair_offset(0, dense.chunks, 0)), 0,
+            dense.segment_length};
   }
   return {weight.values.data, static_cast<uint32_t>(weight.values.row_stride),
           static_cast<uint32_t>(dense.problem.columns * element_bytes(launch.format)),
-          static_cast<uint32_t>(weight.rows - 1), dense.segment_length};
+          static_cast<uint32_t>(groups * weight.rows - 1), dense.segment_length};
 }
 
 TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
@@ -90,7 +104,7 @@ TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
   const Geometry shape = geometry_of(launch.format, launch.octets);
   const DenseParameters dense = DenseParameters::of(problem, launch, stream.overlaps());
   TileParameters p{
-      .head = head_start(launch, dense),
+      .head = head_start(stream.card(), launch, dense),
       .teams = launch.teams,
       .own_segments = launch.segments / launch.splits / launch.teams,
       .stages = launch.stages,
@@ -98,15 +112,16 @@ TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
       .slots = ceil_div(launch.octets, launch.splits),
       .stores_boxes = launch.stores_boxes,
       .dense = dense,
-      .x = TensorMap::of(problem.x, {2, problem.columns, problem.tokens, problem.groups}, shape.tokens),
+      .x = TensorMap::of(problem.x, {2, problem.columns, problem.tokens, problem.groups},
+                         shape.tokens),
       .weights = {},
       .outs = {}};
   for (int i = 0; i < 2 && problem.parts[i].weight.rows > 0; ++i) {
     const auto& [values, rows, scales, compressed] = problem.parts[i].weight;
     if (shape.panels > 0) {
-      p.weights[i] =
-          TensorMap::of(values, {element_bytes(launch.format), problem.columns, rows, problem.groups},
-                        launch.strips * shape.rows);
+      p.weights[i] = TensorMap::of(
+          values, {element_bytes(launch.format), problem.columns, rows, problem.groups},
+          launch.strips * shape.rows);
     }
     if (launch.stores_boxes) {
       p.outs[i] = TensorMap::of(problem.parts[i].out, {2, rows, problem.tokens, problem.groups},
@@ -124,17 +139,16 @@ void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DensePr
       launch.format, [&]<auto kFormat> {
         return dispatch<4, 8>(launch.strips, [&]<int kStrips> {
           return dispatch<1, 2, 3, 4, 8, 16, 20, 24>(launch.octets, [&]<int kOctets> {
-            constexpr bool kExists =
-            kOctets <= kFewOctets
-                ? kStrips == 4
-                : (kFormat != kCompressed || kStrips == 4) && (kStrips == 4 || kOctets >= 16) &&
-                      (kOctets <= 16 || (kStrips == 8 && kFormat == kBf16));
-        if constexpr (kExists) {
+            constexpr bool kExists = has_tile_kernel(kFormat, kStrips, kOctets);
+            if constexpr (kExists) {
               stream.launch(tile_kernel<kFormat, kStrips, kOctets>,
-                            {.x = launch.splits, .y = std::min(launch.clusters, kGridSide), .z = ceil_div(launch.clusters, kGridSide),
+                            {.x = launch.splits,
+                             .y = std::min(launch.clusters, kGridSide),
+                             .z = ceil_div(launch.clusters, kGridSide),
                              .threads = team_threads(kStrips) * launch.teams,
                              .shared_bytes = launch.shared_bytes,
-                             .cluster = launch.splits},
+                             .cluster = launch.splits,
+                             .may_overlap = launch.may_overlap},
                             parameters_of(stream, launch, problem));
             }
             return kExists;

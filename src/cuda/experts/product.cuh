@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(shape_of(kKernel).threads(), shape_of(kKernel)
 
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared<kShape.octets>*>(memory);
-  const Ring ring(ptx::shared_address(&shared.barriers), ptx::shared_address(&shared + 1), p.stages, kShape.stage_bytes);
+  const Ring ring(ptx::shared_address(&shared.barriers), ptx::shared_address(&shared + 1), p.stages,
+                  kShape.stage_bytes);
   ring.init<typename Producer<kKernel, Epilogue>::Copier>(threadIdx.x < 32, kConsumerWarps);
 
   const int warp = ptx::uniform(threadIdx.x / 32);

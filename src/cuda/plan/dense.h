@@ -1,7 +1,8 @@
 // From a dense projection's shape and a card to a launch.
 //
-// K is cut into segments, at multiples of 128. Each is summed from zero, 16 at a time, and the segments' sums are added
-// in order. So a result depends on the number of segments and on nothing else that is chosen here.
+// K is cut into segments, at multiples of 128. Each is summed from zero, 16 at a time, and the
+// segments' sums are added in order. So a result depends on the number of segments and on nothing
+// else that is chosen here.
 #pragma once
 
 #include "core/dense_problem.h"
@@ -13,7 +14,7 @@ namespace mxfour::cuda {
 /// A strip is the outputs of one warp, and a chunk its step along K. In shared memory both operands
 /// are panels: rows of 128 bytes, whose 16-byte units are swizzled by the row's last three bits.
 struct Geometry {
-  int rows;    // in a strip
+  int rows;  // in a strip
   int tokens;
   int depth;   // columns in a chunk
   int panels;  // of weights in a chunk; none if they are compressed
@@ -25,7 +26,9 @@ struct Geometry {
   [[nodiscard]] MXFOUR_INLINE constexpr int x_bytes() const { return x_panels() * tokens * 128; }
 
   /// The tile kernel's BF16 outputs, for the copy engine.
-  [[nodiscard]] MXFOUR_INLINE constexpr int boxes_bytes(int strips) const { return tokens * strips * rows * 2; }
+  [[nodiscard]] MXFOUR_INLINE constexpr int boxes_bytes(int strips) const {
+    return tokens * strips * rows * 2;
+  }
 
   /// The activations, and then the weights.
   [[nodiscard]] MXFOUR_INLINE constexpr int stage_bytes(int strips) const {
@@ -33,31 +36,41 @@ struct Geometry {
   }
 };
 
+constexpr int kSegmentUnit = 128;
 constexpr int kMaxSegments = 8;
-constexpr int kMaxTeams = 4;
+constexpr int kFewOctets = 4;
+constexpr int kMaxTeams = 2;
+constexpr int kStripStages = 2;
+constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which keeps those aligned
 constexpr int kPartBytes = 32 * 16;  // one segment's sums of one strip and octet
 constexpr int kGridSide = 32768;
-constexpr int kSegmentUnit = 128;
-constexpr int kFewOctets = 4;  // up to here with mma.sync, and beyond with wgmma
-constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which keeps those aligned
 
 /// FP32 has its high parts in rows 0 to 7 of the mma's operand, and its low parts in 8 to 15.
 MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format, int octets) {
-  const int depth = octets <= kFewOctets || format == DenseFormat::kFp8 || format == DenseFormat::kCompressed ? 128 : 64;
+  const int depth = format == DenseFormat::kBf16 && octets > kFewOctets ? 64 : 128;
   return {format == DenseFormat::kF32 ? 8 : 16, octets * kOctet, depth,
           format == DenseFormat::kCompressed ? 0 : depth * element_bytes(format) / 128};
 }
 
+/// The tile kernels that there are.
+constexpr bool has_tile_kernel(DenseFormat format, int strips, int octets) {
+  if (strips == 4) return octets <= kFewOctets || octets == 8 || octets == 16;
+  if (strips != 8 || format == DenseFormat::kCompressed) return false;
+  return octets == 16 || (format == DenseFormat::kBf16 && (octets == 20 || octets == 24));
+}
+
+/// An item of work is some strips of outputs times some octets of tokens.
 struct DenseLaunch {
   DenseFormat format;
-  int strips;  // in an item: 1 for the strip kernel, 4 or 8 for the tile kernel
-  int octets;  // of tokens in an item
+  int strips;  // 1 for the strip kernel, and 4 or 8 for the tile kernel
+  int octets;
   int segments;
-  int stages;
-  int splits = 1;      // blocks of a cluster that share an item's segments; with many tokens, one or two each
-  int teams = 1;  // with few tokens: sets of warps in a block, each with a ring and one segment
-  bool stores_boxes = false;  // the copy engine writes the output, so a block can go on to another item
-  int clusters = 0;  // or single blocks
+  int splits = 1;  // blocks of a cluster that share the segments; with many tokens, one or two each
+  int teams = 1;   // with few tokens: sets of warps in a block, each with a ring and one segment
+  int stages = kStripStages;
+  bool stores_boxes = false;  // the copy engine writes the output
+  bool may_overlap = true;    // with the previous kernel
+  int clusters = 0;           // or single blocks; if fewer than the items, each takes several
   int shared_bytes = 0;
 };
 
@@ -101,9 +114,10 @@ struct Items {
   }
 };
 
-/// Fills in the last three members.
-DenseLaunch sized(DenseLaunch launch, const Card& card, const DenseProblem& problem);
+/// In the invariant mode, the number of segments for one of the problem's weights.
+int segments_of(const Card& card, const DenseProblem& problem, int part);
 
+/// In the invariant mode, both weights must have the same number of segments.
 DenseLaunch plan_dense(const Card& card, const DenseProblem& problem);
 
 }  // namespace mxfour::cuda

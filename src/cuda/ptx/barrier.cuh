@@ -14,7 +14,8 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 __device__ __forceinline__ bool is_elected() {
 #if __CUDA_ARCH__ >= 900
   uint32_t chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(chosen));
   return chosen != 0;
 #else
   return threadIdx.x % 32 == 0;
@@ -59,7 +60,9 @@ struct Barrier {
 
 /// On Hopper: arrives, and holds the phase open until so many more bytes have landed.
 __device__ __forceinline__ void arrive_expecting(Barrier barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address),
+               "r"(bytes)
+               : "memory");
 }
 
 /// __syncthreads() for the block's first kThreads threads only.

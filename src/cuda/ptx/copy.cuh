@@ -19,7 +19,8 @@ __device__ __forceinline__ void publish_to_copy_engine() {
 __device__ __forceinline__ void store_box(const void* map, int3 at, uint32_t from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
-      "cp.async.bulk.commit_group;" ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+      "cp.async.bulk.commit_group;" ::"l"(map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
       : "memory");
 }
 

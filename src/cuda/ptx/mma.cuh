@@ -24,9 +24,10 @@ __device__ __forceinline__ void load_matrices(uint32_t address, uint32_t (&m)[4]
 
 /// The reverse of load_matrices<true>(), on Hopper.
 __device__ __forceinline__ void store_transposed(uint32_t address, const uint32_t (&m)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+      : "memory");
 }
 
 __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
@@ -47,10 +48,6 @@ __device__ __forceinline__ void load_shared(uint32_t address, uint32_t (&words)[
                : "=r"(words[0]), "=r"(words[1])
                : "r"(address)
                : "memory");
-}
-
-__device__ __forceinline__ void store_shared(uint32_t address, const float (&v)[4]) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
 }
 
 /// Unlike __byte_perm(), a selector's fourth bit spreads the byte's sign.
