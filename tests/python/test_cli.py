@@ -9,7 +9,7 @@ import mxfour
 import pytest
 import torch
 from checkpoints import edit_config, stock_gpt_oss
-from mxfour.bench.shapes import SHAPES, Shape
+from mxfour.bench.shapes import DENSE, MODELS, SHAPES, Layer, Shape
 from mxfour.cli import main
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
@@ -177,3 +177,33 @@ def test_bench_reports_time_floor_and_error(device, tmp_path, capsys, monkeypatc
         for name in ("mxfour", "backward"):
             assert 1e-4 < row["timings"][name]["error"] < 1e-2
             assert f"{row['timings'][name]['microseconds']:.1f}" in out
+
+
+def test_bench_dense_scores_summed_times(device, tmp_path, capsys, monkeypatch):
+    layers = {
+        "plain": Layer(128, 256, few_rows=64),
+        "router": Layer(8, 256, "f32"),
+        "grouped": Layer(64, 128, "fp8", groups=2),
+    }
+    monkeypatch.setitem(DENSE, "small", layers)
+    monkeypatch.setattr("mxfour.bench.dense._COLD_BYTES", 1)
+    monkeypatch.setattr("mxfour.bench.timing._MIN_SECONDS", 0)
+    monkeypatch.setattr("mxfour.bench.dense_report.SCORED", (1, 40))
+    file = tmp_path / "results.json"
+    flags = ["--shapes", "small", "--tokens", "1", "40", "--json", str(file)]
+    assert main(["bench", "dense", "--device", device.type, *flags]) == 0
+    rows = json.loads(file.read_text())["rows"]
+    assert all(0 < row["error"] < (1e-4 if row["layer"] == "router" else 4e-3) for row in rows)
+    first, second = (
+        sum(min(row["peers"].values()) for row in some) / sum(r["ours"]["invariant"] for r in some)
+        for some in (rows[0::2], rows[1::2])
+    )
+    assert f"invariant {(first * second) ** 0.5:.2f}x" in capsys.readouterr().out
+
+
+def test_bench_convert_goes_there_and_back(ckpt, tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 4, "vocab_size": 300, "hidden_size": 64}
+    monkeypatch.setitem(MODELS, "small", sizes | {"intermediate_size": 96})
+    assert main(["bench", "convert", "--shapes", "small", "--json", str(tmp_path / "a")]) == 0
+    *_, unpacking, packing = json.loads((tmp_path / "a").read_text())["rows"]
+    assert unpacking["written"] == packing["read"] > packing["written"]

@@ -2,6 +2,9 @@
 
 import copy
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import ml_dtypes
 import mxfour
@@ -15,6 +18,7 @@ from support import TOLERANCE, relative_error, same_bits, seeded
 
 KINDS = ["bf16", "f32", "fp8", "fp8 32", "fp8 f32", "fp8 32 f32"]
 TOKENS = [1, 5, 7, 8, 9, 33, 130, 512, 1000]
+FLOATS = [torch.float32, torch.bfloat16]
 ROUTER_TOLERANCE = 1e-4
 
 
@@ -103,9 +107,6 @@ def test_any_shape_with_bias_groups_and_either_output(path, seed):
         )
         assert (wide - expected).abs().max() < 1e-4, (kind, groups, tokens, rows, columns)
         assert torch.allclose(narrow.double(), expected, rtol=2**-8, atol=1e-4)
-
-
-FLOATS = [torch.float32, torch.bfloat16]
 
 
 @pytest.mark.parametrize("tokens", [8, 256])
@@ -258,6 +259,14 @@ def test_a_gradient_through_a_weight_of_several_slabs():
     assert relative_error(actual, grad.double() @ weight.double()) < 4e-3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [9, 40])
+def test_more_items_than_a_side_of_the_grid_holds(tokens):
+    weight = make_weight("bf16", (70001, 8, 32), "cuda")
+    x = random_normal((tokens, 70001, 32), seeded(0, "cuda"))
+    assert relative_error(linear(x, weight), mxfour.reference.linear(x, weight)) < 4e-3
+
+
 @pytest.mark.parametrize("kind", ["bf16", "fp8"])
 def test_the_module_moves_saves_compiles_and_adapts(device, kind):
     weight, other = (make_weight(kind, (33, 100), "cpu", seed) for seed in (0, 1))
@@ -324,3 +333,12 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         MISTAKES[message]()
+
+
+def test_the_example_of_five_layers():
+    example = Path(__file__).parents[2] / "examples" / "projections.py"
+    lines = subprocess.check_output([sys.executable, example, "3"], text=True).splitlines()
+    assert "unpooler  torch.bfloat16 [3, 1024]" in lines[3]
+    errors = [float(line.split()[-1]) for line in lines]
+    assert max(errors[:4]) < 4e-3
+    assert errors[4] < ROUTER_TOLERANCE

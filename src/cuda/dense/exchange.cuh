@@ -23,7 +23,7 @@ class Exchange {
         slots_(inbox + (strip * p.slots * parts * 32 + ptx::lane_id()) * 16),
         barrier_{barriers + strip * 8} {}
 
-  /// This block owns octets first_own(), first_own() + splits, and so on: one in each slot.
+  /// Owners take turns, so this block has every splits-th octet: one in each slot of its inbox.
   [[nodiscard]] __device__ __forceinline__ int octet_in(int slot) const {
     return first_own_ + slot * splits_;
   }
@@ -39,7 +39,7 @@ class Exchange {
     }
   }
 
-  /// The bytes that other blocks send for each of the `own_parts` that a warp here sends.
+  /// What the other blocks' warps in this one's place send here, if each has `own_parts`.
   [[nodiscard]] __device__ __forceinline__ int bytes_due(int own_parts) const {
     return (kOctets - first_own_ + splits_ - 1) / splits_ * (splits_ - 1) * own_parts * kPartBytes;
   }

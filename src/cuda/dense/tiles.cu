@@ -1,8 +1,7 @@
-// The tile kernel: one warp streams both operands into a ring, and a warp for each strip
-// multiplies.
+// The tile kernel: a warp streams both operands into a ring, and a warp for each strip multiplies.
 //
-// An item's segments are either all summed by one block, one after another, or shared among the
-// blocks of a cluster, which then read each other's sums.
+// With few tokens, every segment of an item has such a team to itself, in one block or across a
+// cluster. With many, a block sums all segments one after another, or a cluster shares them out.
 #include "core/fail.h"
 #include "cuda/dense/consumer.cuh"
 #include "cuda/dense/producer.cuh"
@@ -134,28 +133,28 @@ TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
 }  // namespace
 
 void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DenseProblem& problem) {
-  using enum DenseFormat;
-  const bool found = dispatch<kBf16, kF32, kFp8, kCompressed>(
-      launch.format, [&]<auto kFormat> {
-        return dispatch<4, 8>(launch.strips, [&]<int kStrips> {
-          return dispatch<1, 2, 3, 4, 8, 16, 20, 24>(launch.octets, [&]<int kOctets> {
-            constexpr bool kExists = has_tile_kernel(kFormat, kStrips, kOctets);
-            if constexpr (kExists) {
-              stream.launch(tile_kernel<kFormat, kStrips, kOctets>,
-                            {.x = launch.splits,
-                             .y = std::min(launch.clusters, kGridSide),
-                             .z = ceil_div(launch.clusters, kGridSide),
-                             .threads = team_threads(kStrips) * launch.teams,
-                             .shared_bytes = launch.shared_bytes,
-                             .cluster = launch.splits,
-                             .may_overlap = launch.may_overlap},
-                            parameters_of(stream, launch, problem));
-            }
-            return kExists;
-          });
-        });
+  const Stream::Grid grid{.x = launch.splits,
+                          .y = std::min(launch.clusters, kGridSide),
+                          .z = ceil_div(launch.clusters, kGridSide),
+                          .threads = team_threads(launch.strips) * launch.teams,
+                          .shared_bytes = launch.shared_bytes,
+                          .cluster = launch.splits,
+                          .may_overlap = launch.may_overlap};
+  const auto in_format = [&]<DenseFormat kFormat> {
+    return dispatch<4, 8>(launch.strips, [&]<int kStrips> {
+      return dispatch<1, 2, 3, 4, 8, 16, 20, 24>(launch.octets, [&]<int kOctets> {
+        constexpr bool kExists = has_tile_kernel(kFormat, kStrips, kOctets);
+        if constexpr (kExists) {
+          stream.launch(tile_kernel<kFormat, kStrips, kOctets>, grid,
+                        parameters_of(stream, launch, problem));
+        }
+        return kExists;
       });
-  if (!found) fail("linear", "the planned kernel does not exist");
+    });
+  };
+  using enum DenseFormat;
+  if (!dispatch<kBf16, kF32, kFp8, kCompressed>(launch.format, in_format))
+    fail("linear", "the planned kernel does not exist");
 }
 
 }  // namespace mxfour::cuda
