@@ -11,7 +11,8 @@ namespace mxfour {
 
 /// G matrices of N outputs and K inputs; a plain weight has G = 1.
 ///
-/// In `values` and in every input, rows are contiguous and start on 16-byte boundaries.
+/// In `values` and in every input, rows are contiguous and start on 16-byte boundaries, and their
+/// memory reaches to the next such boundary.
 struct DenseWeight {
   /// [G, N, K]: BF16, FP32, or uint8 that holds E4M3 codes other than NaN's.
   Tensor values;

@@ -8,6 +8,7 @@ import torch
 from checkpoints import adapt, stock_gpt_oss, tensors_of
 from deepseek import CONFIG, write_small_v4
 from ggufs import decoded, keys_of
+from mxfour.cli import main
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, DeepseekV4Config
 
@@ -188,3 +189,23 @@ def test_a_fault_is_named(ckpt, small_gpt_oss, out, tmp_path, message):
     assert message in ckpt("convert", tmp_path, "--base", small_gpt_oss, "--outfile", out, status=1)
     assert message in ckpt("merge", small_gpt_oss, tmp_path, "--outfile", out, status=1)
     assert not list(out.parent.iterdir())
+
+
+def test_hub_ids_become_folders(ckpt, small_gpt_oss, tmp_path, monkeypatch):
+    adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", **CASES["attention"])
+    edit_settings(tmp_path / "lora", base_model_name_or_path="maker/model")
+    with_weights = []
+
+    def download(name, allow_patterns, **_):
+        with_weights.append("model*.safetensors" in allow_patterns)
+        return {"maker/model": small_gpt_oss, "maker/lora": tmp_path / "lora"}[name]
+
+    monkeypatch.setattr("mxfour._hub.snapshot_download", download)
+    monkeypatch.chdir(tmp_path)
+    assert main(["convert", "--remote", "maker/model"]) == 0
+    assert main(["convert", "maker/lora"]) == 0
+    assert main(["convert", "lora", "--base-model-id=maker/model", "--outfile", "a.gguf"]) == 0
+    assert main(["merge", "maker/model", "maker/lora", "--outfile", "merged.gguf"]) == 0
+    assert with_weights == [True, True, False, False, True, True]
+    written = {f"{small_gpt_oss.name}-BF16", "lora-F32", "a", "merged"}
+    assert {path.stem for path in tmp_path.glob("*.gguf")} == written

@@ -22,14 +22,20 @@ class Operands(NamedTuple):
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """`tensor`, or else a copy, with contiguous rows on 16-byte boundaries."""
-    size = tensor.element_size()
-    steps = [step for step, n in zip(tensor.stride(), tensor.shape[:-1], strict=False) if n > 1]
-    has_aligned_steps = all(step > 0 and step * size % 16 == 0 for step in steps)
-    if has_aligned_steps and tensor.stride(-1) == 1 and tensor.data_ptr() % 16 == 0:
-        return tensor
+    """`tensor`, or else a copy, whose rows are contiguous and lie in whole 16-byte units."""
     *rows, columns = tensor.shape
-    return tensor.new_empty((*rows, columns + -columns % (16 // size)))[..., :columns].copy_(tensor)
+    size = tensor.element_size()
+    padded = columns + -columns % (16 // size)
+    steps = [(step, n - 1) for step, n in zip(tensor.stride(), rows, strict=False) if n > 1]
+    end = int(tensor.storage_offset()) + sum(step * last for step, last in steps) + padded
+    if (
+        tensor.stride(-1) == 1
+        and tensor.data_ptr() % 16 == 0
+        and all(step > 0 and step * size % 16 == 0 for step, _ in steps)
+        and end * size <= tensor.untyped_storage().nbytes()
+    ):
+        return tensor
+    return tensor.new_empty((*rows, padded))[..., :columns].copy_(tensor)
 
 
 def launch(

@@ -14,7 +14,8 @@ class RowCopier {
  public:
   /// Rows from `rows` on are left alone: they reach only sums that nobody reads.
   __device__ __forceinline__ RowCopier(const char* first, int64_t stride, int rows, int row_bytes)
-      : from_(first + ptx::lane_id() / 8 * stride + ptx::lane_id() % 8 * 16),
+      : first_(first),
+        from_(first + ptx::lane_id() / 8 * stride + ptx::lane_id() % 8 * 16),
         stride_(stride),
         rows_(rows - ptx::lane_id() / 8),
         row_bytes_(row_bytes - ptx::lane_id() % 8 * 16) {}
@@ -30,8 +31,9 @@ class RowCopier {
         const int bytes =
             kIsWhole ? 16 : max(0, min(16, row_bytes_ - (chunk * kPanels + panel) * 128));
         if (row >= rows_) continue;
+        const char* from = from_ + row * stride_ + chunk * kPanels * 128 + panel * 128;
         ptx::copy_own<kReused>((own ^ row % 8 * 16) + (panel * kRows + row) * 128,
-                               from_ + row * stride_ + chunk * kPanels * 128 + panel * 128, bytes);
+                               bytes > 0 ? from : first_, bytes);
       }
     }
   }
@@ -44,6 +46,7 @@ class RowCopier {
   }
 
  private:
+  const char* first_;  // a harmless address, for copies of nothing
   const char* from_;
   int64_t stride_;
   int rows_;
