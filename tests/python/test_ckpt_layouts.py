@@ -235,7 +235,7 @@ def test_a_first_token_that_is_asked_for_comes_back(ckpt, scratch_gpt_oss, out, 
 def test_packed_to_bf16_to_packed(ckpt, small_gpt_oss, tmp_path, hidden, intermediate):
     sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_local_experts": 2}
     source = resized(
-        small_gpt_oss, tmp_path / "source", **sizes, num_experts_per_tok=1, swiglu_limit=5
+        small_gpt_oss, tmp_path / "source", **sizes, num_experts_per_tok=1, swiglu_limit=5.0
     )
     ckpt("convert", source, "--outfile", tmp_path / "wide", "--experts", "bf16")
     expand_experts(expected := tensors_of(source))

@@ -138,7 +138,7 @@ def test_a_stock_expert_adapter_is_applied(generate, small_gpt_oss, tmp_path):
 
 def test_mistakes_get_a_message(generate, scratch_gpt_oss):
     folder = scratch_gpt_oss
-    assert "neither a folder nor a Hub id" in generate(folder / "absent", status=1).err
+    assert "does not exist, and is not a Hub id" in generate(folder / "absent", status=1).err
     assert "has no adapter_config.json" in generate(folder, "--adapter", folder, status=1).err
     assert "the prompt is empty" in generate(folder, "--raw", prompt="", status=1).err
     assert "not valid UTF-8" in generate(folder, prompt="caf\udce9", status=1).err

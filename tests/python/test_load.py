@@ -204,7 +204,7 @@ def test_a_bad_folder_is_explained(scratch_gpt_oss, damage, message):
 
 
 def test_a_wrong_path_or_device(small_gpt_oss):
-    with pytest.raises(FileNotFoundError, match="neither a folder nor a Hub id"):
+    with pytest.raises(FileNotFoundError, match="does not exist, and is not a Hub id"):
         mxfour.load(small_gpt_oss / "absent")
     with pytest.raises(NotADirectoryError, match="name the folder"):
         mxfour.load(small_gpt_oss / "config.json")
