@@ -30,6 +30,7 @@ add_library(mxfour STATIC
   src/cpu/dense.cpp
   src/cpu/kernels.cpp
   src/cpu/low_rank.cpp
+  src/cpu/mhc.cpp
   src/cpu/multiplier.cpp
   src/cpu/portable.cpp
   src/cuda/plan/dense.cpp
@@ -38,6 +39,7 @@ add_library(mxfour STATIC
   src/ops/dense.cpp
   src/ops/experts.cpp
   src/ops/linear.cpp
+  src/ops/mhc.cpp
   src/ops/qdq.cpp
   src/ops/quantize.cpp
   src/ops/tensor.cpp

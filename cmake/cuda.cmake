@@ -19,6 +19,8 @@ set(common_kernels
   src/cuda/experts/routing_gradient.cu
   src/cuda/experts/schedule.cu
   src/cuda/experts/shrink.cu
+  src/cuda/mhc/blend.cu
+  src/cuda/mhc/mix.cu
   src/cuda/qdq.cu)
 set(sm90_kernels src/cuda/dense/tiles.cu src/cuda/experts/product_sm90.cu)
 set(sm80_kernels src/cuda/experts/product_sm80.cu)

@@ -13,6 +13,8 @@
 namespace mxfour::binding {
 
 using TorchTensor = torch::stable::Tensor;
+using In = const TorchTensor&;
+using Maybe = const std::optional<TorchTensor>&;
 
 /// `name` is for errors.
 Tensor view(std::string_view name, const TorchTensor& tensor);

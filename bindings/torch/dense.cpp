@@ -8,9 +8,6 @@
 namespace mxfour::binding {
 namespace {
 
-using In = const TorchTensor&;
-using Maybe = const std::optional<TorchTensor>&;
-
 DenseWeight weight_of(In values, Maybe scales, Maybe compressed, int64_t block) {
   return {view("weight", values), view("scales", scales), static_cast<int>(block),
           view("compressed", compressed)};

@@ -13,9 +13,6 @@
 namespace mxfour::binding {
 namespace {
 
-using In = const TorchTensor&;
-using Maybe = const std::optional<TorchTensor>&;
-
 /// Python passes an enum as its index.
 template <class Enum>
 Enum to_enum(std::string_view name, int64_t index, Enum last) {

@@ -16,7 +16,16 @@ torch.ops.load_library(str(_found[0]))
 
 native = torch.ops.mxfour_native
 
-for _op in (native.qdq, native.linear, native.experts, native.experts_backward):
+for _op in (
+    native.qdq,
+    native.linear,
+    native.experts,
+    native.experts_backward,
+    native.mhc_mix,
+    native.mhc_input_gradient,
+    native.mhc_blend,
+    native.mhc_blend_backward,
+):
     torch.library.register_fake(_op.default)(lambda *_: None)
 
 

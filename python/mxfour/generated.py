@@ -54,6 +54,17 @@ def random_normal(
     return (torch.randn(shape, generator=generator, device=generator.device) * deviation).bfloat16()
 
 
+def random_site(tokens: int, streams: int, hidden: int, generator: torch.Generator) -> list[Tensor]:
+    """A hyper-connection's BF16 streams and branch, and its FP32 fn, scale and base."""
+    mixes, columns = streams * (streams + 2), streams * hidden
+    fn, scale, base = (
+        torch.randn(shape, generator=generator, device=generator.device)
+        for shape in ((mixes, columns), (3,), (mixes,))
+    )
+    x, y = (random_normal((tokens, *rest), generator) for rest in ((streams, hidden), (hidden,)))
+    return [x, y, fn / math.sqrt(columns), 1 + scale / 4, base / 2]
+
+
 def random_routing(
     tokens: int, experts: int, top_k: int, generator: torch.Generator, skew: float = 0
 ) -> tuple[Tensor, Tensor]:

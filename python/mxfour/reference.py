@@ -11,7 +11,18 @@ from mxfour._recipes import resolve_limit
 from mxfour.fp8 import Fp8
 from mxfour.packed import BLOCK, Packed
 
-__all__ = ["attention", "dequantize", "experts", "linear", "log_probs", "qdq"]
+__all__ = [
+    "attention",
+    "dequantize",
+    "experts",
+    "linear",
+    "log_probs",
+    "mhc_collapse",
+    "mhc_expand",
+    "mhc_head",
+    "mhc_mix",
+    "qdq",
+]
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _QDQ_BLOCKS = {"deepseek-v4": 128, "deepseek-v4.1": 32}
@@ -152,6 +163,61 @@ def attention(
     if sinks is not None:
         total = torch.logaddexp(total, sinks.double()[:, None, None])
     return ((scores - total).exp() @ v).transpose(1, 2)
+
+
+def mhc_mix(
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    iters: int = 20,
+    norm_eps: float = 1e-6,
+    eps: float = 1e-6,
+    *,
+    dtype: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor, Tensor]:
+    n = x.shape[-2]
+    mixes = _normalised(x.to(dtype), norm_eps) @ fn.to(dtype).T
+    pre, post, comb = (
+        part * factor + bias
+        for part, factor, bias in zip(
+            mixes.split([n, n, n * n], -1), scale, base.split([n, n, n * n]), strict=True
+        )
+    )
+    comb = comb.unflatten(-1, (n, n)).softmax(-1) + eps
+    for axis in [-2] + [-1, -2] * (iters - 1):
+        comb = comb / (comb.sum(axis, keepdim=True) + eps)
+    return pre.sigmoid() + eps, 2 * post.sigmoid(), comb
+
+
+def mhc_head(
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    gain: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    rows = _normalised(x.double(), norm_eps) * (1 if gain is None else gain)
+    pre = (rows @ fn.double().T * scale + base).sigmoid() + eps
+    return mhc_collapse(x, pre), pre
+
+
+def mhc_collapse(x: Tensor, pre: Tensor, *, dtype: torch.dtype = torch.float64) -> Tensor:
+    return (pre[..., None] * x.to(dtype)).sum(-2)
+
+
+def mhc_expand(
+    y: Tensor, x: Tensor, post: Tensor, comb: Tensor, *, dtype: torch.dtype = torch.float64
+) -> Tensor:
+    mixed = (comb[..., None] * x.to(dtype)[..., None, :]).sum(-3)
+    return post[..., None] * y.to(dtype)[..., None, :] + mixed
+
+
+def _normalised(streams: Tensor, eps: float) -> Tensor:
+    rows = streams.flatten(-2)
+    return rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/dense_problem.h"
+#include "core/mhc_problem.h"
 #include "core/problem.h"
 #include "mxfour/context.h"
 
@@ -25,6 +26,10 @@ struct Backend {
   int64_t (*dense_workspace_bytes)(int64_t rows, int64_t columns);
   void (*dense)(const DenseProblem&, Device, const Context&);
   void (*transpose)(const TransposeProblem&, Device, const Context&);
+
+  void (*mix)(const MixProblem&, Device, const Context&);
+  void (*blend)(const BlendProblem&, Device, const Context&);
+  void (*input_gradient)(const InputGradientProblem&, Device, const Context&);
 
   void (*qdq)(const QdqProblem&, Device, const Context&);
 

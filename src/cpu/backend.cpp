@@ -6,6 +6,7 @@
 #include "cpu/block.h"
 #include "cpu/dense.h"
 #include "cpu/kernels.h"
+#include "cpu/mhc.h"
 #include "cpu/qdq.h"
 
 namespace mxfour::cpu {
@@ -30,9 +31,21 @@ void clear(std::span<float> values, Device /*device*/, const Context& /*context*
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend kBackend{
-      kernel_names, workspace_bytes,       saved_bytes, forward,   backward, linear_workspace_bytes,
-      linear,       dense_workspace_bytes, dense,       transpose, qdq,      clear};
+  static constexpr Backend kBackend{kernel_names,
+                                    workspace_bytes,
+                                    saved_bytes,
+                                    forward,
+                                    backward,
+                                    linear_workspace_bytes,
+                                    linear,
+                                    dense_workspace_bytes,
+                                    dense,
+                                    transpose,
+                                    mix,
+                                    blend,
+                                    input_gradient,
+                                    qdq,
+                                    clear};
   return kBackend;
 }
 

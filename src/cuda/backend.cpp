@@ -2,15 +2,28 @@
 
 #include "cuda/dense/dense.h"
 #include "cuda/experts/block.h"
+#include "cuda/mhc/mhc.h"
 #include "cuda/qdq.h"
 #include "cuda/runtime.h"
 
 namespace mxfour::cuda {
 
 const Backend& backend() {
-  static constexpr Backend kBackend{
-      kernels_of, workspace_bytes,       saved_bytes, forward,   backward, linear_workspace_bytes,
-      linear,     dense_workspace_bytes, dense,       transpose, qdq,      clear};
+  static constexpr Backend kBackend{kernels_of,
+                                    workspace_bytes,
+                                    saved_bytes,
+                                    forward,
+                                    backward,
+                                    linear_workspace_bytes,
+                                    linear,
+                                    dense_workspace_bytes,
+                                    dense,
+                                    transpose,
+                                    mix,
+                                    blend,
+                                    input_gradient,
+                                    qdq,
+                                    clear};
   return kBackend;
 }
 

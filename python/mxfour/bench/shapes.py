@@ -65,3 +65,5 @@ DENSE = {
         "down": Layer(4096, 2048, "fp8"),
     },
 }
+
+HIDDEN = {"deepseek-v4-flash": 4096, "deepseek-v4.1-flash": 5120, "deepseek-v4-pro": 7168}

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from mxfour.bench.shapes import DENSE, MODELS, SHAPES
+from mxfour.bench.shapes import DENSE, HIDDEN, MODELS, SHAPES
 
 
 class Suite(NamedTuple):
@@ -43,6 +43,19 @@ def _dense(arguments: Namespace) -> None:
     )
 
 
+def _mhc(arguments: Namespace) -> None:
+    from mxfour.bench.mhc import bench_mhc
+    from mxfour.kernels import choose_device
+
+    bench_mhc(
+        choose_device(arguments.device),
+        shapes=arguments.shapes,
+        tokens=arguments.tokens,
+        with_peers=not arguments.no_peers,
+        json_path=arguments.json,
+    )
+
+
 def _train(arguments: Namespace) -> None:
     from mxfour.bench.train import bench_train
     from mxfour.kernels import choose_device
@@ -76,6 +89,7 @@ def _moe(arguments: Namespace) -> None:
 SUITES = {
     "moe": Suite(_moe, SHAPES, ("tokens", "kernels", "skew", "backward")),
     "dense": Suite(_dense, DENSE, ("tokens", "kernels")),
+    "mhc": Suite(_mhc, HIDDEN, ("tokens",)),
     "train": Suite(_train, MODELS, ("tokens",)),
     "convert": Suite(_convert, MODELS, ()),
 }

@@ -3,6 +3,20 @@
 from mxfour.ops._attention import attention
 from mxfour.ops._head import cross_entropy, log_probs, logits
 from mxfour.ops._linear import linear, linear_pair
+from mxfour.ops._mhc import mhc_collapse, mhc_expand, mhc_head, mhc_mix, mhc_mix_collapse
 from mxfour.ops._qdq import qdq
 
-__all__ = ["attention", "cross_entropy", "linear", "linear_pair", "log_probs", "logits", "qdq"]
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "linear",
+    "linear_pair",
+    "log_probs",
+    "logits",
+    "mhc_collapse",
+    "mhc_expand",
+    "mhc_head",
+    "mhc_mix",
+    "mhc_mix_collapse",
+    "qdq",
+]

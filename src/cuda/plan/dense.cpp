@@ -130,7 +130,7 @@ double time_of(const Card& card, const DenseProblem& problem, const DenseLaunch&
   const double sent = 1.0 * launch.strips * launch.octets * kPartBytes * launch.segments *
                       (launch.splits - 1) / launch.splits / launch.splits;
   double ends = 0.3;
-  if (launch.clusters * launch.splits == blocks) ends = launch.stores_boxes ? 1.5 : 2.0;
+  if (int64_t{launch.clusters} * launch.splits == blocks) ends = launch.stores_boxes ? 1.5 : 2.0;
   if (launch.format == DenseFormat::kCompressed) {  // at length, decoding costs the card its clock
     if (waves > 1) return INFINITY;
     ends += 0.5;
@@ -173,7 +173,7 @@ Items Items::of(const DenseProblem& problem, const DenseLaunch& launch) {
   const int rows = launch.strips * geometry_of(launch.format, launch.octets).rows;
   const int first = ceil_div(problem.parts[0].weight.rows, rows);
   const int tiles = first + ceil_div(problem.parts[1].weight.rows, rows);
-  return {first, tiles, ceil_div(problem.tokens, launch.octets * kOctet), problem.groups};
+  return {first, tiles, ceil_div(problem.tokens, int64_t{launch.octets} * kOctet), problem.groups};
 }
 
 int segments_of(const Card& card, const DenseProblem& problem, int part) {

@@ -1,0 +1,87 @@
+"""One hyper-connection site of four streams, beside torch.compile."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mxfour import ops, reference
+from mxfour.bench.setup import set_up
+from mxfour.bench.shapes import HIDDEN
+from mxfour.bench.timing import measure
+from mxfour.generated import random_site
+
+Site = Callable[..., tuple[Tensor, Tensor]]
+
+_STREAMS = 4
+_COLD_BYTES = 100 * 2**20
+_MOST_COPIES = 64
+
+
+def bench_mhc(
+    device: torch.device,
+    *,
+    shapes: list[str] | None,
+    tokens: list[int] | None,
+    with_peers: bool,
+    json_path: Path | None,
+) -> None:
+    sites: dict[str, Site] = {"mxfour": _ours}
+    if with_peers:
+        sites["torch.compile"] = torch.compile(_plain, dynamic=False)
+    with set_up(device, None) as (setup, ceilings):
+        print("microseconds for mix + collapse, then expand: forward, and with the backward pass")
+        rows = []
+        for name in shapes or HIDDEN:
+            for count in tokens or (1, 8192 if device.type == "cuda" else 256):
+                row_bytes = 2 * count * HIDDEN[name]
+                floors = [ceilings.floor(row_bytes * moved, 0) * 1e6 for moved in (14, 37)]
+                times = {"floor": floors} | {
+                    label: _time(site, count, HIDDEN[name], device) for label, site in sites.items()
+                }
+                cells = (f"{label} {a:,.1f} and {b:,.1f}" for label, (a, b) in times.items())
+                print(
+                    f"{_STREAMS} x {HIDDEN[name]}, {count} tokens: {'; '.join(cells)}", flush=True
+                )
+                rows.append({"hidden": HIDDEN[name], "tokens": count, "microseconds": times})
+                if json_path:
+                    json_path.write_text(json.dumps({**setup, "rows": rows}, indent=1) + "\n")
+
+
+def _time(site: Site, tokens: int, hidden: int, device: torch.device) -> list[float]:
+    generator = torch.Generator(device).manual_seed(0)
+    copies = [random_site(tokens, _STREAMS, hidden, generator)]
+    count = min(_MOST_COPIES, -(-_COLD_BYTES // sum(tensor.nbytes for tensor in copies[0])))
+    copies += [random_site(tokens, _STREAMS, hidden, generator) for _ in range(count - 1)]
+
+    def forward(inputs: Sequence[Tensor]) -> Tensor:
+        return site(*inputs)[1]
+
+    def both(inputs: Sequence[Tensor]) -> Tensor:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return torch.autograd.grad(site(*leaves), leaves, (inputs[1], inputs[0]))[0]
+
+    seconds, out = measure([partial(forward, inputs) for inputs in copies], device)
+    x, y, fn, scale, base = copies[-1]
+    exact = reference.mhc_expand(y[:64], x[:64], *reference.mhc_mix(x[:64], fn, scale, base)[1:])
+    if not (out[:64] - exact).norm() < 6e-3 * exact.norm():
+        raise RuntimeError("the timed output differs from FP64")
+    return [seconds * 1e6, measure([partial(both, inputs) for inputs in copies], device)[0] * 1e6]
+
+
+def _ours(x: Tensor, y: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+    fn, scale, base = parameters
+    collapsed, _, post, comb = ops.mhc_mix_collapse(x, fn, scale, base)
+    return collapsed, ops.mhc_expand(y, x, post, comb)
+
+
+def _plain(x: Tensor, y: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+    """The reference's formulas in FP32."""
+    fn, scale, base = parameters
+    pre, post, comb = reference.mhc_mix(x, fn, scale, base, dtype=torch.float32)
+    collapsed = reference.mhc_collapse(x, pre, dtype=torch.float32)
+    expanded = reference.mhc_expand(y, x, post, comb, dtype=torch.float32)
+    return collapsed.to(x.dtype), expanded.to(x.dtype)

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/mhc_problem.h"
+
+namespace mxfour::cuda {
+
+void mix(const MixProblem& problem, Device device, const Context& context);
+void blend(const BlendProblem& problem, Device device, const Context& context);
+void input_gradient(const InputGradientProblem& problem, Device device, const Context& context);
+
+}  // namespace mxfour::cuda

@@ -1,0 +1,159 @@
+"""Hyper-connections, against the shared vectors and FP64."""
+
+import pytest
+import torch
+from mxfour import ops, reference
+from mxfour.generated import random_normal, random_site
+from safetensors.torch import load_file
+from support import relative_error, same_bits, seeded
+
+GATES, STREAMS = 1e-4, 6e-3
+
+
+def apart(module, **options):
+    def site(x, y, fn, scale, base):
+        pre, post, comb = module.mhc_mix(x, fn, scale, base, **options)
+        return module.mhc_collapse(x, pre), module.mhc_expand(y, x, post, comb), pre, post, comb
+
+    return site
+
+
+def fused(**options):
+    def site(x, y, fn, scale, base):
+        collapsed, pre, post, comb = ops.mhc_mix_collapse(x, fn, scale, base, **options)
+        return collapsed, ops.mhc_expand(y, x, post, comb), pre, post, comb
+
+    return site
+
+
+def with_gradients(function, inputs, grads=None):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    outs = function(*leaves)
+    grads = grads or [random_normal(out.shape, seeded(i)) for i, out in enumerate(outs)]
+    pairs = [(out, grad.to(out)) for out, grad in zip(outs, grads, strict=False)]
+    used, given = zip(*pairs, strict=True)
+    return [*outs, *torch.autograd.grad(used, leaves, given)]
+
+
+def errors(function, exact, inputs):
+    expected = with_gradients(exact, [tensor.double() for tensor in inputs])
+    return list(map(relative_error, with_gradients(function, inputs), expected))
+
+
+@pytest.mark.parametrize("site", [apart(ops), fused(), apart(reference)])
+def test_the_shared_vectors(device, data, site):
+    vectors = load_file(data / "vectors" / "mhc.safetensors", str(device))
+    names = ["x", "y", "fn", "scale", "base"]
+    outs = ["collapsed", "expanded", "pre", "post", "comb"]
+    grads = [vectors[f"grad_{name}"] for name in outs[:3]]
+    results = with_gradients(site, [vectors[name] for name in names], grads)
+    for name, result in zip(outs + [f"grad_{name}" for name in names], results, strict=True):
+        assert relative_error(result, vectors[name]) < (GATES if name in outs[2:] else STREAMS), (
+            name
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("tokens", "n", "hidden", "iters"),
+    [
+        (1, 4, 4096, 20),
+        (150, 4, 1160, 20),
+        (9, 4, 33, 1),
+        (37, 2, 64, 3),
+        (5, 3, 7, 64),
+        (18, 8, 40, 20),
+        (1030, 4, 72, 20),
+        (1025, 3, 8, 2),
+    ],
+)
+def test_matches_fp64(device, dtype, tokens, n, hidden, iters):
+    x, y, *parameters = random_site(tokens, n, hidden, seeded(0, device))
+    inputs = [x, y] if dtype == torch.bfloat16 else [x.float() * 1.001, y.float() * 1.001]
+    options = {"iters": iters, "norm_eps": 1e-2, "eps": 1e-4}
+    for site in (apart(ops, **options), fused(**options, recompute=True)):
+        found = errors(site, apart(reference, **options), inputs + parameters)
+        assert max(found[2:5]) < GATES
+        assert max(found) < (STREAMS if dtype == torch.bfloat16 else 3e-4), found
+
+
+@pytest.mark.parametrize("n", [1, 4, 5])
+def test_the_head_with_a_gain(device, n):
+    x, _, fn, scale, base = random_site(21, n, 96, seeded(0, device))
+    gain = 1 + random_normal((n * 96,), seeded(1, device), 0.3).float()
+    found = errors(ops.mhc_head, reference.mhc_head, [x, fn[:n], scale[:1], base[:n], gain])
+    assert found[1] < GATES
+    assert max(found) < STREAMS
+
+
+def test_one_stream(device):
+    inputs = random_site(6, 1, 48, seeded(0, device))
+    assert max(map(relative_error, fused()(*inputs), apart(reference)(*inputs))) < STREAMS
+
+
+def test_combs_first_axis_is_the_source(device):
+    x = torch.arange(1.0, 5, device=device)[:, None].expand(4, 8)
+    comb = torch.zeros(4, 4, device=device)
+    comb[0, 3] = 1
+    out = ops.mhc_expand(torch.full((8,), 10.0, device=device), x, x[:, 0], comb)
+    assert out[:, 0].tolist() == [10, 20, 30, 41]
+
+
+def test_large_logits_and_rows_of_zeros(device):
+    x, y, fn, scale, base = random_site(12, 4, 64, seeded(0, device))
+    x[::3] = 0
+    inputs = [x, y, fn, scale * 100, base]
+    results = with_gradients(fused(norm_eps=1e-20), inputs)
+    assert all(result.isfinite().all() for result in results)
+    expected = apart(reference, norm_eps=1e-20)(*inputs)
+    assert max(map(relative_error, results, expected)) < STREAMS
+
+
+def test_layouts_batches_and_frozen_inputs(device):
+    x, y, *parameters = inputs = random_site(300, 4, 512, seeded(0, device))
+    whole = with_gradients(fused(), inputs)
+    assert all(map(same_bits, whole, with_gradients(fused(recompute=True), inputs)))
+    strided = x.mT.contiguous().mT.view(2, 150, 4, 512)
+    outs = fused()(strided, y.view(2, 150, 512), *parameters)
+    assert all(same_bits(out.flatten(0, 1), own) for out, own in zip(outs, whole, strict=False))
+    for size in (0, 1, 9, 40):
+        outs = with_gradients(fused(), [x[:size], y[:size], *parameters])[:5]
+        assert all(same_bits(out, own[:size]) for out, own in zip(outs, whole, strict=False))
+    for index, tensor in enumerate(inputs):
+
+        def alone(leaf, index=index):
+            outs = fused()(*inputs[:index], leaf, *inputs[index + 1 :])
+            return [out + 0 * leaf.sum().to(out.dtype) for out in outs]
+
+        assert torch.equal(with_gradients(alone, [tensor])[-1], whole[5 + index])
+
+
+def test_recomputing_keeps_only_the_inputs(device):
+    x, _, *parameters = (t.requires_grad_() for t in random_site(5, 4, 32, seeded(0, device)))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.data_ptr()), lambda _: 0):
+        with torch.no_grad():
+            ops.mhc_mix_collapse(x, *parameters)
+        assert not kept
+        ops.mhc_mix_collapse(x, *parameters, recompute=True)
+    assert kept == [tensor.data_ptr() for tensor in (x, *parameters)]
+
+
+X, Y, FN, SCALE, BASE = random_site(3, 4, 16, seeded())
+MISTAKES = {
+    r"fn must have shape \[24, 64\], got \[4, 64\]": lambda: ops.mhc_mix(X, FN[:4], SCALE, BASE),
+    r"scale must have shape \[1\]": lambda: ops.mhc_head(X, FN[:4], SCALE, BASE[:4]),
+    r"gain must have shape \[64\]": lambda: ops.mhc_head(X, FN[:4], SCALE[:1], BASE[:4], BASE),
+    "iters must be from 1 to 64": lambda: ops.mhc_mix(X, FN, SCALE, BASE, iters=0),
+    "eps and norm_eps must be at least 0": lambda: ops.mhc_mix(X, FN, SCALE, BASE, eps=-1.0),
+    "with 1 to 8 streams": lambda: ops.mhc_collapse(X.mT, torch.ones(3, 16)),
+    "x must be bfloat16 or float32": lambda: ops.mhc_collapse(X.half(), torch.ones(3, 4)),
+    r"comb must have shape \[3, 4, 4\]": lambda: ops.mhc_expand(Y, X, X[..., 0], X[..., :3]),
+    r"y must have shape \[3, 16\]": lambda: ops.mhc_expand(X, X, X[..., 0], X[..., :4]),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        MISTAKES[message]()
