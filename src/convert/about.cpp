@@ -68,17 +68,17 @@ void add_card(const io::Path& path, gguf::Keys& keys) {
 void add_sampling(const io::Path& path, gguf::Keys& keys) {
   if (!exists(path)) return;
   const io::Json settings = io::read_json(path);
-  if (const io::Json& top_k = io::member(settings, "top_k"); !top_k.is_null()) {
-    keys.emplace_back("general.sampling.top_k",
-                      Value::i32(io::to_integer(path.native(), "top_k", top_k, -1, INT32_MAX)));
-  }
-  for (const auto& [key, name] :
-       {std::pair{"temperature", "temp"}, {"top_p", "top_p"}, {"min_p", "min_p"}}) {
+  for (const auto& [key, name] : kSampling) {
     const io::Json& value = io::member(settings, key);
     if (value.is_null()) continue;
+    const std::string full = std::string("general.sampling.") + name;
+    if (std::string_view(key) == "top_k") {
+      keys.emplace_back(full, Value::i32(io::to_integer(path.native(), key, value, -1, INT32_MAX)));
+      continue;
+    }
     if (!value.is_number() || std::abs(value.get<double>()) > 1e6)
       fail(path.native(), key, " must be a number, got ", io::brief(value));
-    keys.emplace_back(std::string("general.sampling.") + name, Value::f32(value));
+    keys.emplace_back(full, Value::f32(value));
   }
 }
 

@@ -1,5 +1,4 @@
 // DeepSeek-V4 in its published layout: its settings as keys, and its tensors.
-#include "convert/arrange.h"
 #include "convert/config.h"
 #include "convert/family.h"
 #include "convert/retype.h"
@@ -180,13 +179,7 @@ View find(const Config& config, const Spec& spec, Inventory& inventory) {
                    config.count("n_routed_experts"));
   }
   if (spec.role != Role::kExperts) return inventory.values(spec.original, spec.shape);
-  std::vector<View> parts;
-  for (int64_t expert = 0; expert < spec.shape[0]; ++expert) {
-    std::string name = spec.original;
-    name.replace(name.find('#'), 1, std::to_string(expert));
-    parts.push_back(inventory.values(name, {spec.shape[1], spec.shape[2]}));
-  }
-  return stacked(std::move(parts));
+  return inventory.stack(spec.original, spec.shape);
 }
 
 void leave_out(const Config& config, Inventory& inventory, const Reporter& reporter) {

@@ -125,14 +125,8 @@ std::optional<View> find_singly(const Spec& spec, Inventory& inventory) {
   const std::string prefix = spec.parameter.substr(0, spec.parameter.rfind('.') + 1);
   const std::string suffix = spec.shape.size() == 3 ? ".weight" : ".bias";
   const std::string fused = spec.part == Part::kWhole ? "down_proj" : "gate_up_proj";
-  const auto stack = [&](const std::string& pattern, Shape shape) {
-    shape.erase(shape.begin());
-    const std::string names = prefix + pattern + suffix;
-    std::vector<View> parts;
-    for (int64_t expert = 0; expert < spec.shape[0]; ++expert) {
-      parts.push_back(inventory.values(replaced(names, "#", std::to_string(expert)), shape));
-    }
-    return stacked(std::move(parts));
+  const auto stack = [&](const std::string& pattern, const Shape& shape) {
+    return inventory.stack(prefix + pattern + suffix, shape);
   };
   const auto has = [&](const std::string& pattern) {
     return inventory.has(prefix + replaced(pattern, "#", "0") + ".bias");

@@ -1,5 +1,6 @@
 #include "convert/inventory.h"
 
+#include "convert/arrange.h"
 #include "convert/retype.h"
 #include "core/fail.h"
 
@@ -64,6 +65,16 @@ View Inventory::values(const std::string& name, const io::Shape& shape) {
   View view = find_values(name, shape);
   check_shape(view.label, view.shape, shape);
   return view;
+}
+
+View Inventory::stack(const std::string& names, const io::Shape& shape) {
+  const io::Shape each(shape.begin() + 1, shape.end());
+  std::vector<View> parts;
+  for (int64_t index = 0; index < shape[0]; ++index) {
+    std::string name = names;
+    parts.push_back(values(name.replace(name.find('#'), 1, std::to_string(index)), each));
+  }
+  return stacked(std::move(parts));
 }
 
 int64_t Inventory::drop(const std::string& prefix) {

@@ -25,6 +25,9 @@ class Inventory {
   /// the usual names: the tensors decide, not the config.
   View values(const std::string& name, const io::Shape& shape);
 
+  /// The same along a new first axis, from tensors that have their index in place of a '#'.
+  View stack(const std::string& names, const io::Shape& shape);
+
   /// Whether values() has met FP8 since this was last asked.
   bool met_fp8() { return std::exchange(met_fp8_, false); }
 

@@ -1,6 +1,7 @@
 // A GGUF's tokenizer keys as the files that transformers reads.
 #include <unordered_set>
 
+#include "convert/about.h"
 #include "convert/config.h"
 #include "convert/tokenizer.h"
 #include "core/fail.h"
@@ -177,10 +178,7 @@ Json stop_ids(const std::vector<Token>& tokens, const Json& eos) {
 
 Json generation_settings(const io::gguf::Keys& keys) {
   Json settings{{"do_sample", true}};
-  for (const auto& [key, name] : {std::pair{"top_k", "top_k"},
-                                  {"temperature", "temp"},
-                                  {"top_p", "top_p"},
-                                  {"min_p", "min_p"}}) {
+  for (const auto& [key, name] : kSampling) {
     const Json value = json_of(io::gguf::find(keys, std::string("general.sampling.") + name));
     if (value.is_number()) settings[key] = value;
   }

@@ -46,3 +46,13 @@ def written(out: Tensor) -> Tensor:
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     """Puts a result that could not be written in place into `out`, with its autograd history."""
     return result if out is None else out.copy_(result)
+
+
+def check_floats(
+    op: str, name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device
+) -> None:
+    if not tensor.is_floating_point():
+        raise TypeError(f"{op}: {name} must be floating-point, got {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    check_device(op, device, **{name: tensor})

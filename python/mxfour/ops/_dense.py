@@ -9,7 +9,15 @@ from torch import Tensor
 from mxfour._native import native
 from mxfour.fp8 import Fp8
 from mxfour.kernels import forced_kernels
-from mxfour.ops._common import as_bf16, check_device, check_out, deliver, wants_grad, written
+from mxfour.ops._common import (
+    as_bf16,
+    check_device,
+    check_floats,
+    check_out,
+    deliver,
+    wants_grad,
+    written,
+)
 from mxfour.ops._dense_kernels import Operands, launch, project
 from mxfour.ops._lora import Lora, check_lora
 from mxfour.ops._qdq import qdq as round_to_fp8
@@ -122,15 +130,8 @@ def _check(projection: Projection) -> None:
     (values, *_), bias, lora, _ = projection
     if lora is not None:
         check_lora("linear", "lora", lora, values.shape, values.device)
-    if bias is None:
-        return
-    if not bias.is_floating_point():
-        raise TypeError(f"linear: bias must be floating-point, got {bias.dtype}")
-    if bias.shape != values.shape[:-1]:
-        raise ValueError(
-            f"linear: bias must have shape {list(values.shape[:-1])}, got {list(bias.shape)}"
-        )
-    check_device("linear", values.device, bias=bias)
+    if bias is not None:
+        check_floats("linear", "bias", bias, values.shape[:-1], values.device)
 
 
 def _result(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfour.ops._common import check_device
+from mxfour.ops._common import check_floats
 from mxfour.ops._mhc_kernels import Blend, Mix, Settings
 
 MAX_STREAMS = 8
@@ -86,7 +86,7 @@ def mhc_expand(y: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """
     rows = _streams("mhc_expand", x)
     tokens, n, hidden = rows.shape
-    _check("mhc_expand", "y", y, (*x.shape[:-2], hidden), x)
+    check_floats("mhc_expand", "y", y, (*x.shape[:-2], hidden), x.device)
     out: Tensor = Blend.apply(
         rows,
         _floats("mhc_expand", "comb", comb, (*x.shape[:-1], n), x).view(tokens, n, n),
@@ -121,14 +121,6 @@ def _streams(op: str, x: Tensor) -> Tensor:
     return x.contiguous().view(-1, *x.shape[-2:])
 
 
-def _check(op: str, name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
-    if not tensor.is_floating_point():
-        raise TypeError(f"{op}: {name} must be floating-point, got {tensor.dtype}")
-    if tensor.shape != shape:
-        raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    check_device(op, like.device, **{name: tensor})
-
-
 def _floats(op: str, name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    _check(op, name, tensor, shape, like)
+    check_floats(op, name, tensor, shape, like.device)
     return tensor.float().contiguous()
