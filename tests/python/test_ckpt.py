@@ -2,6 +2,8 @@
 
 import json
 import lzma
+import math
+import os
 import resource
 import shutil
 import struct
@@ -236,6 +238,48 @@ def test_outputs_that_cannot_be_written(ckpt, scratch_gpt_oss, out):
     )
     assert [path.read_text() for path in out.parent.iterdir()] == ["earlier"]
     assert "--outtyp3 is not an option" in ckpt("convert", scratch_gpt_oss, "--outtyp3", status=2)
+
+
+def test_free_space_is_checked_first(ckpt, scratch_gpt_oss, out):
+    """The source is a sparse file, whose experts outgrow the disk."""
+    tensors, inner = tensors_of(scratch_gpt_oss), 2**20
+    hidden = tensors[Q_PROJ].shape[1]
+    experts = shutil.disk_usage(out.parent).free // (3 * inner * hidden) + 8
+    edit_config(scratch_gpt_oss, num_local_experts=experts, intermediate_size=inner)
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        shape = list(tensor.shape)
+        if ".mlp." in name:
+            shape[0] = experts
+        if "gate_up_proj" in name:
+            shape[1] = 2 * inner
+        if name.endswith(("down_proj_blocks", "down_proj_scales")):
+            shape[2] = inner // 32
+        begin, end = end, end + math.prod(shape) * tensor.element_size()
+        dtype = {1: "U8", 2: "BF16", 4: "F32"}[tensor.element_size()]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+    text = json.dumps(header).encode()
+    source = scratch_gpt_oss / "model.safetensors"
+    source.write_bytes(struct.pack("<Q", len(text)) + text)
+    try:
+        os.truncate(source, 8 + len(text) + end)
+    except OSError as error:
+        pytest.skip(f"this file system holds no such sparse file: {error}")
+    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))}
+    said = ckpt("convert", scratch_gpt_oss, "--outfile", out, status=1, **limit)
+    source.unlink()
+    assert "and this disk has" in said
+    assert not list(out.parent.iterdir())
+
+
+def test_a_progress_bar_on_a_terminal_alone(ckpt, small_gpt_oss, out):
+    assert "%" not in ckpt("convert", small_gpt_oss, "--outfile", out)
+    screen, terminal = os.openpty()
+    with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "wb"):
+        options = {"preexec_fn": lambda: os.dup2(terminal, 2)}
+        ckpt("convert", small_gpt_oss, "--outfile", out, **options)
+        os.write(terminal, b"\nend\n")
+        assert any(b"#] 100%\r\033[K" in line for line in iter(shown.readline, b"end\r\n"))
 
 
 def test_inspect_and_diff_find_a_changed_value(ckpt, small_gpt_oss, scratch_gpt_oss):
