@@ -33,6 +33,7 @@ add_library(mxfour STATIC
   src/cpu/mhc.cpp
   src/cpu/multiplier.cpp
   src/cpu/portable.cpp
+  src/cpu/rows.cpp
   src/cuda/plan/dense.cpp
   src/cuda/plan/plan.cpp
   src/ops/arguments.cpp
@@ -40,8 +41,11 @@ add_library(mxfour STATIC
   src/ops/experts.cpp
   src/ops/linear.cpp
   src/ops/mhc.cpp
+  src/ops/norm.cpp
   src/ops/qdq.cpp
   src/ops/quantize.cpp
+  src/ops/rope.cpp
+  src/ops/route.cpp
   src/ops/tensor.cpp
   src/ops/weights.cpp)
 target_include_directories(mxfour PUBLIC include PRIVATE src)

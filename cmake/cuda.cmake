@@ -20,8 +20,13 @@ set(common_kernels
   src/cuda/experts/schedule.cu
   src/cuda/experts/shrink.cu
   src/cuda/mhc/blend.cu
+  src/cuda/mhc/input_gradient.cu
   src/cuda/mhc/mix.cu
-  src/cuda/qdq.cu)
+  src/cuda/mhc/project.cu
+  src/cuda/qdq.cu
+  src/cuda/rows/norm.cu
+  src/cuda/rows/rope.cu
+  src/cuda/rows/route.cu)
 set(sm90_kernels src/cuda/dense/tiles.cu src/cuda/experts/product_sm90.cu)
 set(sm80_kernels src/cuda/experts/product_sm80.cu)
 set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")

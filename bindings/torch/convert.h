@@ -55,8 +55,8 @@ class Output {
 class Call {
  public:
   /// Allocates `bytes` of workspace unless the caller brought some.
-  Call(const TorchTensor& like, std::string kernels, std::optional<TorchTensor> workspace,
-       int64_t bytes);
+  explicit Call(const TorchTensor& like, std::string kernels = {},
+                std::optional<TorchTensor> workspace = {}, int64_t bytes = 0);
   [[nodiscard]] Context& operator*() { return context_; }
 
  private:

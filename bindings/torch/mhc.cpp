@@ -8,58 +8,85 @@
 namespace mxfour::binding {
 namespace {
 
-Call call_on(In like) { return {like, "", std::nullopt, 0}; }
-
-/// The forward pass if there is an `x`. Otherwise the gates are gradients, and `out` the logits'.
-void mix_op(Maybe x, In projected, In scale, In base, In inverse_rms, int64_t iterations,
-            double norm_eps, double eps, In pre, Maybe post, Maybe comb, Maybe out) {
-  const MhcSite site{view("projected", projected),
-                     view("scale", scale),
-                     view("base", base),
-                     view("inverse_rms", inverse_rms),
-                     static_cast<int>(std::clamp<int64_t>(iterations, INT32_MIN, INT32_MAX)),
-                     static_cast<float>(norm_eps),
-                     static_cast<float>(eps)};
-  const MhcGates gates{view("pre", pre), view("post", post), view("comb", comb)};
-  if (x) {
-    mhc_mix(view("x", *x), site, gates, view("collapsed", out), *call_on(pre));
-  } else {
-    mhc_mix_backward(site, gates, view("grad_logits", out.value()), *call_on(pre));
-  }
+MhcSite site_of(In scale, In base, In mixes, int64_t iterations, double norm_eps, double eps) {
+  return {view("scale", scale),
+          view("base", base),
+          view("mixes", mixes),
+          static_cast<int>(std::clamp<int64_t>(iterations, INT32_MIN, INT32_MAX)),
+          static_cast<float>(norm_eps),
+          static_cast<float>(eps)};
 }
 
-void input_gradient_op(In x, In fn, In grad_projected, In slope, Maybe pre, Maybe grad_collapsed,
+MhcGates gates_of(In pre, Maybe post, Maybe comb) {
+  return {view("pre", pre), view("post", post), view("comb", comb)};
+}
+
+int64_t slices_op(int64_t cuda_index, int64_t columns) {
+  return mhc_slices({static_cast<int>(cuda_index)}, columns);
+}
+
+void project_op(In x, In fn, In sums) {
+  mhc_project(view("x", x), {view("fn", fn), view("sums", sums)}, *Call(x));
+}
+
+void mix_op(In x, In sums, In scale, In base, In mixes, int64_t iterations, double norm_eps,
+            double eps, In pre, Maybe post, Maybe comb, Maybe sum, Maybe given_pre, Maybe gain,
+            Maybe normed) {
+  mhc_mix(view("x", x), view("sums", sums), site_of(scale, base, mixes, iterations, norm_eps, eps),
+          gates_of(pre, post, comb),
+          {view("sum", sum), view("pre", given_pre), view("gain", gain), view("normed", normed)},
+          *Call(x));
+}
+
+void mix_backward_op(In x, In scale, In base, In mixes, int64_t iterations, double norm_eps,
+                     double eps, In pre, Maybe post, Maybe comb, In grad_mixes, In terms) {
+  mhc_mix_backward(view("x", x), site_of(scale, base, mixes, iterations, norm_eps, eps),
+                   gates_of(pre, post, comb), view("grad_mixes", grad_mixes), view("terms", terms),
+                   *Call(x));
+}
+
+void input_gradient_op(In x, In fn, In grad_mixes, Maybe pre, Maybe grad_sum, Maybe addend,
                        In grad_x) {
-  mhc_input_gradient(view("x", x), view("fn", fn), view("grad_projected", grad_projected),
-                     view("slope", slope), view("pre", pre), view("grad_collapsed", grad_collapsed),
-                     view("grad_x", grad_x), *call_on(x));
+  mhc_input_gradient(view("x", x), view("fn", fn), view("grad_mixes", grad_mixes),
+                     {view("pre", pre), view("grad_sum", grad_sum), view("addend", addend)},
+                     view("grad_x", grad_x), *Call(x));
 }
 
 MhcBlend blend_of(Maybe x, Maybe comb, Maybe y, Maybe post) {
   return {view("x", x), view("comb", comb), view("y", y), view("post", post)};
 }
 
-void blend_op(In x, In comb, Maybe y, Maybe post, In out) {
-  mhc_blend(blend_of(x, comb, y, post), view("out", out), *call_on(x));
+void blend_op(In x, In comb, Maybe y, Maybe post, In out, Maybe fn, Maybe sums) {
+  std::optional<MhcProjection> next;
+  if (fn && sums) next = {view("fn", *fn), view("sums", *sums)};
+  mhc_blend(blend_of(x, comb, y, post), view("out", out), next, *Call(x));
 }
 
 void blend_backward_op(In x, In comb, Maybe y, Maybe post, In grad_out, Maybe grad_x,
                        Maybe grad_comb, Maybe grad_y, Maybe grad_post) {
   mhc_blend_backward(blend_of(x, comb, y, post), view("grad_out", grad_out),
-                     blend_of(grad_x, grad_comb, grad_y, grad_post), *call_on(x));
+                     blend_of(grad_x, grad_comb, grad_y, grad_post), *Call(x));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
+  m.def("mhc_slices(int cuda_index, int columns) -> int");
+  m.def("mhc_project(Tensor x, Tensor fn, Tensor(a!) sums) -> ()");
   m.def(
-      "mhc_mix(Tensor? x, Tensor projected, Tensor scale, Tensor base, Tensor(a!) inverse_rms, "
-      "int iterations, float norm_eps, float eps, Tensor(b!) pre, Tensor(c!)? post, "
-      "Tensor(d!)? comb, Tensor(e!)? out) -> ()");
+      "mhc_mix(Tensor x, Tensor sums, Tensor scale, Tensor base, Tensor(a!) mixes, int iterations, "
+      "float norm_eps, float eps, Tensor(b!) pre, Tensor(c!)? post, Tensor(d!)? comb, "
+      "Tensor(e!)? sum, Tensor? given_pre, Tensor? gain, Tensor(f!)? normed) -> ()");
   m.def(
-      "mhc_input_gradient(Tensor x, Tensor fn, Tensor grad_projected, Tensor slope, Tensor? pre, "
-      "Tensor? grad_collapsed, Tensor(a!) grad_x) -> ()");
-  m.def("mhc_blend(Tensor x, Tensor comb, Tensor? y, Tensor? post, Tensor(a!) out) -> ()");
+      "mhc_mix_backward(Tensor x, Tensor scale, Tensor base, Tensor mixes, int iterations, "
+      "float norm_eps, float eps, Tensor pre, Tensor? post, Tensor? comb, Tensor(a!) grad_mixes, "
+      "Tensor(b!) terms) -> ()");
+  m.def(
+      "mhc_input_gradient(Tensor x, Tensor fn, Tensor grad_mixes, Tensor? pre, Tensor? grad_sum, "
+      "Tensor? addend, Tensor(a!) grad_x) -> ()");
+  m.def(
+      "mhc_blend(Tensor x, Tensor comb, Tensor? y, Tensor? post, Tensor(a!) out, Tensor? fn, "
+      "Tensor(b!)? sums) -> ()");
   m.def(
       "mhc_blend_backward(Tensor x, Tensor comb, Tensor? y, Tensor? post, Tensor grad_out, "
       "Tensor(a!)? grad_x, Tensor(b!)? grad_comb, Tensor(c!)? grad_y, Tensor(d!)? grad_post) -> "
@@ -67,7 +94,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
+  m.impl("mhc_slices", TORCH_BOX(&slices_op));
+  m.impl("mhc_project", TORCH_BOX(&project_op));
   m.impl("mhc_mix", TORCH_BOX(&mix_op));
+  m.impl("mhc_mix_backward", TORCH_BOX(&mix_backward_op));
   m.impl("mhc_input_gradient", TORCH_BOX(&input_gradient_op));
   m.impl("mhc_blend", TORCH_BOX(&blend_op));
   m.impl("mhc_blend_backward", TORCH_BOX(&blend_backward_op));

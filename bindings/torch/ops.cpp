@@ -103,7 +103,7 @@ void dequantize_op(In codes, In scales, In values) {
 
 void qdq_op(In x, int64_t block, In out) {
   Output output("out", out);
-  qdq(*Input("x", x), block, *output, *Call(x, "", std::nullopt, 0));
+  qdq(*Input("x", x), block, *output, *Call(x));
   output.finish();
 }
 
@@ -126,7 +126,7 @@ void linear_op(In x, In weight, Maybe bias, Maybe a, Maybe b, int64_t rows, int6
 void experts_op(In x, In ids, In weights, In gate_up, In down, Maybe gate_up_bias, Maybe down_bias,
                 Maybe gate_up_a, Maybe gate_up_b, Maybe down_a, Maybe down_b, int64_t hidden,
                 int64_t intermediate, int64_t recipe, double limit, const std::string& kernels,
-                In status, In out, Maybe saved, Maybe workspace) {
+                In status, In out, Maybe saved, Maybe workspace, Maybe addend) {
   const Experts experts = experts_of(gate_up, down, gate_up_bias, down_bias, gate_up_a, gate_up_b,
                                      down_a, down_b, hidden, intermediate, recipe, limit);
   const Input dense_ids("ids", ids, Input::kContiguous);
@@ -135,7 +135,8 @@ void experts_op(In x, In ids, In weights, In gate_up, In down, Maybe gate_up_bia
   experts_forward(
       experts, *Input("x", x), {*dense_ids, *dense_weights}, *output, view("status", status),
       view("saved", saved),
-      *Call(gate_up, kernels, workspace, experts_workspace_bytes(experts, ids.numel(), false)));
+      *Call(gate_up, kernels, workspace, experts_workspace_bytes(experts, ids.numel(), false)),
+      addend ? std::optional(*Input("addend", *addend)) : std::nullopt);
   output.finish();
 }
 
@@ -185,7 +186,8 @@ STABLE_TORCH_LIBRARY(mxfour_native, m) {
       "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? a, Tensor? b, int rows, int columns, "
       "bool backward, str kernels, Tensor(a!) out, Tensor(b!)? workspace) -> ()");
   m.def("experts(Tensor x, " MXFOUR_BLOCK_ARGUMENTS
-        "Tensor(a!) status, Tensor(b!) out, Tensor(c!)? saved, Tensor(d!)? workspace) -> ()");
+        "Tensor(a!) status, Tensor(b!) out, Tensor(c!)? saved, Tensor(d!)? workspace, "
+        "Tensor? addend) -> ()");
   m.def("experts_backward(Tensor grad_out, " MXFOUR_BLOCK_ARGUMENTS
         "Tensor saved, Tensor(a!) grad_x, Tensor(b!)? grad_weights, "
         "Tensor(c!)? grad_gate_up_a, Tensor(d!)? grad_gate_up_b, Tensor(e!)? grad_down_a, "

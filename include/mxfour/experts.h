@@ -40,10 +40,11 @@ int64_t experts_saved_bytes(const Experts& experts, int64_t slots);
 ///
 /// `out` is either BF16 [T, H], the weighted sum, or FP32 [T, k, H], each slot's output before its
 /// rounding. An id outside [0, E] makes its row NaN and sets `status` (int32 [1]) to 1; nothing
-/// here clears it. `saved` (uint8 [experts_saved_bytes()]) is filled if given.
+/// here clears it. `saved` (uint8 [experts_saved_bytes()]) is filled if given. A BF16 `addend`
+/// [T, H], such as a shared expert's output, joins the sum last, before its rounding.
 void experts_forward(const Experts& experts, const Tensor& x, const Routing& routing,
                      const Tensor& out, const Tensor& status, const std::optional<Tensor>& saved,
-                     const Context& context);
+                     const Context& context, const std::optional<Tensor>& addend = {});
 
 /// Where the backward pass writes. Those left empty are not computed.
 struct ExpertsGradients {

@@ -11,15 +11,24 @@
 
 namespace mxfour {
 
-/// What a site's gates are made from.
+/// In how many parts a device sums a token's n H values.
+int64_t mhc_slices(Device device, int64_t columns);
+
+/// Where the flattened streams times `fn` go, followed by the sum of their squares.
+struct MhcProjection {
+  Tensor fn;    ///< [M, n H]
+  Tensor sums;  ///< [T, mhc_slices(), M + 1]
+};
+
+void mhc_project(const Tensor& x, const MhcProjection& projection, const Context& context);
+
 struct MhcSite {
   static constexpr int kMaxStreams = 8;
   static constexpr int kMaxIterations = 64;
 
-  Tensor projected;    ///< [T, M]: the flattened streams times fn, as from dense_forward()
-  Tensor scale;        ///< [3], or [1] with only `pre`
-  Tensor base;         ///< [M]
-  Tensor inverse_rms;  ///< [T], which mhc_mix() writes
+  Tensor scale;  ///< [3], or [1] with only `pre`
+  Tensor base;   ///< [M]
+  Tensor mixes;  ///< [T, M + 1], which mhc_mix() writes: the whole projection, then 1 / RMS
   int iterations = 20;
   float norm_eps = 1e-6F;
   float eps = 1e-6F;
@@ -32,20 +41,33 @@ struct MhcGates {
   std::optional<Tensor> comb{};  ///< [T, n, n], whose first n is the source
 };
 
-/// The gates of `x` [T, n, H] and, in the same pass, its streams summed by `pre` into [T, H].
-void mhc_mix(const Tensor& x, const MhcSite& site, const MhcGates& gates,
-             const std::optional<Tensor>& collapsed, const Context& context);
+/// The sublayer's input, which mhc_mix() makes if there is a `sum`.
+struct MhcCollapse {
+  std::optional<Tensor> sum{};     ///< [T, H]
+  std::optional<Tensor> pre{};     ///< [T, n], to sum by in place of the site's own
+  std::optional<Tensor> gain{};    ///< [H]
+  std::optional<Tensor> normed{};  ///< [T, H]: the sum's RMSNorm by `gain`. It may be `sum`.
+};
 
-/// To the gradient [T, M] of the logits, which are projected * inverse_rms * scale + base.
-void mhc_mix_backward(const MhcSite& site, const MhcGates& gradients, const Tensor& grad_logits,
-                      const Context& context);
+/// The gates of `x` [T, n, H], from the `sums` of its projection.
+void mhc_mix(const Tensor& x, const Tensor& sums, const MhcSite& site, const MhcGates& gates,
+             const MhcCollapse& collapse, const Context& context);
 
-/// grad_x [T, n, H] = grad_projected [T, M] fn [M, n H] + slope [T] x, and with the last two
-/// also + pre [T, n] grad_collapsed [T, H].
-void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_projected,
-                        const Tensor& slope, const std::optional<Tensor>& pre,
-                        const std::optional<Tensor>& grad_collapsed, const Tensor& grad_x,
-                        const Context& context);
+/// `grad_mixes` [T, M + 1] gets the projection's gradient, then the multiple of `x` that the RMS
+/// adds to the streams'. `terms` [T, M + scales] gets each token's share of those of base and
+/// scale.
+void mhc_mix_backward(const Tensor& x, const MhcSite& site, const MhcGates& gradients,
+                      const Tensor& grad_mixes, const Tensor& terms, const Context& context);
+
+/// What else reaches the streams' gradient.
+struct MhcInflows {
+  std::optional<Tensor> pre{};       ///< [T, n], with the next
+  std::optional<Tensor> grad_sum{};  ///< [T, H]
+  std::optional<Tensor> addend{};    ///< [T, n, H]
+};
+
+void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mixes,
+                        const MhcInflows& inflows, const Tensor& grad_x, const Context& context);
 
 /// out[t, k] = sum over j of comb[t, j, k] x[t, j], + post[t, k] y[t], for k below m. Collapsing is
 /// this with m = 1 and no `y`. As gradients, any member may be absent.
@@ -56,7 +78,9 @@ struct MhcBlend {
   std::optional<Tensor> post;  ///< [T, m]
 };
 
-void mhc_blend(const MhcBlend& in, const Tensor& out, const Context& context);
+/// With `next`, also mhc_project() of `out`: on a GPU, for four streams, in the same pass.
+void mhc_blend(const MhcBlend& in, const Tensor& out, const std::optional<MhcProjection>& next,
+               const Context& context);
 
 void mhc_blend_backward(const MhcBlend& in, const Tensor& grad_out, const MhcBlend& gradients,
                         const Context& context);

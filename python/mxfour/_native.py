@@ -21,10 +21,17 @@ for _op in (
     native.linear,
     native.experts,
     native.experts_backward,
+    native.mhc_project,
     native.mhc_mix,
+    native.mhc_mix_backward,
     native.mhc_input_gradient,
     native.mhc_blend,
     native.mhc_blend_backward,
+    native.rms_norm,
+    native.rms_norm_backward,
+    native.rope,
+    native.route,
+    native.route_backward,
 ):
     torch.library.register_fake(_op.default)(lambda *_: None)
 

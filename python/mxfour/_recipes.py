@@ -3,7 +3,13 @@
 import math
 
 # Each with its published clamp, in the order of mxfour::Recipe.
-LIMITS = {"gpt-oss": 7.0, "deepseek-v4": 10.0, "deepseek-v4.1": 10.0, "silu": math.inf}
+LIMITS = {
+    "gpt-oss": 7.0,
+    "deepseek-v4": 10.0,
+    "deepseek-v4.1": 10.0,
+    "deepseek-no-qdq": 10.0,
+    "silu": math.inf,
+}
 
 
 def resolve_limit(recipe: str, limit: float | None) -> float:

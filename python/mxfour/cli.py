@@ -95,6 +95,12 @@ def _parser() -> argparse.ArgumentParser:
         "--shapes", nargs="+", choices=shapes, metavar="NAME", help=", ".join(shapes)
     )
     bench.add_argument("--tokens", nargs="+", type=count, metavar="N")
+    bench.add_argument(
+        "--batches", nargs="+", type=count, metavar="N", help="for model (default: 1)"
+    )
+    bench.add_argument(
+        "--new-tokens", type=_number(int, 2, math.inf), metavar="N", help="for model (default: 256)"
+    )
     bench.add_argument("--kernels", metavar="NAME", help="force a family, such as sm80 or avx2")
     bench.add_argument(
         "--skew",

@@ -22,6 +22,9 @@ __all__ = [
     "mhc_head",
     "mhc_mix",
     "qdq",
+    "rms_norm",
+    "rope",
+    "route",
 ]
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -92,11 +95,12 @@ def experts(
     limit: float | None = None,
     gate_up_lora: tuple[Tensor, Tensor] | None = None,
     down_lora: tuple[Tensor, Tensor] | None = None,
+    addend: Tensor | None = None,
     per_slot: bool = False,
 ) -> Tensor:
     """`mxfour.nn.Experts`, built and called in one go."""
     limit = resolve_limit(recipe, limit)
-    block = _QDQ_BLOCKS.get(recipe)
+    block, weighs_early = _QDQ_BLOCKS.get(recipe), recipe.startswith("deepseek")
     count = gate.shape[0]
     x, weights = x.double(), weights.double()
     x = qdq(x, block) if block else x
@@ -127,13 +131,14 @@ def experts(
         u = _clamp(project(x[tokens], up, up_bias, up_lora, expert), -limit, limit)
         if recipe == "gpt-oss":
             h = _bf16(_bf16(g * _bf16(torch.sigmoid(_bf16(1.702 * g)))) * _bf16(u + 1))
-        elif block:
-            h = qdq(_bf16(weight * (g * torch.sigmoid(g) * u)), block)
+        elif weighs_early:
+            h = _bf16(weight * (g * torch.sigmoid(g) * u))
+            h = qdq(h, block) if block else h
         else:
             h = _bf16(g * torch.sigmoid(g) * u)
         y = project(h, down, down_bias, down_lora, expert, rounded=not per_slot)
-        slots[tokens, places] = y if per_slot or block else weight * y
-    return slots if per_slot else slots.sum(1)
+        slots[tokens, places] = y if per_slot or weighs_early else weight * y
+    return slots if per_slot else slots.sum(1) + (0 if addend is None else addend)
 
 
 def log_probs(x: Tensor, weight: Tensor, targets: Tensor, *, scale: float = 1.0) -> Tensor:
@@ -177,7 +182,7 @@ def mhc_mix(
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor, Tensor]:
     n = x.shape[-2]
-    mixes = _normalised(x.to(dtype), norm_eps) @ fn.to(dtype).T
+    mixes = _normalised(x.to(dtype).flatten(-2), norm_eps) @ fn.to(dtype).T
     pre, post, comb = (
         part * factor + bias
         for part, factor, bias in zip(
@@ -199,7 +204,7 @@ def mhc_head(
     norm_eps: float = 1e-6,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
-    rows = _normalised(x.double(), norm_eps) * (1 if gain is None else gain)
+    rows = _normalised(x.double().flatten(-2), norm_eps) * (1 if gain is None else gain)
     pre = (rows @ fn.double().T * scale + base).sigmoid() + eps
     return mhc_collapse(x, pre), pre
 
@@ -215,8 +220,51 @@ def mhc_expand(
     return post[..., None] * y.to(dtype)[..., None, :] + mixed
 
 
-def _normalised(streams: Tensor, eps: float) -> Tensor:
-    rows = streams.flatten(-2)
+def rms_norm(x: Tensor, gain: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    return _normalised(x.double(), eps) * (1 if gain is None else gain)
+
+
+def rope(
+    x: Tensor,
+    positions: Tensor,
+    frequencies: Tensor,
+    *,
+    halves: bool = False,
+    inverse: bool = False,
+    amplitude: float = 1.0,
+) -> Tensor:
+    """The angles are FP32, as in the models."""
+    angles = (positions[..., None, None].float() * frequencies.float()).double()
+    turns = amplitude * torch.exp((-1j if inverse else 1j) * angles)
+    plain, pairs = x.double().tensor_split([x.shape[-1] - 2 * len(frequencies)], -1)
+    axis = -2 if halves else -1
+    turned = turns * torch.complex(
+        *pairs.unflatten(-1, (2, -1) if halves else (-1, 2)).unbind(axis)
+    )
+    return torch.cat([plain, torch.stack([turned.real, turned.imag], axis).flatten(-2)], -1)
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    scoring: str = "sqrtsoftplus",
+    *,
+    bias: Tensor | None = None,
+    ids: Tensor | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    z = logits.double()
+    scores = z if scoring == "softmax" else z.logaddexp(z.new_zeros(())).sqrt()
+    if ids is None:
+        ranked = scores + (0 if bias is None else bias)
+        ids = ranked.argsort(dim=-1, descending=True, stable=True)[..., :top_k]
+    chosen = scores.gather(-1, ids.long())
+    if scoring == "softmax":
+        return ids.int(), scale * chosen.softmax(-1)
+    return ids.int(), scale * chosen / (chosen.sum(-1, keepdim=True) + 1e-20)
+
+
+def _normalised(rows: Tensor, eps: float) -> Tensor:
     return rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 

@@ -10,6 +10,9 @@
 
 namespace mxfour {
 
+template <class Problem>
+using Launcher = void (*)(const Problem&, Device, const Context&);
+
 /// What the CPU and CUDA each provide. A call's workspace is at least the size asked for here, its
 /// `context.kernels` is one of kernels(), and it has at least one token.
 struct Backend {
@@ -17,21 +20,26 @@ struct Backend {
 
   int64_t (*workspace_bytes)(const BlockShape&, int64_t slots, bool backward);
   int64_t (*saved_bytes)(const BlockShape&, int64_t slots);
-  void (*forward)(const ForwardProblem&, Device, const Context&);
-  void (*backward)(const BackwardProblem&, Device, const Context&);
+  Launcher<ForwardProblem> forward;
+  Launcher<BackwardProblem> backward;
 
   int64_t (*linear_workspace_bytes)(const MatrixShape&, int64_t tokens, int rank);
-  void (*linear)(const LinearProblem&, Device, const Context&);
+  Launcher<LinearProblem> linear;
 
   int64_t (*dense_workspace_bytes)(int64_t rows, int64_t columns);
-  void (*dense)(const DenseProblem&, Device, const Context&);
-  void (*transpose)(const TransposeProblem&, Device, const Context&);
+  Launcher<DenseProblem> dense;
+  Launcher<TransposeProblem> transpose;
 
-  void (*mix)(const MixProblem&, Device, const Context&);
-  void (*blend)(const BlendProblem&, Device, const Context&);
-  void (*input_gradient)(const InputGradientProblem&, Device, const Context&);
+  int (*slices)(int columns);
+  Launcher<ProjectProblem> project;
+  Launcher<MixProblem> mix;
+  Launcher<BlendProblem> blend;
+  Launcher<InputGradientProblem> input_gradient;
 
-  void (*qdq)(const QdqProblem&, Device, const Context&);
+  Launcher<NormProblem> norm;
+  Launcher<RopeProblem> rope;
+  Launcher<RouteProblem> route;
+  Launcher<QdqProblem> qdq;
 
   void (*clear)(std::span<float>, Device, const Context&);
 };

@@ -1,54 +1,101 @@
 // Checked arguments of the hyper-connections, as the ops hand them to a backend.
 #pragma once
 
-#include "format/bf16.h"
+#include "core/row_problems.h"
 #include "format/gates.h"
 
 namespace mxfour {
+
+constexpr int kMostMixes = MhcSite::kMaxStreams * (MhcSite::kMaxStreams + 2);
 
 struct Streams {
   int tokens;
   int count;
   int hidden;
   bool are_f32;  // and otherwise BF16
-
-  /// Calls visit(a value of their type).
-  template <class Visit>
-  void with_type(const Visit& visit) const {
-    are_f32 ? visit(float{}) : visit(Bf16{});
-  }
 };
 
-/// In the backward pass `x` is null, and the gates are gradients that are read.
+struct ProjectProblem {
+  Streams streams;
+  int mixes;
+  int slices;
+  const void* x;
+  const float* fn;
+  float* sums;
+};
+
+/// In the backward pass the gates are gradients that are read.
 struct MixProblem {
   Streams streams;
   GateSettings settings;
-  const void* x;
-  const float* projected;
-  float* inverse_rms;
+  float* mixes;
   float* pre;
   float* post;  // null with only `pre`
   float* comb;
-  void* collapsed;     // or null
-  float* grad_logits;  // null in the forward pass
 
-  [[nodiscard]] MXFOUR_INLINE int mixes() const {
+  const void* x;
+  const float* sums;
+  int slices;
+  const float* given_pre;  // these four may be null
+  void* collapsed;
+  const float* gain;
+  void* normed;
+
+  float* grad_mixes;  // null in the forward pass
+  float* terms;
+
+  [[nodiscard]] MXFOUR_INLINE int count() const {
     return streams.count * (post == nullptr ? 1 : streams.count + 2);
   }
 
+  /// One of a token's mixes or, at count(), its 1 / RMS.
+  [[nodiscard]] MXFOUR_INLINE float total(int64_t token, int index) const {
+    const int width = count() + 1;
+    const float* parts = sums + token * slices * width + index;
+    float sum = 0;
+    MXFOUR_UNROLL(16)
+    for (int64_t slice = 0; slice < slices; ++slice) sum += parts[slice * width];
+    if (index < count()) return sum;
+    return inverse_rms(sum, streams.count * streams.hidden, settings.norm_eps);
+  }
+
+  /// Writes a token's gates, from its `own` totals.
   template <int kStreams>
-  [[nodiscard]] MXFOUR_INLINE Gates<kStreams> gates(int64_t token, float factor) const {
-    return {settings, streams.count, projected + token * mixes(), factor};
+  MXFOUR_INLINE void open(int64_t token, const float* own) const {
+    const int n = streams.count;
+    const Gates<kStreams> gates(settings, n, own, own[count()]);
+    if (post != nullptr) gates.rest(post + token * n, comb + token * n * n);
+    for (int i = 0; i < n; ++i) pre[token * n + i] = gates.pre(i);
   }
 
   /// All of one token's backward pass.
   template <int kStreams>
   MXFOUR_INLINE void differentiate(int64_t token) const {
-    const int n = streams.count;
-    const Gates<kStreams> own = gates<kStreams>(token, inverse_rms[token]);
-    float* out = grad_logits + token * mixes();
-    own.pre_backward(pre + token * n, out);
-    if (post != nullptr) own.rest_backward(post + token * n, comb + token * n * n, out);
+    const int n = kStreams > 0 ? kStreams : streams.count;
+    const int scales = post == nullptr ? 1 : 3;
+    const float* own = mixes + token * (count() + 1);
+    const float factor = own[count()];
+    const Gates<kStreams> gates(settings, n, own, factor);
+    float logits[kMostMixes];  // their gradients
+    gates.pre_backward(pre + token * n, logits);
+    if (post != nullptr) gates.rest_backward(post + token * n, comb + token * n * n, logits);
+
+    float* grads = grad_mixes + token * (count() + 1);
+    float* shares = terms + token * (count() + scales);
+    float along = 0;
+    MXFOUR_UNROLL(3)
+    for (int gate = 0; gate < 3; ++gate) {
+      if (gate >= scales) break;
+      float grad_scale = 0;
+      for (int m = gate * n; m < (gate == 2 ? 2 + n : gate + 1) * n; ++m) {
+        shares[m] = logits[m];
+        grads[m] = logits[m] * settings.scale[gate] * factor;
+        grad_scale += logits[m] * own[m] * factor;
+      }
+      shares[count() + gate] = grad_scale;
+      along += grad_scale * settings.scale[gate];
+    }
+    grads[count()] = -along * factor * factor / (n * streams.hidden);
   }
 };
 
@@ -57,10 +104,10 @@ struct InputGradientProblem {
   int mixes;
   const void* x;
   const float* fn;
-  const float* grad_projected;
-  const float* slope;
+  const float* grad_mixes;
   const float* pre;  // null, or with the next
   const void* grad_collapsed;
+  const void* addend;  // or null
   void* grad_x;
 };
 
@@ -79,6 +126,7 @@ struct BlendProblem {
   void* out;  // in the backward pass its gradient, which is read
   bool backward;
   BlendOperands gradients;
+  ProjectProblem next;  // of `out`, if it has an `fn`
 
   [[nodiscard]] MXFOUR_INLINE int sources() const {
     return streams.count + (in.y == nullptr ? 0 : 1);

@@ -140,8 +140,9 @@ struct ForwardProblem {
   Block block;
   Slots slots;
   Rows<const Bf16> x;
-  Rows<Bf16> out;        // a row a token, or null
-  Rows<float> slot_out;  // a row a slot, where `out` is null
+  Rows<const Bf16> addend;  // a row a token, or null
+  Rows<Bf16> out;           // likewise
+  Rows<float> slot_out;     // a row a slot, where `out` is null
   int32_t* status;
   void* saved;  // or null
 };

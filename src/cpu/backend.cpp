@@ -8,6 +8,7 @@
 #include "cpu/kernels.h"
 #include "cpu/mhc.h"
 #include "cpu/qdq.h"
+#include "cpu/rows.h"
 
 namespace mxfour::cpu {
 namespace {
@@ -41,9 +42,14 @@ const Backend& backend() {
                                     dense_workspace_bytes,
                                     dense,
                                     transpose,
+                                    slices,
+                                    project,
                                     mix,
                                     blend,
                                     input_gradient,
+                                    norm,
+                                    rope,
+                                    route,
                                     qdq,
                                     clear};
   return kBackend;

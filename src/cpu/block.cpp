@@ -104,7 +104,7 @@ void activate_piece(const ForwardProblem& problem, Rows<Bf16> saved, const Piece
 
 /// Sums each token's local slots in FP32, by ascending expert. An invalid id makes the row NaN.
 void combine(const Slots& slots, Rows<float> parts, bool weighted, int columns, Rows<Bf16> out,
-             const Threads& threads) {
+             const Threads& threads, Rows<const Bf16> addend = {}) {
   parallel_for(threads, slots.tokens, [&](int64_t token) {
     std::vector<int> order(slots.top_k);
     const int first = static_cast<int>(token) * slots.top_k;
@@ -116,6 +116,8 @@ void combine(const Slots& slots, Rows<float> parts, bool weighted, int columns, 
       const float weight = weighted && slots.is_local(expert) ? slots.weight(slot) : 1;
       for (int i = 0; i < columns; ++i) sums[i] += weight * parts[slot][i];
     }
+    for (int i = 0; addend.data != nullptr && i < columns; ++i)
+      sums[i] += to_float(addend[token][i]);
     for (int i = 0; i < columns; ++i) out[token][i] = to_bf16(sums[i]);
   });
 }
@@ -220,7 +222,7 @@ void forward(const ForwardProblem& problem, Device /*device*/, const Context& co
 
   if (!per_slot) {
     return combine(slots, slot_out, !weighs_activation(block.recipe), hidden, problem.out,
-                   context.threads);
+                   context.threads, problem.addend);
   }
   for (int slot = 0; slot < slots.count(); ++slot) {
     const int expert = slots.expert(slot);

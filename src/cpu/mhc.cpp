@@ -1,37 +1,40 @@
-// The hyper-connections, a token at a time. Memory bounds them, so the compiler's vectors will do.
+// The hyper-connections, a token at a time but for the projection.
 #include "cpu/mhc.h"
 
-#include <algorithm>
-#include <numeric>
-
 #include "core/parallel.h"
+#include "cpu/kernels.h"
+#include "cpu/row_math.h"
 
 namespace mxfour::cpu {
 namespace {
 
-template <class T>
-float dot(const T* a, const T* b, int count) {
-  constexpr int kLanes = 16;  // separate sums, which the compiler can vectorise
-  float sums[kLanes] = {};
-  const int whole = count - count % kLanes;
-  for (int first = 0; first < whole; first += kLanes) {
-    for (int i = 0; i < kLanes; ++i) sums[i] += to_float(a[first + i]) * to_float(b[first + i]);
-  }
-  for (int i = whole; i < count; ++i) sums[i - whole] += to_float(a[i]) * to_float(b[i]);
-  return std::accumulate(sums, sums + kLanes, 0.0F);
-}
+constexpr int kTaskTokens = 12;
 
-/// out = the sum of all that terms(add) passes to add(weight, row), rounded once.
-template <class T, class Terms>
-void combine(T* out, int count, const Terms& terms) {
-  constexpr int kChunk = 512;
-  for (int first = 0; first < count; first += kChunk) {
-    const int own = std::min(kChunk, count - first);
-    float sums[kChunk] = {};
-    terms([&](float weight, const auto* row) {
-      for (int i = 0; i < own; ++i) sums[i] += weight * to_float(row[first + i]);
-    });
-    for (int i = 0; i < own; ++i) assign(out[first + i], sums[i]);
+template <class T>
+void project_tokens(const Kernels& kernels, const ProjectProblem& p, int64_t first) {
+  const int tokens = std::min<int>(kTaskTokens, p.streams.tokens - first);
+  const int columns = p.streams.count * p.streams.hidden;
+  const T* x = static_cast<const T*>(p.x) + first * columns;
+  const Grid3 values{reinterpret_cast<char*>(const_cast<float*>(p.fn)), columns * int64_t{4}, 0};
+  const DenseMatrix fn{values, p.mixes, {}, nullptr};
+  float sums[kMostMixes / kDenseRows][kTaskTokens][kDenseRows] = {};
+  alignas(64) float wide[kTaskTokens][kDenseColumns];
+  for (int column = 0; column < columns; column += kDenseColumns) {
+    const int count = std::min(kDenseColumns, columns - column);
+    for (int t = 0; t < tokens; ++t) {
+      const T* from = x + int64_t{t} * columns + column;
+      std::fill(std::transform(from, from + count, wide[t], [](T v) { return to_float(v); }),
+                std::end(wide[t]), 0);
+    }
+    for (int row = 0; row < p.mixes; row += kDenseRows) {
+      kernels.multiply_dense({DenseFormat::kF32, &fn, 0, row, column, count}, wide[0],
+                             kDenseColumns, tokens, sums[row / kDenseRows][0]);
+    }
+  }
+  for (int t = 0; t < tokens; ++t, x += columns) {
+    float* out = p.sums + (first + t) * (p.mixes + 1);
+    for (int m = 0; m < p.mixes; ++m) out[m] = sums[m / kDenseRows][t][m % kDenseRows];
+    out[p.mixes] = dot(x, x, columns);
   }
 }
 
@@ -39,16 +42,18 @@ template <class T>
 void mix_token(const MixProblem& p, int64_t token) {
   const int n = p.streams.count;
   const int hidden = p.streams.hidden;
-  const T* x = static_cast<const T*>(p.x) + token * n * hidden;
-  p.inverse_rms[token] = 1 / std::sqrt(dot(x, x, n * hidden) / (n * hidden) + p.settings.norm_eps);
-  const Gates<0> gates = p.gates<0>(token, p.inverse_rms[token]);
-  float* pre = p.pre + token * n;
-  for (int i = 0; i < n; ++i) pre[i] = gates.pre(i);
-  if (p.post != nullptr) gates.rest(p.post + token * n, p.comb + token * n * n);
+  float* mixes = p.mixes + token * (p.count() + 1);
+  for (int m = 0; m <= p.count(); ++m) mixes[m] = p.total(token, m);
+  p.open<0>(token, mixes);
   if (p.collapsed == nullptr) return;
-  combine(static_cast<T*>(p.collapsed) + token * hidden, hidden, [&](const auto& add) {
+  const T* x = static_cast<const T*>(p.x) + token * n * hidden;
+  const float* pre = (p.given_pre == nullptr ? p.pre : p.given_pre) + token * n;
+  T* sum = static_cast<T*>(p.collapsed) + token * hidden;
+  combine(sum, hidden, [&](const auto& add) {
     for (int64_t j = 0; j < n; ++j) add(pre[j], x + j * hidden);
   });
+  if (p.gain != nullptr)
+    normalise(sum, hidden, p.gain, p.settings.norm_eps, static_cast<T*>(p.normed) + token * hidden);
 }
 
 template <class T>
@@ -81,36 +86,48 @@ void input_gradient_row(const InputGradientProblem& p, int64_t row) {
   const int64_t n = p.streams.count;
   const int hidden = p.streams.hidden;
   const int64_t token = row / n;
+  const float* grads = p.grad_mixes + token * (p.mixes + 1);
   combine(static_cast<T*>(p.grad_x) + row * hidden, hidden, [&](const auto& add) {
-    for (int m = 0; m < p.mixes; ++m)
-      add(p.grad_projected[token * p.mixes + m], p.fn + (m * n + row % n) * hidden);
-    add(p.slope[token], static_cast<const T*>(p.x) + row * hidden);
+    for (int m = 0; m < p.mixes; ++m) add(grads[m], p.fn + (m * n + row % n) * hidden);
+    add(grads[p.mixes], static_cast<const T*>(p.x) + row * hidden);
+    if (p.addend != nullptr) add(1, static_cast<const T*>(p.addend) + row * hidden);
     if (p.pre != nullptr) add(p.pre[row], static_cast<const T*>(p.grad_collapsed) + token * hidden);
   });
 }
 
 }  // namespace
 
+int slices(int /*columns*/) { return 1; }
+
+void project(const ProjectProblem& problem, Device /*device*/, const Context& context) {
+  const Kernels& kernels = kernels_named(context.kernels);
+  with_type(problem.streams.are_f32, [&]<class T>(T) {
+    parallel_for(context.threads, ceil_div(problem.streams.tokens, kTaskTokens),
+                 [&](int64_t task) { project_tokens<T>(kernels, problem, task * kTaskTokens); });
+  });
+}
+
 void mix(const MixProblem& problem, Device /*device*/, const Context& context) {
-  problem.streams.with_type([&]<class T>(T) {
+  with_type(problem.streams.are_f32, [&]<class T>(T) {
     parallel_for(context.threads, problem.streams.tokens, [&](int64_t token) {
-      problem.grad_logits == nullptr ? mix_token<T>(problem, token)
-                                     : problem.differentiate<0>(token);
+      problem.grad_mixes == nullptr ? mix_token<T>(problem, token)
+                                    : problem.differentiate<0>(token);
     });
   });
 }
 
-void blend(const BlendProblem& problem, Device /*device*/, const Context& context) {
-  problem.streams.with_type([&]<class T>(T) {
+void blend(const BlendProblem& problem, Device device, const Context& context) {
+  with_type(problem.streams.are_f32, [&]<class T>(T) {
     parallel_for(context.threads, problem.streams.tokens, [&](int64_t token) {
       (problem.backward ? blend_token_backward<T> : blend_token<T>)(problem, token);
     });
   });
+  if (problem.next.fn != nullptr) project(problem.next, device, context);
 }
 
 void input_gradient(const InputGradientProblem& problem, Device /*device*/,
                     const Context& context) {
-  problem.streams.with_type([&]<class T>(T) {
+  with_type(problem.streams.are_f32, [&]<class T>(T) {
     parallel_for(context.threads, int64_t{problem.streams.tokens} * problem.streams.count,
                  [&](int64_t row) { input_gradient_row<T>(problem, row); });
   });

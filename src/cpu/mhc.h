@@ -4,6 +4,8 @@
 
 namespace mxfour::cpu {
 
+int slices(int columns);
+void project(const ProjectProblem& problem, Device device, const Context& context);
 void mix(const MixProblem& problem, Device device, const Context& context);
 void blend(const BlendProblem& problem, Device device, const Context& context);
 void input_gradient(const InputGradientProblem& problem, Device device, const Context& context);

@@ -4,6 +4,7 @@
 #include "cuda/experts/block.h"
 #include "cuda/mhc/mhc.h"
 #include "cuda/qdq.h"
+#include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
 
 namespace mxfour::cuda {
@@ -19,9 +20,14 @@ const Backend& backend() {
                                     dense_workspace_bytes,
                                     dense,
                                     transpose,
+                                    slices,
+                                    project,
                                     mix,
                                     blend,
                                     input_gradient,
+                                    norm,
+                                    rope,
+                                    route,
                                     qdq,
                                     clear};
   return kBackend;

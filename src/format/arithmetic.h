@@ -10,7 +10,7 @@
 namespace mxfour {
 
 MXFOUR_INLINE constexpr bool is_deepseek(Recipe recipe) {
-  return recipe == Recipe::kDeepSeekV4 || recipe == Recipe::kDeepSeekV41;
+  return recipe != Recipe::kGptOss && recipe != Recipe::kSilu;
 }
 
 /// The block of the quantisation before each product, or 0 for none.

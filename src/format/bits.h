@@ -11,6 +11,13 @@
 #define MXFOUR_INLINE inline __attribute__((always_inline))
 #endif
 
+#ifdef __CUDA_ARCH__
+#define MXFOUR_PRAGMA(text) _Pragma(#text)
+#define MXFOUR_UNROLL(count) MXFOUR_PRAGMA(unroll count)
+#else
+#define MXFOUR_UNROLL(count)
+#endif
+
 namespace mxfour {
 
 MXFOUR_INLINE uint32_t to_bits(float value) {

@@ -49,10 +49,10 @@ class Arguments {
             tensor.is_contiguous() ? tensor.shape[tensor.rank - 1] : tensor.strides[0]};
   }
 
-  /// Checks an FP32 bias, if there is one.
-  [[nodiscard]] const float* bias(std::string_view name, const std::optional<Tensor>& bias,
-                                  Shape shape) const {
-    return bias ? dense<float>(name, *bias, {DType::kFloat32}, shape) : nullptr;
+  /// Checks a contiguous FP32 tensor, if there is one.
+  [[nodiscard]] float* floats(std::string_view name, const std::optional<Tensor>& tensor,
+                              Shape shape) const {
+    return tensor ? dense<float>(name, *tensor, {DType::kFloat32}, shape) : nullptr;
   }
 
   /// Checks a matrix as checkpoints store it.
@@ -81,6 +81,14 @@ class Arguments {
 
   /// Checks the workspace and settles which kernels run.
   [[nodiscard]] Context resolve(const Context& context, int64_t workspace_bytes) const;
+
+  /// Runs a kernel that needs no workspace, unless there is no work.
+  template <class Problem>
+  void run(Launcher<Problem> kernel, const Problem& problem, int64_t work,
+           const Context& context) const {
+    const Context resolved = resolve(context, 0);
+    if (work > 0) kernel(problem, device_, resolved);
+  }
 
   [[nodiscard]] const Backend& backend() const;
   [[nodiscard]] Device device() const { return device_; }

@@ -45,9 +45,9 @@ Block check_block(const Arguments& arguments, const Experts& experts) {
       .shape = shape,
       .gate_up = arguments.prepared("gate_up", experts.gate_up, shape.experts),
       .down = arguments.prepared("down", experts.down, shape.experts),
-      .gate_up_bias = arguments.bias("gate_up_bias", experts.gate_up_bias,
-                                     {shape.experts, experts.gate_up.shape.rows}),
-      .down_bias = arguments.bias("down_bias", experts.down_bias, {shape.experts, shape.hidden}),
+      .gate_up_bias = arguments.floats("gate_up_bias", experts.gate_up_bias,
+                                       {shape.experts, experts.gate_up.shape.rows}),
+      .down_bias = arguments.floats("down_bias", experts.down_bias, {shape.experts, shape.hidden}),
       .recipe = experts.recipe,
       .limit = clamps ? experts.limit : std::numeric_limits<float>::infinity(),
       .gate_up_update = arguments.update("gate_up_lora", experts.gate_up_lora, shape.experts,
@@ -97,7 +97,7 @@ int64_t experts_saved_bytes(const Experts& experts, int64_t slots) {
 
 void experts_forward(const Experts& experts, const Tensor& x, const Routing& routing,
                      const Tensor& out, const Tensor& status, const std::optional<Tensor>& saved,
-                     const Context& context) {
+                     const Context& context, const std::optional<Tensor>& addend) {
   const Arguments arguments = arguments_of(experts);
   ForwardProblem problem{};
   problem.block = check_block(arguments, experts);
@@ -110,6 +110,11 @@ void experts_forward(const Experts& experts, const Tensor& x, const Routing& rou
         arguments.rows<float>("out", out, DType::kFloat32, {slots.tokens, slots.top_k, hidden});
   } else {
     problem.out = arguments.rows<Bf16>("out", out, DType::kBFloat16, {slots.tokens, hidden});
+  }
+  if (addend) {
+    if (out.rank == 3) fail(kOp, "an addend joins the sum, which per-slot outputs do not have");
+    problem.addend =
+        arguments.rows<const Bf16>("addend", *addend, DType::kBFloat16, {slots.tokens, hidden});
   }
   problem.status = arguments.dense<int32_t>("status", status, {DType::kInt32}, {1});
   if (saved) {

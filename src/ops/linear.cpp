@@ -19,7 +19,7 @@ void run(const Weights& weight, bool backward, const Tensor& in, const std::opti
   problem.update = arguments.update("lora", lora, 1, rank, weight.shape);
   const Context resolved = arguments.resolve(context, linear_workspace_bytes(weight, tokens, rank));
   problem.tokens = static_cast<int>(tokens);
-  problem.bias = arguments.bias("bias", bias, {problem.outputs()});
+  problem.bias = arguments.floats("bias", bias, {problem.outputs()});
   problem.out = arguments.rows<Bf16>(backward ? "grad_x" : "out", out, DType::kBFloat16,
                                      {tokens, problem.outputs()});
   if (tokens > 0) arguments.backend().linear(problem, arguments.device(), resolved);

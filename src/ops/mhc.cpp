@@ -25,12 +25,7 @@ class MhcArguments : public Arguments {
     expect("x", x, {DType::kBFloat16, DType::kFloat32}, {kAny, kAny, kAny});
   }
 
-  /// These give null for a tensor that is absent.
-  [[nodiscard]] float* floats(std::string_view name, const std::optional<Tensor>& tensor,
-                              Shape shape) const {
-    return tensor ? dense<float>(name, *tensor, {DType::kFloat32}, shape) : nullptr;
-  }
-
+  /// Null for a tensor that is absent.
   [[nodiscard]] void* values(std::string_view name, const std::optional<Tensor>& tensor,
                              Shape shape) const {
     return tensor ? dense(name, *tensor, {type_}, shape) : nullptr;
@@ -46,18 +41,33 @@ class MhcArguments : public Arguments {
            site.iterations);
     if (!(site.norm_eps >= 0) || !(site.eps >= 0))
       fail("mhc_mix", "eps and norm_eps must be at least 0");
-    return {
-        .streams = streams,
-        .settings = {floats("scale", site.scale, {gates.post ? 3 : 1}),
-                     floats("base", site.base, {mixes}), site.iterations, site.norm_eps, site.eps},
-        .x = nullptr,
-        .projected = floats("projected", site.projected, {tokens, mixes}),
-        .inverse_rms = floats("inverse_rms", site.inverse_rms, {tokens}),
-        .pre = floats("pre", gates.pre, {tokens, n}),
-        .post = floats("post", gates.post, {tokens, n}),
-        .comb = floats("comb", gates.comb, {tokens, n, n}),
-        .collapsed = nullptr,
-        .grad_logits = nullptr};
+    MixProblem problem{};
+    problem.streams = streams;
+    problem.settings = {floats("scale", site.scale, {gates.post ? 3 : 1}),
+                        floats("base", site.base, {mixes}), site.iterations, site.norm_eps,
+                        site.eps};
+    problem.mixes = floats("mixes", site.mixes, {tokens, mixes + 1});
+    problem.pre = floats("pre", gates.pre, {tokens, n});
+    problem.post = floats("post", gates.post, {tokens, n});
+    problem.comb = floats("comb", gates.comb, {tokens, n, n});
+    return problem;
+  }
+
+  [[nodiscard]] int mixes_of(const Tensor& fn) const {
+    return fn.shape[0] == streams.count ? streams.count : streams.count * (streams.count + 2);
+  }
+
+  [[nodiscard]] int slices() const { return backend().slices(streams.count * streams.hidden); }
+
+  [[nodiscard]] ProjectProblem project(const Tensor& x, const MhcProjection& projection) const {
+    const auto [tokens, n, hidden, are_f32] = streams;
+    const int mixes = mixes_of(projection.fn);
+    return {streams,
+            mixes,
+            slices(),
+            values("x", x, {tokens, n, hidden}),
+            floats("fn", projection.fn, {mixes, int64_t{n} * hidden}),
+            floats("sums", projection.sums, {tokens, slices(), mixes + 1})};
   }
 
   [[nodiscard]] BlendOperands operands(const MhcBlend& of, int64_t targets) const {
@@ -67,10 +77,8 @@ class MhcArguments : public Arguments {
   }
 
   template <class Problem>
-  void run(void (*kernel)(const Problem&, Device, const Context&), const Problem& problem,
-           const Context& context) const {
-    const Context resolved = resolve(context, 0);
-    if (streams.tokens > 0) kernel(problem, device(), resolved);
+  void run(Launcher<Problem> kernel, const Problem& problem, const Context& context) const {
+    Arguments::run(kernel, problem, streams.tokens, context);
   }
 
   Streams streams;
@@ -80,7 +88,7 @@ class MhcArguments : public Arguments {
 };
 
 void blend(const MhcBlend& in, const Tensor& out, const MhcBlend* gradients,
-           const Context& context) {
+           const std::optional<MhcProjection>& next, const Context& context) {
   if (!in.x || !in.comb || in.y.has_value() != in.post.has_value())
     fail("mhc_blend", "x and comb are needed, and y and post come together or not at all");
   if (gradients != nullptr && !in.y && (gradients->y || gradients->post))
@@ -96,60 +104,79 @@ void blend(const MhcBlend& in, const Tensor& out, const MhcBlend* gradients,
       arguments.operands(in, targets),
       arguments.values("out", out, {streams.tokens, targets, streams.hidden}),
       gradients != nullptr,
-      gradients == nullptr ? BlendOperands{} : arguments.operands(*gradients, targets)};
+      gradients == nullptr ? BlendOperands{} : arguments.operands(*gradients, targets),
+      next ? arguments.project(out, *next) : ProjectProblem{}};
   arguments.run(arguments.backend().blend, problem, context);
 }
 
 }  // namespace
 
-void mhc_mix(const Tensor& x, const MhcSite& site, const MhcGates& gates,
-             const std::optional<Tensor>& collapsed, const Context& context) {
+int64_t mhc_slices(Device device, int64_t columns) {
+  const Arguments arguments("mhc_mix", device);
+  arguments.at_most("the number of values in all streams", columns, kMaxSide);
+  return arguments.backend().slices(static_cast<int>(columns));
+}
+
+void mhc_project(const Tensor& x, const MhcProjection& projection, const Context& context) {
   const MhcArguments arguments("mhc_mix", x);
-  MixProblem problem = arguments.mix(site, gates);
-  problem.x = arguments.values("x", x, {kAny, kAny, kAny});
-  problem.collapsed = arguments.values("collapsed", collapsed, {x.shape[0], x.shape[2]});
-  arguments.run(arguments.backend().mix, problem, context);
+  arguments.run(arguments.backend().project, arguments.project(x, projection), context);
 }
 
-void mhc_mix_backward(const MhcSite& site, const MhcGates& gradients, const Tensor& grad_logits,
-                      const Context& context) {
-  const Tensor& pre = gradients.pre;
-  const MhcArguments arguments("mhc_mix", pre.device, pre.shape[0], pre.shape[1], 1, pre.dtype);
-  MixProblem problem = arguments.mix(site, gradients);
-  problem.grad_logits =
-      arguments.floats("grad_logits", grad_logits, {pre.shape[0], site.projected.shape[1]});
-  arguments.run(arguments.backend().mix, problem, context);
-}
-
-void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_projected,
-                        const Tensor& slope, const std::optional<Tensor>& pre,
-                        const std::optional<Tensor>& grad_collapsed, const Tensor& grad_x,
-                        const Context& context) {
+void mhc_mix(const Tensor& x, const Tensor& sums, const MhcSite& site, const MhcGates& gates,
+             const MhcCollapse& collapse, const Context& context) {
   const MhcArguments arguments("mhc_mix", x);
   const auto [tokens, n, hidden, are_f32] = arguments.streams;
-  const int mixes = fn.shape[0] == n ? n : n * (n + 2);
-  if (pre.has_value() != grad_collapsed.has_value())
-    fail("mhc_mix", "pre and grad_collapsed come together or not at all");
+  if (collapse.gain.has_value() != collapse.normed.has_value() || (collapse.gain && !collapse.sum))
+    fail("mhc_mix", "gain and normed come together, and with a sum");
+  MixProblem problem = arguments.mix(site, gates);
+  problem.x = arguments.values("x", x, {tokens, n, hidden});
+  problem.slices = arguments.slices();
+  problem.sums = arguments.floats("sums", sums, {tokens, problem.slices, site.mixes.shape[1]});
+  problem.given_pre = arguments.floats("pre", collapse.pre, {tokens, n});
+  problem.collapsed = arguments.values("sum", collapse.sum, {tokens, hidden});
+  problem.gain = arguments.floats("gain", collapse.gain, {hidden});
+  problem.normed = arguments.values("normed", collapse.normed, {tokens, hidden});
+  arguments.run(arguments.backend().mix, problem, context);
+}
+
+void mhc_mix_backward(const Tensor& x, const MhcSite& site, const MhcGates& gradients,
+                      const Tensor& grad_mixes, const Tensor& terms, const Context& context) {
+  const MhcArguments arguments("mhc_mix", x);
+  MixProblem problem = arguments.mix(site, gradients);
+  const int64_t mixes = site.base.shape[0];
+  problem.grad_mixes = arguments.floats("grad_mixes", grad_mixes, {x.shape[0], mixes + 1});
+  problem.terms = arguments.floats("terms", terms, {x.shape[0], mixes + site.scale.shape[0]});
+  arguments.run(arguments.backend().mix, problem, context);
+}
+
+void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mixes,
+                        const MhcInflows& inflows, const Tensor& grad_x, const Context& context) {
+  const MhcArguments arguments("mhc_mix", x);
+  const auto [tokens, n, hidden, are_f32] = arguments.streams;
+  const int mixes = arguments.mixes_of(fn);
+  if (inflows.pre.has_value() != inflows.grad_sum.has_value())
+    fail("mhc_mix", "pre and grad_sum come together or not at all");
   const InputGradientProblem problem{
       arguments.streams,
       mixes,
       arguments.values("x", x, {tokens, n, hidden}),
       arguments.floats("fn", fn, {mixes, int64_t{n} * hidden}),
-      arguments.floats("grad_projected", grad_projected, {tokens, mixes}),
-      arguments.floats("slope", slope, {tokens}),
-      arguments.floats("pre", pre, {tokens, n}),
-      arguments.values("grad_collapsed", grad_collapsed, {tokens, hidden}),
+      arguments.floats("grad_mixes", grad_mixes, {tokens, mixes + 1}),
+      arguments.floats("pre", inflows.pre, {tokens, n}),
+      arguments.values("grad_sum", inflows.grad_sum, {tokens, hidden}),
+      arguments.values("addend", inflows.addend, {tokens, n, hidden}),
       arguments.values("grad_x", grad_x, {tokens, n, hidden})};
   arguments.run(arguments.backend().input_gradient, problem, context);
 }
 
-void mhc_blend(const MhcBlend& in, const Tensor& out, const Context& context) {
-  blend(in, out, nullptr, context);
+void mhc_blend(const MhcBlend& in, const Tensor& out, const std::optional<MhcProjection>& next,
+               const Context& context) {
+  blend(in, out, nullptr, next, context);
 }
 
 void mhc_blend_backward(const MhcBlend& in, const Tensor& grad_out, const MhcBlend& gradients,
                         const Context& context) {
-  blend(in, grad_out, &gradients, context);
+  blend(in, grad_out, &gradients, std::nullopt, context);
 }
 
 }  // namespace mxfour

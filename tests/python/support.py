@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from mxfour.generated import ExpertWeights, random_normal, random_routing
 
-RECIPES = ["gpt-oss", "deepseek-v4", "deepseek-v4.1", "silu"]
+RECIPES = ["gpt-oss", "deepseek-v4", "deepseek-v4.1", "deepseek-no-qdq", "silu"]
 TOLERANCE = 1e-2
 
 
@@ -27,7 +27,10 @@ def median_row_error(actual, expected):
 
 def same_bits(a, b):
     return a.shape == b.shape and torch.equal(
-        *(t.detach().cpu().contiguous().view(torch.uint8) for t in (a, b))
+        *(
+            t.detach().cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            for t in (a, b)
+        )
     )
 
 

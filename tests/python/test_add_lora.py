@@ -145,7 +145,7 @@ def test_what_packed_weights_cannot_do_raises(small_gpt_oss, tmp_path):
     with pytest.raises(ValueError, match="has adapters already"):
         mxfour.add_lora(model)
     with pytest.raises(
-        ValueError, match=r"targets must be some of attention, experts, got \['mlp'"
+        ValueError, match=r"targets must be attention, experts or both.*got \['mlp'"
     ):
         mxfour.add_lora(mxfour.load(small_gpt_oss, "cpu"), targets=["mlp"])
     with pytest.raises(ValueError, match="no packed experts"):

@@ -1,6 +1,8 @@
-"""The demo, as it runs without a network."""
+"""The examples, as they run without a network."""
 
 import os
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -22,3 +24,14 @@ def test_falls_back_to_a_generated_model_and_trains_it(tmp_path):
     assert "Using a generated gpt-oss" in result.stdout
     assert "The loss fell" in result.stdout
     assert (tmp_path / "build" / "demo-adapter" / "adapter_model.safetensors").exists()
+
+
+def test_hyper_connections_train(capsys):
+    runpy.run_path(DEMO.with_name("hyper_connections.py"), run_name="__main__")
+    first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert last < first / 20
+
+
+def test_the_drafters_rows_do_not_depend_on_the_spare_ones(capsys):
+    runpy.run_path(DEMO.with_name("drafter.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("the same bits") == 4

@@ -59,7 +59,7 @@ def test_random_shapes_match_fp64(path, seed):
         draw.randint(1, experts),
         draw.randint(1, 150),
     )
-    block, inputs = case.make(RECIPES[seed % 4], seed)
+    block, inputs = case.make(RECIPES[seed % len(RECIPES)], seed)
     assert_close(
         with_gradients(block.module(path), *on(path, inputs)), reference_results(block, *inputs)
     )
@@ -226,3 +226,14 @@ def test_published_sizes(kernels, case, recipe):
         for size in (1, 4, 16, 64, 256):
             part = with_gradients(experts, *(tensor[-size:] for tensor in inputs))
             assert all(same_bits(a, b[-size:]) for a, b in zip(part, whole, strict=True)), size
+
+
+def test_an_addend_joins_the_sum_before_its_rounding(device):
+    block, (x, ids, weights, grad) = Case(top_k=3).make("deepseek-v4", device=device)
+    module, addend = block.module(), (-0.9 * block.module()(x, ids, weights)).requires_grad_()
+    slots = module(x, ids, weights, per_slot=True).bfloat16().double()
+    out = module(x, ids, weights, addend=addend)
+    assert relative_error(out, slots.sum(1) + addend) < 2.5e-3
+    assert same_bits(torch.autograd.grad(out, addend, grad)[0], grad)
+    with pytest.raises(RuntimeError, match="an addend joins the sum"):
+        module(x, ids, weights, addend=addend, per_slot=True)

@@ -141,7 +141,7 @@ def test_opcheck_and_compile(device):
     for factor in arguments.factors:
         factor.requires_grad_()
     torch.library.opcheck(
-        torch.ops.mxfour.experts, (x, ids, weights, *arguments, module.status, False, None)
+        torch.ops.mxfour.experts, (x, ids, weights, *arguments, module.status, False, None, None)
     )
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from mxfour import ops, reference
+from mxfour import nn, ops, reference
 from mxfour.generated import random_normal, random_site
 from safetensors.torch import load_file
 from support import relative_error, same_bits, seeded
@@ -20,8 +20,8 @@ def apart(module, **options):
 
 def fused(**options):
     def site(x, y, fn, scale, base):
-        collapsed, pre, post, comb = ops.mhc_mix_collapse(x, fn, scale, base, **options)
-        return collapsed, ops.mhc_expand(y, x, post, comb), pre, post, comb
+        own = ops.mhc_mix_collapse(x, fn, scale, base, **options)
+        return own.row, own.expand(y), own.pre, own.post, own.comb
 
     return site
 
@@ -75,6 +75,57 @@ def test_matches_fp64(device, dtype, tokens, n, hidden, iters):
         found = errors(site, apart(reference, **options), inputs + parameters)
         assert max(found[2:5]) < GATES
         assert max(found) < (STREAMS if dtype == torch.bfloat16 else 3e-4), found
+
+
+def two_sites(delayed, **options):
+    def sites(x, y, fn, scale, base, gain):
+        first = ops.mhc_mix_collapse(x, fn, scale, base, norm=gain, **options)
+        given = y, first.streams, first.post, first.comb, fn.flip(0), scale, base
+        second = ops.mhc_expand_mix(
+            *given, pre=first.pre if delayed else None, norm=gain, **options
+        )
+        return first.row, second.row, second.expand(y)
+
+    return sites
+
+
+def two_sites_apart(module, delayed, rounded=lambda values: values):
+    def sites(x, y, fn, scale, base, gain):
+        pre, post, comb = module.mhc_mix(x, fn, scale, base)
+        streams = rounded(module.mhc_expand(y, x, post, comb))
+        own, post, comb = module.mhc_mix(streams, fn.flip(0), scale, base)
+        rows = module.mhc_collapse(x, pre), module.mhc_collapse(streams, pre if delayed else own)
+        normed = (module.rms_norm(rounded(row), gain) for row in rows)
+        return *normed, module.mhc_expand(y, streams, post, comb)
+
+    return sites
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("delayed", [False, True])
+@pytest.mark.parametrize("shape", [(43, 4, 5120), (1100, 4, 264), (20, 4, 36), (17, 2, 64)])
+def test_the_fused_forms(device, dtype, delayed, shape):
+    x, y, *parameters = random_site(*shape, seeded(0, device))
+    gain = 1 + random_normal(shape[-1:], seeded(1, device), 0.3).float()
+    inputs = [x.to(dtype), y.to(dtype), *parameters, gain]
+    rounded = [reference._bf16] if dtype == torch.bfloat16 else []
+    found = errors(two_sites(delayed), two_sites_apart(reference, delayed, *rounded), inputs)
+    assert max(found) < (STREAMS if dtype == torch.bfloat16 else 3e-4), found
+    kept = with_gradients(two_sites(delayed), inputs)
+    assert all(map(same_bits, kept, with_gradients(two_sites(delayed, recompute=True), inputs)))
+    assert all(map(same_bits, kept, two_sites_apart(ops, delayed)(*inputs)))
+
+
+def test_the_module_starts_as_a_residual_connection(device):
+    x, y, *_ = random_site(9, 4, 64, seeded(0, device))
+    first, second = (nn.HyperConnection(64, device=device).bfloat16() for _ in range(2))
+    site = first(x)
+    assert first.fn.dtype == torch.float32
+    assert relative_error(site.row, x.float().mean(1)) < 0.02
+    assert relative_error(site.expand(y), x + y[:, None]) < 0.06
+    assert same_bits(second(site, y).row, second(site.expand(y)).row)
+    with pytest.raises(TypeError, match="the site before and its sublayer's result"):
+        second(site)
 
 
 @pytest.mark.parametrize("n", [1, 4, 5])

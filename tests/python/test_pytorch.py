@@ -45,6 +45,7 @@ def test_opcheck_experts(experts, inputs, per_slot):
         experts.status,
         per_slot,
         None,
+        None,
     )
     out, saved = torch.ops.mxfour.experts_forward(*arguments)
     torch.library.opcheck(torch.ops.mxfour.experts, arguments)
@@ -57,7 +58,7 @@ def test_opcheck_experts(experts, inputs, per_slot):
         (out.bfloat16(), ids, weights, *block, saved, [True] + [False] * 4),
     )
     torch.library.opcheck(
-        native.experts.default, (x, ids, weights, *block, experts.status, out, None, None)
+        native.experts.default, (x, ids, weights, *block, experts.status, out, None, None, None)
     )
 
 

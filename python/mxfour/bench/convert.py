@@ -1,6 +1,5 @@
 """mxfour-ckpt on a generated gpt-oss, beside a plain copy of the same files."""
 
-import json
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ import torch
 from transformers import GptOssConfig
 
 from mxfour._ckpt import find_program
+from mxfour.bench.setup import save
 from mxfour.models.generated import write_gpt_oss_weights, write_small_gpt_oss
 
 
@@ -33,9 +33,7 @@ def bench_convert(models: dict[str, dict[str, int]], json_path: Path | None) -> 
                     flush=True,
                 )
                 rows.append({"model": name, "job": job, **row})
-                if json_path:
-                    results = {"weights": "generated", "rows": rows}
-                    json_path.write_text(json.dumps(results, indent=1) + "\n")
+                save(json_path, {"weights": "generated"}, rows)
 
 
 def _jobs(scratch: Path, sizes: dict[str, int]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,6 +1,5 @@
 """Runs the dense suite and prints it."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +8,7 @@ from statistics import geometric_mean
 import torch
 
 from mxfour.bench import dense
-from mxfour.bench.setup import set_up
+from mxfour.bench.setup import save, set_up
 from mxfour.bench.shapes import DENSE
 
 SCORED = (1, 8, 16, 32, 128, 256)
@@ -39,10 +38,7 @@ def bench_dense(
                     print(f"{_line(name, [row])}  error {row.error:.1e}", flush=True)
                     rows.append(row)
                     results.append({"model": model, **asdict(row)})
-                    if json_path:
-                        json_path.write_text(
-                            json.dumps({**setup, "rows": results}, indent=1) + "\n"
-                        )
+                    save(json_path, setup, results)
             _summarise([[row for row in rows if row.tokens == count] for count in counts])
 
 

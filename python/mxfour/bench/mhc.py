@@ -1,15 +1,15 @@
-"""One hyper-connection site of four streams, beside torch.compile."""
+"""One hyper-connection site of four streams, beside torch.compile and Liger."""
 
-import json
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from mxfour import ops, reference
-from mxfour.bench.setup import set_up
+from mxfour.bench.setup import save, set_up
 from mxfour.bench.shapes import HIDDEN
 from mxfour.bench.timing import measure
 from mxfour.generated import random_site
@@ -32,6 +32,10 @@ def bench_mhc(
     sites: dict[str, Site] = {"mxfour": _ours}
     if with_peers:
         sites["torch.compile"] = torch.compile(_plain, dynamic=False)
+        if device.type == "cuda" and find_spec("liger_kernel"):
+            sites["Liger"] = _liger
+        else:
+            print("Liger is left out: it needs a GPU and `pip install liger-kernel`")
     with set_up(device, None) as (setup, ceilings):
         print("microseconds for mix + collapse, then expand: forward, and with the backward pass")
         rows = []
@@ -42,20 +46,46 @@ def bench_mhc(
                 times = {"floor": floors} | {
                     label: _time(site, count, HIDDEN[name], device) for label, site in sites.items()
                 }
+                in_model = _time_in_model(count, HIDDEN[name], device)
                 cells = (f"{label} {a:,.1f} and {b:,.1f}" for label, (a, b) in times.items())
                 print(
-                    f"{_STREAMS} x {HIDDEN[name]}, {count} tokens: {'; '.join(cells)}", flush=True
+                    f"{_STREAMS} x {HIDDEN[name]}, {count} tokens: {'; '.join(cells)}; "
+                    f"expand + mix + collapse + norm, fused: {in_model:,.1f}",
+                    flush=True,
                 )
-                rows.append({"hidden": HIDDEN[name], "tokens": count, "microseconds": times})
-                if json_path:
-                    json_path.write_text(json.dumps({**setup, "rows": rows}, indent=1) + "\n")
+                rows.append(
+                    {
+                        "hidden": HIDDEN[name],
+                        "tokens": count,
+                        "microseconds": times,
+                        "fused": in_model,
+                    }
+                )
+                save(json_path, setup, rows)
 
 
-def _time(site: Site, tokens: int, hidden: int, device: torch.device) -> list[float]:
+def _copies(tokens: int, hidden: int, device: torch.device) -> list[list[Tensor]]:
     generator = torch.Generator(device).manual_seed(0)
     copies = [random_site(tokens, _STREAMS, hidden, generator)]
     count = min(_MOST_COPIES, -(-_COLD_BYTES // sum(tensor.nbytes for tensor in copies[0])))
-    copies += [random_site(tokens, _STREAMS, hidden, generator) for _ in range(count - 1)]
+    return copies + [random_site(tokens, _STREAMS, hidden, generator) for _ in range(count - 1)]
+
+
+def _time_in_model(tokens: int, hidden: int, device: torch.device) -> float:
+    """From one sublayer's result to the next one's input."""
+    copies, gain = _copies(tokens, hidden, device), torch.ones(hidden, device=device)
+    x, _, fn, scale, base = copies[0]
+    _, post, comb = ops.mhc_mix(x, fn, scale, base)
+
+    def forward(inputs: Sequence[Tensor]) -> Tensor:
+        x, y, fn, scale, base = inputs
+        return ops.mhc_expand_mix(y, x, post, comb, fn, scale, base, norm=gain).row
+
+    return measure([partial(forward, inputs) for inputs in copies], device)[0] * 1e6
+
+
+def _time(site: Site, tokens: int, hidden: int, device: torch.device) -> list[float]:
+    copies = _copies(tokens, hidden, device)
 
     def forward(inputs: Sequence[Tensor]) -> Tensor:
         return site(*inputs)[1]
@@ -74,8 +104,19 @@ def _time(site: Site, tokens: int, hidden: int, device: torch.device) -> list[fl
 
 def _ours(x: Tensor, y: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
     fn, scale, base = parameters
-    collapsed, _, post, comb = ops.mhc_mix_collapse(x, fn, scale, base)
-    return collapsed, ops.mhc_expand(y, x, post, comb)
+    site = ops.mhc_mix_collapse(x, fn, scale, base)
+    return site.row, site.expand(y)
+
+
+def _liger(x: Tensor, y: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+    """With its BF16 projection. Its comb has the target first."""
+    from liger_kernel.transformers import functional as liger
+
+    fn, scale, base = parameters
+    pre, post, comb = liger.liger_mhc_coeffs(
+        x, fn.mT.to(x.dtype, memory_format=torch.contiguous_format), base, *scale, pre_eps=1e-6
+    )
+    return liger.liger_mhc_pre(x, pre), liger.liger_mhc_post_res(x, y, post, comb.mT.contiguous())
 
 
 def _plain(x: Tensor, y: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,13 +1,11 @@
 """Runs the expert suite and prints it."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from mxfour.bench import moe, peers
-from mxfour.bench.setup import set_up
+from mxfour.bench.setup import save, set_up
 from mxfour.bench.shapes import SHAPES
 
 _CPU_SHAPES = ("gpt-oss-20b",)
@@ -57,13 +55,7 @@ def bench_moe(
                     flush=True,
                 )
                 rows.append(row)
-                if json_path:  # after every row, so that an interrupted run keeps what it has
-                    results = {
-                        **setup,
-                        "skew": skew,
-                        "rows": list(map(asdict, rows)),
-                    }
-                    json_path.write_text(json.dumps(results, indent=1) + "\n")
+                save(json_path, setup, rows, skew=skew)
 
 
 def _cell(timing: moe.Timing) -> str:

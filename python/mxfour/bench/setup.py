@@ -1,9 +1,11 @@
-"""What a kernel benchmark runs on."""
+"""What a benchmark runs on, and the file of its results."""
 
+import json
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,14 @@ import torch
 import mxfour
 from mxfour.bench.timing import Ceilings
 from mxfour.kernels import available_kernels, use_kernels
+
+
+def save(path: Path | None, setup: dict[str, Any], rows: list[Any], **more: Any) -> None:
+    """Called after each row, so that a run that is cut short leaves what it has measured."""
+    if path:
+        path.write_text(
+            json.dumps({**setup, **more, "rows": rows}, indent=1, default=asdict) + "\n"
+        )
 
 
 @contextmanager

@@ -27,6 +27,8 @@ MODELS = {
     "gpt-oss-120b": {"num_hidden_layers": 36, "num_local_experts": 128},
 }
 
+V4_LAYERS = "deepseek-v4-flash-4-layers"  # the whole model fits no card
+
 
 class Layer(NamedTuple):
     """A dense projection, of which `few_rows` outputs are wanted for up to 8 tokens."""

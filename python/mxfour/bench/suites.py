@@ -4,7 +4,8 @@ from argparse import Namespace
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from mxfour.bench.shapes import DENSE, HIDDEN, MODELS, SHAPES
+from mxfour.bench.shapes import DENSE, HIDDEN, MODELS, SHAPES, V4_LAYERS
+from mxfour.train.settings import flag
 
 
 class Suite(NamedTuple):
@@ -17,7 +18,7 @@ def bench(arguments: Namespace) -> None:
     suite = SUITES[arguments.suite]
     for name in sorted({name for each in SUITES.values() for name in each.flags}):
         if getattr(arguments, name) and name not in suite.flags:
-            raise ValueError(f"--{name} is not for bench {arguments.suite}")
+            raise ValueError(f"{flag(name)} is not for bench {arguments.suite}")
     if not set(arguments.shapes or ()) <= set(suite.shapes):
         raise ValueError(f"bench {arguments.suite} knows the shapes {', '.join(suite.shapes)}")
     suite.run(arguments)
@@ -51,6 +52,21 @@ def _mhc(arguments: Namespace) -> None:
         choose_device(arguments.device),
         shapes=arguments.shapes,
         tokens=arguments.tokens,
+        with_peers=not arguments.no_peers,
+        json_path=arguments.json,
+    )
+
+
+def _model(arguments: Namespace) -> None:
+    from mxfour.bench.model import bench_model
+    from mxfour.kernels import choose_device
+
+    bench_model(
+        choose_device(arguments.device),
+        models=arguments.shapes,
+        tokens=arguments.tokens,
+        batches=arguments.batches,
+        new_tokens=arguments.new_tokens,
         with_peers=not arguments.no_peers,
         json_path=arguments.json,
     )
@@ -90,6 +106,7 @@ SUITES = {
     "moe": Suite(_moe, SHAPES, ("tokens", "kernels", "skew", "backward")),
     "dense": Suite(_dense, DENSE, ("tokens", "kernels")),
     "mhc": Suite(_mhc, HIDDEN, ("tokens",)),
-    "train": Suite(_train, MODELS, ("tokens",)),
+    "model": Suite(_model, [*MODELS, V4_LAYERS], ("tokens", "batches", "new_tokens")),
+    "train": Suite(_train, [*MODELS, V4_LAYERS], ("tokens",)),
     "convert": Suite(_convert, MODELS, ()),
 }

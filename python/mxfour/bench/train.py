@@ -1,22 +1,22 @@
-"""A whole LoRA step of gpt-oss, beside transformers and PEFT on BF16 weights."""
+"""A whole LoRA step, beside transformers and PEFT on BF16 weights."""
 
 import gc
-import json
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import GptOssConfig
 
 import mxfour
+from mxfour.bench.setup import save
 from mxfour.bench.shapes import MODELS
-from mxfour.models.generated import bf16_gpt_oss, packed_gpt_oss
+from mxfour.bench.whole import config_of, packed_model, peer_context, peer_model
+from mxfour.models import deepseek_v4
 from mxfour.train import _memory
 from mxfour.train._batches import Batch
 from mxfour.train._learner import Learner
@@ -69,16 +69,14 @@ def bench_train(
             for row in _run(name, tokens or [4096], expert_ranks, with_peers, device):
                 print(_line(row), flush=True)
                 rows.append(row)
-                if json_path:
-                    results = {**setup, "rows": list(map(asdict, rows))}
-                    json_path.write_text(json.dumps(results, indent=1) + "\n")
+                save(json_path, setup, rows)
 
 
 def _run(
     name: str, lengths: list[int], expert_ranks: list[int], with_peers: bool, device: torch.device
 ) -> Iterator[Row]:
     def config() -> Any:
-        return GptOssConfig(**MODELS[name])
+        return config_of(name)
 
     for expert_rank in expert_ranks:
         targets = ("attention", "experts") if expert_rank else ("attention",)
@@ -94,15 +92,19 @@ def _run(
 
 
 def _ours(config: Any, settings: Settings, generator: torch.Generator) -> Step:
-    learner = Learner(packed_gpt_oss(config, generator), settings)
+    learner = Learner(packed_model(config, generator), settings)
     return lambda batch: learner.step(1, [batch], settings.learning_rate)[0]
 
 
 def _peer(config: Any, settings: Settings, generator: torch.Generator) -> Step:
-    base = bf16_gpt_oss(config, generator)
-    base.set_attn_implementation("flex_attention")
+    base = peer_model(config, generator)
+    if config.model_type == deepseek_v4.MODEL_TYPE:  # which has eager attention alone
+        targets = [f"self_attn.{name}" for name in deepseek_v4.ADAPTED_PROJECTIONS]
+    else:
+        targets = [f"{letter}_proj" for letter in "qkvo"]
+        base.set_attn_implementation("flex_attention")
     base.gradient_checkpointing_enable({"use_reentrant": False})
-    lora = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=[f"{x}_proj" for x in "qkvo"])
+    lora = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=targets)
     model = get_peft_model(base, lora).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, settings.learning_rate, fused=True)
@@ -110,7 +112,8 @@ def _peer(config: Any, settings: Settings, generator: torch.Generator) -> Step:
     def step(batch: Batch) -> float:
         ids = batch.ids.to(generator.device)
         optimizer.zero_grad()
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        with peer_context(config, generator.device):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
         return float(loss.detach())

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Set
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,18 +23,19 @@ class Checkpoint:
                     raise ValueError(f"{name} is in both {self.files[name].name} and {path.name}")
                 self.types[name] = dtype
         _check_single_experts(self.files.keys())
+        self.unread = set(self.files)
+        self._open: Any = lru_cache(2)(partial(safe_open, framework="pt"))
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Converts between floating-point types, and no others."""
+        """Converts between floating-point types of 16 bits or more, and no others."""
         if name not in self.files:
             raise ValueError(
                 f"the checkpoint has no {name}; expected {dtype} with shape {list(shape)}"
             )
-        with safe_open(self.files[name], "pt") as file:
-            tensor = file.get_tensor(name)
-        if tensor.shape != shape or not (
-            tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point)
-        ):
+        self.unread.discard(name)
+        tensor = self._open(self.files[name]).get_tensor(name)
+        converts = all(t.is_floating_point and t.itemsize > 1 for t in (tensor.dtype, dtype))
+        if tensor.shape != shape or not (tensor.dtype == dtype or converts):
             raise ValueError(
                 f"{name} must be {dtype} with shape {list(shape)}, "
                 f"got {tensor.dtype} with shape {list(tensor.shape)}"

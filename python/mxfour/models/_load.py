@@ -1,3 +1,4 @@
+import json
 import os
 import warnings
 from pathlib import Path
@@ -8,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 
 from mxfour._hub import opened
 from mxfour.kernels import choose_device
-from mxfour.models import _gpt_oss
+from mxfour.models import _gpt_oss, deepseek_v4
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import ADAPTER_CONFIG, blaming, readable
 from mxfour.models._modules import ModelExperts, install
@@ -22,13 +23,15 @@ def load(
     quantize: bool = False,
     experts_device: str | torch.device | None = None,
     attn_implementation: str | None = None,
+    qdq: bool = True,
 ) -> PreTrainedModel:
     """Loads a folder, a Hub id or a gpt-oss GGUF as a BF16 transformers model with packed experts.
 
     `device` defaults to a GPU if there is one. With `quantize`, the experts of an unquantised
     model, or else its gated MLPs, are packed on the way in. `experts_device="cpu"` keeps them in
-    host memory and runs them there, wherever the rest of the model goes. Pickles are never read,
-    and a model's own code is never run.
+    host memory and runs them there, wherever the rest of the model goes. `qdq=False` leaves out
+    DeepSeek-V4's quantisation of activations. Pickles are never read, and a model's own code is
+    never run.
     """
     device = choose_device(device)
     home = device if experts_device is None else choose_device(experts_device)
@@ -38,23 +41,15 @@ def load(
                 f"{model} also holds an adapter, which load() does not apply", stacklevel=2
             )
         config = read_config(folder)
+        generation = None
         if (folder / "generation_config.json").exists():
             with blaming("generation_config.json"):
-                GenerationConfig.from_pretrained(folder)
-        checkpoint = Checkpoint(folder)
-        loaded, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            quantization_config=_take_quantization(config, checkpoint, quantize),
-            dtype=torch.bfloat16,
-            attn_implementation=attn_implementation,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,  # to name them in an error of our own
-            output_loading_info=True,
-        )
-        _check_tensors(loaded, checkpoint, report)
-        _install_experts(loaded, checkpoint, home)
+                generation = GenerationConfig.from_pretrained(folder)
+        if config.model_type == deepseek_v4.MODEL_TYPE:
+            loaded = _load_v4(folder, config, (device, home), qdq, attn_implementation)
+            loaded.generation_config = generation or loaded.generation_config
+        else:
+            loaded = _load_by_transformers(folder, config, home, quantize, attn_implementation)
     for module in loaded.modules():
         if isinstance(module, ModelExperts):
             module.is_pinned = experts_device is not None
@@ -67,13 +62,54 @@ def read_config(folder: Path) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
+def _load_v4(
+    folder: Path,
+    config: Any,
+    devices: tuple[torch.device, torch.device],
+    qdq: bool,
+    attention: str | None,
+) -> Any:
+    from mxfour.models.deepseek_v4 import loading
+
+    checkpoint = Checkpoint(folder)
+    if (stored := checkpoint.types.get("layers.0.ffn.experts.0.w1.weight")) != "I8":
+        raise ValueError(
+            "DeepSeek-V4 loads from its published layout with MXFP4 experts, and these are "
+            + (stored or "named otherwise")
+        )
+    settings = json.loads((folder / "config.json").read_bytes())
+    model = loading.build(config, settings, checkpoint, devices, qdq, attention)
+    loading.report_unused(checkpoint.unread)
+    return model
+
+
+def _load_by_transformers(
+    folder: Path, config: Any, home: torch.device, quantize: bool, attention: str | None
+) -> Any:
+    checkpoint = Checkpoint(folder)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        quantization_config=_take_quantization(config, checkpoint, quantize),
+        dtype=torch.bfloat16,
+        attn_implementation=attention,
+        use_safetensors=True,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,  # to name them in an error of our own
+        output_loading_info=True,
+    )
+    _check_tensors(model, checkpoint, report)
+    _install_experts(model, checkpoint, home)
+    return model
+
+
 def _take_quantization(config: Any, checkpoint: Checkpoint, quantize: bool) -> Config:
     """Removes the config's own entry, which would select another quantizer. The tensors decide."""
     declared = vars(config).pop("quantization_config", None)
     if declared and (method := declared.get("quant_method")) != "mxfp4":
         raise ValueError(
             f"the model is quantised with {method}; "
-            "mxfour loads MXFP4 gpt-oss and unquantised models"
+            "mxfour loads MXFP4 gpt-oss and DeepSeek-V4, and unquantised models"
         )
     is_gpt_oss = config.model_type == _gpt_oss.MODEL_TYPE
     is_packed = is_gpt_oss and any(

@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from mxfour.models import _attention, _gpt_oss_training, _head
-from mxfour.models._modules import GatedMlp, RoutedExperts
+from mxfour._lora_limits import USUAL_TARGETS, check_targets
+from mxfour.models import _attention, _gpt_oss_training, _head, deepseek_v4
+from mxfour.models._modules import FrozenLinear, GatedMlp, RoutedExperts
 from mxfour.models._peft_layers import adopt_linears
 from mxfour.models._sites import attention_linears
 from mxfour.nn._lora import check_rank
 
-TARGETS = ("attention", "experts")
+_SITES = ["attn_hc", "ffn_hc", "hc_head"]
 
 
 def add_lora(
     model: Any,
     rank: int = 32,
-    targets: Sequence[str] = TARGETS,
+    targets: Sequence[str] = USUAL_TARGETS,
     *,
     alpha: float | None = None,
     expert_rank: int | None = None,
@@ -28,11 +29,11 @@ def add_lora(
     """Wraps a model from `mxfour.load` as a PEFT model with FP32 adapters that do nothing yet.
 
     Every update is scaled by `alpha / rank`, by default 1. The experts' rank is `expert_rank` if
-    that is given. The model also gets the attention and the loss that take linear memory.
+    that is given. The target "mhc" trains DeepSeek-V4's hyper-connections whole. The model also
+    gets the attention and the loss that take linear memory.
     """
-    targets = [targets] if isinstance(targets, str) else list(targets)
-    if not targets or not set(targets) <= set(TARGETS):
-        raise ValueError(f"targets must be some of {', '.join(TARGETS)}, got {targets}")
+    targets = check_targets("targets", targets)
+    deepseek_v4.check_targets(model.config, targets)
     if getattr(model, "peft_config", None):
         raise ValueError("the model has adapters already; load it again for new ones")
     expert_rank = rank if expert_rank is None else expert_rank
@@ -53,6 +54,7 @@ def add_lora(
         lora_alpha=alpha if usual == rank else alpha * usual / rank,
         target_modules=attention + modules,
         target_parameters=parameters or None,
+        modules_to_save=_SITES if "mhc" in targets else None,
         rank_pattern=dict.fromkeys(exceptions, rank),
         alpha_pattern=dict.fromkeys(exceptions, alpha),
     )
@@ -63,13 +65,17 @@ def add_lora(
 
 def prepare_for_training(adapted: PeftModel) -> None:
     model = adapted.get_base_model()
+    if model.config.model_type == deepseek_v4.MODEL_TYPE:  # loading has done all this
+        return
     _attention.install(model)
     _head.install(model)
     adopt_linears(model)
     _gpt_oss_training.install(model)
 
 
-def _attention_names(model: torch.nn.Module) -> list[str]:
+def _attention_names(model: Any) -> list[str]:
+    if model.config.model_type == deepseek_v4.MODEL_TYPE:
+        return [f"self_attn.{name}" for name in deepseek_v4.ADAPTED_PROJECTIONS]
     names = {name for name, _ in attention_linears(model)}
     if not names:
         raise ValueError(f"{type(model).__name__} has no attention projections to adapt")
@@ -83,6 +89,8 @@ def _expert_weights(model: torch.nn.Module) -> tuple[list[str], list[str]]:
         within_layer = re.sub(r"^.*\.\d+\.", "", name)
         if isinstance(module, GatedMlp):
             modules |= {f"{within_layer}.{part}_proj" for part in ("gate", "up", "down")}
+        elif isinstance(module, FrozenLinear) and ".shared_experts." in name:
+            modules.add(within_layer)
         elif isinstance(module, RoutedExperts):
             parameters |= {f"{within_layer}.{part}_proj" for part in ("gate_up", "down")}
     if not modules and not parameters:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mxfour.models._peft_layers import absent_weight, adopt_wrappers, factors_of
-from mxfour.nn import Experts
+from mxfour.nn import DenseLinear, Experts
 from mxfour.ops._lora import Lora, join_gate_and_up
 
 
@@ -25,12 +25,18 @@ class ModelExperts(Experts):
     is_pinned = False  # to its device, whatever happens to the model
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, ids: Tensor, weights: Tensor, **loras: Lora | None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        addend: Tensor | None = None,
+        **loras: Lora | None,
     ) -> Tensor:
         here = self.device
         moved: dict[str, Any] = {
             name: (lora[0].to(here), lora[1].to(here)) for name, lora in loras.items() if lora
         }
+        moved["addend"] = None if addend is None else addend.to(here, torch.bfloat16)
         rows = x.to(here, torch.bfloat16)
         return super().forward(rows, ids.to(here), weights.to(here), **moved).to(x)
 
@@ -93,6 +99,27 @@ class GatedMlp(torch.nn.Module):
             gate_up_lora=join_gate_and_up(gate, up),
             down_lora=down,
         ).view(x.shape)
+
+
+class FrozenLinear(torch.nn.Linear):
+    """A `DenseLinear` that PEFT takes for a linear layer. Its groups count as one tall matrix."""
+
+    def __init__(self, dense: DenseLinear, out_dtype: torch.dtype | None = None) -> None:
+        torch.nn.Module.__init__(self)
+        self.dense, self.out_dtype = dense, out_dtype
+        self.in_features, self.out_features = dense.in_features, dense.weight[..., 0].numel()
+        self.register_parameter("bias", None)
+
+    @property
+    def weight(self) -> torch.nn.Parameter:  # type: ignore[override]
+        return absent_weight((self.out_features, self.in_features), self.dense.weight.device)
+
+    def forward(self, input: Tensor, lora: Lora | None = None) -> Tensor:
+        """`lora` comes as from `factors_of`."""
+        if lora is not None:
+            shape = self.dense.weight.shape[:-1]
+            lora = lora[0][0].expand(*shape[:-1], -1, -1), lora[1][0].unflatten(0, shape)
+        return self.dense(input.bfloat16(), lora=lora, out_dtype=self.out_dtype)
 
 
 class _Projection(torch.nn.Linear):

@@ -58,10 +58,13 @@ def factors_of(layer: Any, experts: int = 1) -> Lora | None:
 
 
 def adopt_wrappers(parent: Any, _inputs: Any) -> None:
-    """Takes over PEFT's wrappers around packed experts, which would form the dense update."""
+    """Takes over PEFT's wrappers around packed experts, which would form the dense update, and
+    around FP8 linears, whose adapters must see the quantised input."""
     for layer in parent.children():
         if hasattr(layer, "parameter_name") and hasattr(layer.get_base_layer(), "qweight"):
             layer.__class__ = _experts_layer()
+        elif hasattr(layer, "lora_A") and hasattr(layer.base_layer, "dense"):
+            layer.__class__ = _dense_layer()
 
 
 def adopt_linears(model: torch.nn.Module) -> None:
@@ -128,7 +131,7 @@ def _experts_layer() -> type:
     from peft.tuners.lora import layer
 
     class ParamWrapper(layer.ParamWrapper):  # PEFT knows its wrappers by this name
-        def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
             experts, wrapper, loras = self.get_base_layer(), self, {}
             while wrapper is not experts:  # they nest, one for each parameter
                 loras[wrapper.parameter_name] = factors_of(wrapper, experts.num_experts)
@@ -136,9 +139,21 @@ def _experts_layer() -> type:
             gate_up = loras.get("gate_up_proj")
             if gate_up and not experts.is_transposed:  # gate's rows, then up's
                 gate_up = gate_up[0], gate_up[1].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-            return experts(x, ids, weights, gate_up_lora=gate_up, down_lora=loras.get("down_proj"))
+            down = loras.get("down_proj")
+            return experts(x, ids, weights, gate_up_lora=gate_up, down_lora=down, **options)
 
     return ParamWrapper
+
+
+@cache
+def _dense_layer() -> type:
+    from peft.tuners.lora import layer
+
+    class Linear(layer.Linear):
+        def forward(self, x: Tensor) -> Tensor:
+            return self.base_layer(x, factors_of(self))
+
+    return Linear
 
 
 @cache

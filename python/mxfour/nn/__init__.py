@@ -1,8 +1,9 @@
-"""Modules that hold frozen weights, and adapters for them."""
+"""Modules that hold frozen weights, adapters for them, and the hyper-connection."""
 
 from mxfour.nn._dense import DenseLinear
 from mxfour.nn._experts import Experts
+from mxfour.nn._hyper import HyperConnection
 from mxfour.nn._linear import Linear
 from mxfour.nn._lora import LoraExperts, LoraLinear
 
-__all__ = ["DenseLinear", "Experts", "Linear", "LoraExperts", "LoraLinear"]
+__all__ = ["DenseLinear", "Experts", "HyperConnection", "Linear", "LoraExperts", "LoraLinear"]

@@ -1,4 +1,4 @@
-"""Moving and loading buffers whose layout depends on the device."""
+"""Modules whose tensors follow `.to()` to a device, but not to a type."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -52,6 +52,17 @@ class PackedModule(torch.nn.Module):
             if (key := prefix + name) in state_dict:
                 state_dict[key] = matrices.reprepare(key, state_dict[key], self.device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class Fp32Module(torch.nn.Module):
+    """Casts leave its parameters FP32."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_type(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return super()._apply(keeping_type, recurse)
 
 
 def check_bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> None:

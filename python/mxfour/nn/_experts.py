@@ -16,9 +16,9 @@ from mxfour.packed import Packed, host_rows
 class Experts(PackedModule):
     """E frozen, gated experts: `gate` and `up` [E, I, H] and `down` [E, H, I].
 
-    `recipe` is "gpt-oss", "deepseek-v4", "deepseek-v4.1" or "silu", and `limit` replaces its clamp.
-    The biases are [E, I], [E, I] and [E, H]. The module keeps its own copy of the weights on
-    `device`, by default where they are now.
+    `recipe` is "gpt-oss", "deepseek-v4", "deepseek-v4.1", "deepseek-no-qdq" or "silu", and `limit`
+    replaces its clamp. The biases are [E, I], [E, I] and [E, H]. The module keeps its own copy of
+    the weights on `device`, by default where they are now.
     """
 
     gate_up: Tensor
@@ -69,6 +69,7 @@ class Experts(PackedModule):
         *,
         gate_up_lora: Lora | None = None,
         down_lora: Lora | None = None,
+        addend: Tensor | None = None,
         per_slot: bool = False,
         out: Tensor | None = None,
         workspace: Tensor | None = None,
@@ -77,13 +78,14 @@ class Experts(PackedModule):
 
         Id E stands for another rank's expert and is skipped. Any other id outside the experts makes
         its row NaN and is reported by `check()`. With `per_slot`, the result is FP32 [T, k, H]:
-        each expert's output before its rounding and the sum.
+        each expert's output before its rounding and the sum. A BF16 `addend` [T, H], such as a
+        shared expert's output, joins the sum before that is rounded.
 
         An adapter is a pair (A [E, rank, K], B [E, N, rank]), with any scale folded in. The rows of
         `gate_up_lora`'s B alternate between gate and up.
         """
         block = self._block(gate_up_lora, down_lora)
-        return experts(x, ids, weights, block, self.status, per_slot, out, workspace)
+        return experts(x, ids, weights, block, self.status, per_slot, out, workspace, addend)
 
     def check(self) -> None:
         """Raises if any call since the last check had an invalid id. Waits for the device."""

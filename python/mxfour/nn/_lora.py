@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfour._lora_limits import MAX_RANK
+from mxfour.nn._base import Fp32Module
 from mxfour.nn._dense import DenseLinear
 from mxfour.nn._experts import Experts
 from mxfour.nn._linear import Linear
 from mxfour.ops._lora import Lora, bf16_linear, join_gate_and_up
-
-MAX_RANK = 128
 
 
 def check_rank(name: str, rank: int) -> None:
@@ -19,8 +19,8 @@ def check_rank(name: str, rank: int) -> None:
         raise ValueError(f"{name} must be a whole number from 1 to {MAX_RANK}, got {rank!r}")
 
 
-class Adapter(torch.nn.Module):
-    """FP32 `a` [..., rank, K], random, and `b` [..., N, rank], zero. Casts leave them FP32."""
+class Adapter(Fp32Module):
+    """FP32 `a` [..., rank, K], random, and `b` [..., N, rank], zero."""
 
     def __init__(
         self, shape: tuple[int, ...], rank: int, alpha: float | None, device: torch.device
@@ -36,13 +36,6 @@ class Adapter(torch.nn.Module):
 
     def forward(self) -> Lora:
         return self.a * self.scale, self.b
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        def keeping_type(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return result if result.dtype == tensor.dtype else tensor.to(result.device)
-
-        return super()._apply(keeping_type, recurse)
 
 
 class LoraLinear(torch.nn.Module):

@@ -56,3 +56,24 @@ def check_floats(
     if tensor.shape != shape:
         raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
     check_device(op, device, **{name: tensor})
+
+
+def as_floats(
+    op: str, name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device
+) -> Tensor:
+    check_floats(op, name, tensor, shape, device)
+    return tensor.float().contiguous()
+
+
+def check_rows(op: str, name: str, tensor: Tensor, axes: str) -> None:
+    """For the ops that take BF16 or FP32. `axes` is such as "..., n, H"."""
+    if tensor.dtype not in (torch.bfloat16, torch.float32):
+        raise TypeError(f"{op}: {name} must be bfloat16 or float32, got {tensor.dtype}")
+    if tensor.dim() < axes.count(",") or 0 in tensor.shape[-axes.count(",") :]:
+        raise ValueError(f"{op}: {name} must have shape [{axes}], got {list(tensor.shape)}")
+
+
+def check_integers(op: str, name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{op}: {name} must be int32 or int64, got {tensor.dtype}")
+    check_device(op, device, **{name: tensor})

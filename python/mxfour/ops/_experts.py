@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from mxfour._native import cuda_index, native
-from mxfour.ops._common import as_bf16, check_device, check_out, deliver, wants_grad, written
+from mxfour.ops._common import (
+    as_bf16,
+    check_device,
+    check_floats,
+    check_out,
+    deliver,
+    wants_grad,
+    written,
+)
 
 
 class Block(NamedTuple):
@@ -41,6 +49,7 @@ def experts(
     per_slot: bool,
     out: Tensor | None,
     workspace: Tensor | None,
+    addend: Tensor | None,
 ) -> Tensor:
     x = as_bf16("experts", x)
     if x.dim() != 2 or x.shape[1] != block.hidden:
@@ -57,11 +66,13 @@ def experts(
     shape, dtype = _result(x, ids, per_slot)
     if out is not None:
         check_out("experts", out, shape, dtype, block.gate_up.device)
-    if wants_grad(x, weights, out, *block.factors):
-        result = torch.ops.mxfour.experts(x, ids, weights, *block, status, per_slot, workspace)
-        return deliver(result, out)
+    if addend is not None:
+        check_floats("experts", "addend", addend, x.shape, x.device)
+    if wants_grad(x, weights, out, addend, *block.factors):
+        rest = status, per_slot, workspace, addend
+        return deliver(torch.ops.mxfour.experts(x, ids, weights, *block, *rest), out)
     out = x.new_empty(shape, dtype=dtype) if out is None else out
-    native.experts(x, ids, weights, *block, status, out, None, workspace)
+    native.experts(x, ids, weights, *block, status, out, None, workspace, addend)
     return written(out)
 
 
@@ -115,18 +126,19 @@ def _forward(
     status: Tensor,
     per_slot: bool,
     workspace: Tensor | None,
+    addend: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     tensors = (gate_up, down, gate_up_bias, down_bias, gate_up_a, gate_up_b, down_a, down_b)
     block = Block(*tensors, hidden, intermediate, recipe, limit, kernels)
-    out, saved = _allocate_forward(x, ids, weights, *block, status, per_slot, workspace)
-    native.experts(x, ids, weights, *block, status, out, saved, workspace)
+    out, saved = _allocate_forward(x, ids, weights, *block, status, per_slot, workspace, addend)
+    native.experts(x, ids, weights, *block, status, out, saved, workspace, addend)
     return out, saved
 
 
 def _allocate_forward(
     x: Tensor, ids: Tensor, _weights: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    *block, _, per_slot, _ = rest
+    *block, _, per_slot, _, _ = rest
     shape, dtype = _result(x, ids, per_slot)
     return x.new_empty(shape, dtype=dtype), x.new_empty(
         _saved_bytes(Block(*block), ids.numel()), dtype=torch.uint8
@@ -198,6 +210,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
         grads[0], *rest = _backward(grad.to(torch.bfloat16), *tensors, *ctx.settings, saved, wanted)
         grad_weights, *grads[_FACTORS] = _spread(rest, wanted)
         grads[_WEIGHTS] = None if grad_weights is None else grad_weights.to(tensors[1].dtype)
+        grads[-1] = grad if needs[-1] else None  # the addend's
     return tuple(grads)
 
 

@@ -1,14 +1,26 @@
 """DeepSeek-V4's hyper-connections. Streams `x` are BF16 or FP32 [..., n, H], and gates are FP32."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from mxfour.ops._common import check_floats
+from mxfour.ops._common import as_floats, check_floats, check_rows, wants_grad
 from mxfour.ops._mhc_kernels import Blend, Mix, Settings
 
 MAX_STREAMS = 8
+
+
+class MhcSite(NamedTuple):
+    """An open site: `row` goes into the sublayer, and its result into `expand`."""
+
+    row: Tensor
+    pre: Tensor
+    post: Tensor
+    comb: Tensor
+    streams: Tensor  # those that were mixed; their gradient costs less through these
+
+    def expand(self, y: Tensor) -> Tensor:
+        return mhc_expand(y, self.streams, self.post, self.comb)
 
 
 def mhc_mix(
@@ -27,8 +39,8 @@ def mhc_mix(
     With M = n (n + 2), `fn` is [M, n H], `scale` [3] and `base` [M]. With `recompute`, the backward
     pass keeps the inputs alone.
     """
-    settings = Settings(iters, norm_eps, eps)
-    pre, post, comb, _ = _mix("mhc_mix", x, fn, scale, base, settings, False, recompute)
+    site = _site("mhc_mix", x, fn, scale, base)
+    _, pre, post, comb, _ = _mix(x, site, Settings(iters, norm_eps, eps), recompute, False)
     return pre, post, comb
 
 
@@ -41,12 +53,36 @@ def mhc_mix_collapse(
     norm_eps: float = 1e-6,
     eps: float = 1e-6,
     *,
+    pre: Tensor | None = None,
+    norm: Tensor | None = None,
     recompute: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`mhc_collapse(x, pre)`, and then `mhc_mix`'s pre, post and comb, with less memory traffic."""
-    settings = Settings(iters, norm_eps, eps)
-    pre, post, comb, collapsed = _mix("mhc_mix", x, fn, scale, base, settings, True, recompute)
-    return collapsed, pre, post, comb
+) -> MhcSite:
+    """`mhc_mix`, then `mhc_collapse` by the site's own pre or an earlier `pre`, and then, given its
+    gain `norm` [H], `rms_norm` with `norm_eps`."""
+    site = _site("mhc_mix_collapse", x, fn, scale, base, pre, norm)
+    return MhcSite(*_mix(x, site, Settings(iters, norm_eps, eps), recompute))
+
+
+def mhc_expand_mix(
+    y: Tensor,
+    x: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    iters: int = 20,
+    norm_eps: float = 1e-6,
+    eps: float = 1e-6,
+    *,
+    pre: Tensor | None = None,
+    norm: Tensor | None = None,
+    recompute: bool = False,
+) -> MhcSite:
+    """`mhc_mix_collapse` of `mhc_expand(y, x, post, comb)`, in one pass fewer over the streams."""
+    site = _site("mhc_expand_mix", x, fn, scale, base, pre, norm)
+    streams, sums = _expand("mhc_expand_mix", y, x, post, comb, site[0].detach())
+    return MhcSite(*_mix(streams, site, Settings(iters, norm_eps, eps), recompute, sums=sums))
 
 
 def mhc_head(
@@ -64,18 +100,18 @@ def mhc_head(
 
     `gain` [n H] multiplies the normalised streams on their way to `fn`.
     """
+    site = _site("mhc_head", x, fn, scale, base)
     if gain is not None:
-        fn = fn.float() * _floats("mhc_head", "gain", gain, fn.shape[-1:], fn)
-    settings = Settings(1, norm_eps, eps)
-    pre, _, _, collapsed = _mix("mhc_head", x, fn, scale, base, settings, True, recompute)
-    return collapsed, pre
+        site[0] = site[0] * as_floats("mhc_head", "gain", gain, fn.shape[-1:], x.device)
+    row, pre, *_ = _mix(x, site, Settings(1, norm_eps, eps), recompute)
+    return row, pre
 
 
 def mhc_collapse(x: Tensor, pre: Tensor) -> Tensor:
     """The sum of the streams by `pre` [..., n], rounded once: [..., H]."""
-    rows = _streams("mhc_collapse", x)
-    pre = _floats("mhc_collapse", "pre", pre, x.shape[:-1], x)
-    out: Tensor = Blend.apply(rows, pre.view(*rows.shape[:2], 1), None, None)
+    _check_streams("mhc_collapse", x)
+    pre = as_floats("mhc_collapse", "pre", pre, x.shape[:-1], x.device)
+    out: Tensor = Blend.apply(_rows(x), pre.view(-1, x.shape[-2], 1), None, None, None)[0]
     return out.view(*x.shape[:-2], x.shape[-1])
 
 
@@ -84,43 +120,68 @@ def mhc_expand(y: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
 
     The branch `y` is [..., H], and takes the streams' type.
     """
-    rows = _streams("mhc_expand", x)
-    tokens, n, hidden = rows.shape
-    check_floats("mhc_expand", "y", y, (*x.shape[:-2], hidden), x.device)
-    out: Tensor = Blend.apply(
-        rows,
-        _floats("mhc_expand", "comb", comb, (*x.shape[:-1], n), x).view(tokens, n, n),
-        y.to(x.dtype).contiguous().view(tokens, hidden),
-        _floats("mhc_expand", "post", post, x.shape[:-1], x).view(tokens, n),
+    _check_streams("mhc_expand", x)
+    return _expand("mhc_expand", y, x, post, comb, None)[0]
+
+
+def _expand(
+    op: str, y: Tensor, x: Tensor, post: Tensor, comb: Tensor, fn: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    *lead, n, hidden = x.shape
+    check_floats(op, "y", y, (*lead, hidden), x.device)
+    out, sums = Blend.apply(
+        _rows(x),
+        as_floats(op, "comb", comb, (*lead, n, n), x.device).view(-1, n, n),
+        y.to(x.dtype).contiguous().view(-1, hidden),
+        as_floats(op, "post", post, (*lead, n), x.device).view(-1, n),
+        fn,
     )
-    return out.view(x.shape)
+    return out.view(x.shape), sums
 
 
-def _mix(op: str, x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *options: Any) -> list[Any]:
-    rows = _streams(op, x)
-    _, n, hidden = rows.shape
+def _site(
+    op: str,
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    pre: Tensor | None = None,
+    norm: Tensor | None = None,
+) -> list[Any]:
+    """Checks these, and gives all but `x` as the kernels take them."""
+    _check_streams(op, x)
+    n, hidden = x.shape[-2:]
     mixes, scales = (n, 1) if op == "mhc_head" else (n * (n + 2), 3)
-    results = Mix.apply(
-        rows,
-        _floats(op, "fn", fn, (mixes, n * hidden), x),
-        _floats(op, "scale", scale, (scales,), x),
-        _floats(op, "base", base, (mixes,), x),
-        *options,
-    )
+    return [
+        as_floats(op, "fn", fn, (mixes, n * hidden), x.device),
+        as_floats(op, "scale", scale, (scales,), x.device),
+        as_floats(op, "base", base, (mixes,), x.device),
+        None if pre is None else as_floats(op, "pre", pre, x.shape[:-1], x.device).view(-1, n),
+        None if norm is None else as_floats(op, "norm", norm, (hidden,), x.device),
+    ]
+
+
+def _mix(
+    x: Tensor,
+    site: list[Any],
+    settings: Settings,
+    recompute: bool,
+    collapses: bool = True,
+    sums: Tensor | None = None,
+) -> list[Any]:
+    keeps = not recompute and wants_grad(x, *site)
+    results = Mix.apply(_rows(x), *site, sums, settings, collapses, keeps)
     return [None if t is None else t.view(*x.shape[:-2], *t.shape[1:]) for t in results]
 
 
-def _streams(op: str, x: Tensor) -> Tensor:
-    if x.dtype not in (torch.bfloat16, torch.float32):
-        raise TypeError(f"{op}: x must be bfloat16 or float32, got {x.dtype}")
-    if x.dim() < 2 or not 1 <= x.shape[-2] <= MAX_STREAMS or x.shape[-1] == 0:
+def _check_streams(op: str, x: Tensor) -> None:
+    check_rows(op, "x", x, "..., n, H")
+    if not 1 <= x.shape[-2] <= MAX_STREAMS:
         raise ValueError(
             f"{op}: x must have shape [..., n, H] with 1 to {MAX_STREAMS} streams, "
             f"got {list(x.shape)}"
         )
+
+
+def _rows(x: Tensor) -> Tensor:
     return x.contiguous().view(-1, *x.shape[-2:])
-
-
-def _floats(op: str, name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    check_floats(op, name, tensor, shape, like.device)
-    return tensor.float().contiguous()

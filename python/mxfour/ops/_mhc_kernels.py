@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mxfour._native import native
-from mxfour.kernels import forced_kernels
-from mxfour.ops._dense_kernels import Operands, project
-from mxfour.ops._exact import product, split
+from mxfour._native import cuda_index, native
+from mxfour.ops._exact import product
+from mxfour.ops._norm import norm_gradients
 
 
 class Settings(NamedTuple):
@@ -18,29 +17,50 @@ class Settings(NamedTuple):
     eps: float
 
 
+class _Opened(NamedTuple):
+    mixes: Tensor  # the projection, and 1 / RMS
+    pre: Tensor
+    post: Tensor | None
+    comb: Tensor | None
+
+
 def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty((len(like), *shape), dtype=torch.float32)
 
 
-def _gates(
-    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, settings: Settings, collapsed: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The projection, 1 / RMS, pre, and unless the site has only pre, post and comb."""
-    rows = x.flatten(1)[:, None]
-    parts = rows if x.dtype == torch.bfloat16 else torch.cat(split(rows))
-    operands = Operands(fn[None], None, None, None, None)
-    projected = project(parts, *operands, torch.float32, 0, True, forced_kernels(x.device))[:, 0]
-    if x.dtype != torch.bfloat16:
-        projected = projected[: len(x)] + projected[len(x) :]
+def _new_sums(x: Tensor, fn: Tensor) -> Tensor:
+    return _floats(x, native.mhc_slices(cuda_index(x.device), fn.shape[1]), len(fn) + 1)
+
+
+def _open(
+    x: Tensor,
+    site: tuple[Tensor, Tensor, Tensor],
+    settings: Settings,
+    sums: Tensor | None = None,
+    collapse: tuple[Tensor | None, ...] = (None,) * 4,  # as MhcCollapse
+) -> _Opened:
+    fn, scale, base = site
+    if sums is None:
+        sums = _new_sums(x, fn)
+        native.mhc_project(x, fn, sums)
     n = x.shape[1]
-    inverse_rms, pre = _floats(x), _floats(x, n)
+    mixes, pre = _floats(x, len(fn) + 1), _floats(x, n)
     post, comb = (None, None) if len(fn) == n else (_floats(x, n), _floats(x, n, n))
-    native.mhc_mix(x, projected, scale, base, inverse_rms, *settings, pre, post, comb, collapsed)
-    return projected, inverse_rms, pre, post, comb
+    native.mhc_mix(x, sums, scale, base, mixes, *settings, pre, post, comb, *collapse)
+    return _Opened(mixes, pre, post, comb)
+
+
+def _collapse(x: Tensor, pre: Tensor) -> Tensor:
+    out = x.new_empty((len(x), 1, x.shape[2]))
+    native.mhc_blend(x, pre[..., None], None, None, out, None, None)
+    return out[:, 0]
 
 
 class Mix(torch.autograd.Function):
-    """Gives pre, post, comb and the collapsed streams, or None for those that there are not."""
+    """Gives the sublayer's input, pre, post, comb and `x`, with None for those that there are not.
+
+    A gradient that comes back through that `x` is added in the kernel, which saves autograd's pass.
+    """
 
     @staticmethod
     def forward(
@@ -49,53 +69,62 @@ class Mix(torch.autograd.Function):
         fn: Tensor,
         scale: Tensor,
         base: Tensor,
+        given_pre: Tensor | None,
+        gain: Tensor | None,
+        sums: Tensor | None,
         settings: Settings,
         collapses: bool,
-        recompute: bool,
+        keeps: bool,
     ) -> tuple[Tensor | None, ...]:
-        collapsed = x.new_empty((len(x), x.shape[2])) if collapses else None
-        projected, inverse_rms, pre, post, comb = _gates(x, fn, scale, base, settings, collapsed)
-        kept = () if recompute else (projected, inverse_rms, pre)
-        ctx.save_for_backward(x, fn, scale, base, *kept)
+        row = x.new_empty((len(x), x.shape[2])) if collapses else None
+        total = torch.empty_like(x[:, 0]) if keeps and gain is not None else row
+        collapse = total, given_pre, gain, None if gain is None else row
+        mixes, pre, post, comb = _open(x, (fn, scale, base), settings, sums, collapse)
+        kept = (mixes, pre, None if gain is None else total) if keeps else ()
+        ctx.save_for_backward(x, fn, scale, base, given_pre, gain, *kept)
+        ctx.set_materialize_grads(False)
         ctx.settings = settings
-        return pre, post, comb, collapsed
+        return row, pre, post, comb, x.view_as(x)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        x, fn, scale, base, *kept = ctx.saved_tensors
-        projected, inverse_rms, pre = kept or _gates(x, fn, scale, base, ctx.settings, None)[:3]
-        grad_pre, grad_post, grad_comb, grad_collapsed = (
-            None if grad is None else grad.contiguous() for grad in grads
-        )
-        if grad_collapsed is not None:
-            dots, rows = _floats(x, x.shape[1], 1), grad_collapsed[:, None]
-            native.mhc_blend_backward(x, pre[..., None], None, None, rows, None, dots, None, None)
-            grad_pre = dots[..., 0].add_(grads[0])
-        grad_logits = _floats(x, len(fn))
-        site = projected, scale, base, inverse_rms.clone(), *ctx.settings
-        native.mhc_mix(None, *site, grad_pre, grad_post, grad_comb, grad_logits)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, fn, scale, base, given_pre, gain, *kept = ctx.saved_tensors
+        mixes, pre, total = kept or (*_open(x, (fn, scale, base), ctx.settings)[:2], None)
+        grad_row, grad_pre, *grad_rest, addend = (g if g is None else g.contiguous() for g in grads)
+        wants_x, wants_fn, wants_scale, wants_base, _, wants_gain = ctx.needs_input_grad[:6]
+        n, weights = x.shape[1], pre if given_pre is None else given_pre
 
-        n = x.shape[1]
-        sizes = [n, n, n * n][: len(scale)]
-        scales = torch.cat([each.expand(size) for each, size in zip(scale, sizes, strict=True)])
-        weighted = grad_logits * projected * inverse_rms[:, None]  # by the mixes
-        grad_projected = grad_logits * scales * inverse_rms[:, None]
-        wants_x, wants_fn, wants_scale, wants_base = ctx.needs_input_grad[:4]
+        grad_gain = grad_given = None
+        if grad_row is not None:
+            if gain is not None:
+                total = _collapse(x, weights) if total is None else total
+                eps = ctx.settings.norm_eps
+                grad_row, grad_gain = norm_gradients(total, gain, eps, grad_row, wants_gain)
+            dots, blend = _floats(x, n), (x, weights[..., None], None, None)
+            native.mhc_blend_backward(*blend, grad_row[:, None], None, dots[..., None], None, None)
+            if given_pre is None:
+                grad_pre = dots if grad_pre is None else dots.add_(grad_pre)
+            else:
+                grad_given = dots
+
+        shapes = [(n,)] if len(fn) == n else [(n,), (n,), (n, n)]
+        gates: list[Tensor | None] = [grad_pre, *grad_rest]
+        for index, shape in enumerate(shapes):
+            if gates[index] is None:
+                gates[index] = _floats(x, *shape).zero_()
+        grad_mixes, terms = torch.empty_like(mixes), _floats(x, len(base) + len(scale))
+        native.mhc_mix_backward(x, scale, base, mixes, *ctx.settings, *gates, grad_mixes, terms)
+
         grad_x = torch.empty_like(x) if wants_x else None
-        if grad_x is not None:
-            slope = (weighted * scales).sum(1) * inverse_rms * inverse_rms / -fn.shape[1]
-            own = (None, None) if grad_collapsed is None else (pre, grad_collapsed)
-            native.mhc_input_gradient(x, fn, grad_projected, slope, *own, grad_x)
-        return (
-            grad_x,
-            _fn_gradient(grad_projected, x.flatten(1)) if wants_fn else None,
-            torch.stack([s.sum() for s in weighted.sum(0).split(sizes)]) if wants_scale else None,
-            grad_logits.sum(0) if wants_base else None,
-            None,
-            None,
-            None,
-        )
+        if wants_x:
+            inflows = None if grad_row is None else weights, grad_row, addend
+            native.mhc_input_gradient(x, fn, grad_mixes, *inflows, grad_x)
+        grad_fn = _fn_gradient(grad_mixes[:, :-1], x.flatten(1)) if wants_fn else None
+        grad_base = grad_scale = None
+        if wants_base or wants_scale:
+            grad_base, grad_scale = terms.sum(0).split([len(base), len(scale)])
+        return grad_x, grad_fn, grad_scale, grad_base, grad_given, grad_gain, *[None] * 4
 
 
 def _fn_gradient(grad_projected: Tensor, rows: Tensor) -> Tensor:
@@ -106,22 +135,33 @@ def _fn_gradient(grad_projected: Tensor, rows: Tensor) -> Tensor:
 
 
 class Blend(torch.autograd.Function):
-    """[T, m, H] from x [T, n, H] and comb [T, n, m], and perhaps y [T, H] and post [T, m]."""
+    """[T, m, H] from x [T, n, H] and comb [T, n, m], and perhaps y [T, H] and post [T, m].
+
+    Given the next site's `fn`, it also gives the `sums` for `Mix`, which differentiates them.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, comb: Tensor, y: Tensor | None, post: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, comb: Tensor, y: Tensor | None, post: Tensor | None, fn: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         out = x.new_empty((len(x), comb.shape[2], x.shape[2]))
-        native.mhc_blend(x, comb, y, post, out)
+        sums = None if fn is None else _new_sums(x, fn)
+        native.mhc_blend(x, comb, y, post, out, fn, sums)
         ctx.save_for_backward(x, comb, y, post)
-        return out
+        ctx.set_materialize_grads(False)
+        if sums is not None:
+            ctx.mark_non_differentiable(sums)
+        return out, sums
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 5
         inputs = ctx.saved_tensors
         grads = [
             torch.empty_like(each) if wanted else None
-            for each, wanted in zip(inputs, ctx.needs_input_grad, strict=True)
+            for each, wanted in zip(inputs, ctx.needs_input_grad[:4], strict=True)
         ]
         native.mhc_blend_backward(*inputs, grad.contiguous(), *grads)
-        return tuple(grads)
+        return *grads, None

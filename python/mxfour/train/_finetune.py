@@ -13,7 +13,7 @@ import torch
 
 from mxfour._hub import opened
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
-from mxfour.models import _attention, load
+from mxfour.models import _attention, deepseek_v4, load
 from mxfour.models._folder import readable
 from mxfour.models._load import read_config
 from mxfour.models._tokenizer import load_tokenizer
@@ -93,6 +93,7 @@ class _Run:
         self.device, home = devices
         with readable(source, "config.json") as clean:
             config = read_config(clean)
+        deepseek_v4.check_targets(config, settings.targets)
         started = saved.identity.started if saved else datetime.now().isoformat(timespec="seconds")
         length = min(settings.max_length, getattr(config, "max_position_embeddings", 2**20))
         packing = settings.packing and _attention.supports(config)

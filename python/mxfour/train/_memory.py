@@ -11,6 +11,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
+from mxfour.models import deepseek_v4
 from mxfour.models._sites import attention_linears, find_sites
 from mxfour.ops._attention import CHUNK_SCORES
 from mxfour.ops._head import chunk_rows
@@ -28,17 +29,20 @@ class Sizes:
     layers: int
     hidden: int
     vocabulary: int
-    dense: int  # parameters
+    dense: int  # bytes
     attention_sides: int  # inputs plus outputs of all projections
     blocks: int  # layers with packed experts
     experts: int
     intermediate: int
     top_k: int
+    streams: int = 1
 
     @classmethod
     def of(cls, config: Any) -> "Sizes":
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        if config.model_type == deepseek_v4.MODEL_TYPE:
+            return cls._of_v4(config, model)
         sites = find_sites(model)
         weights = [sites[0].module.get_parameter(name) for name in sites[0].weights]
         experts = len(weights[0]) if weights[0].dim() == 3 else 1
@@ -47,7 +51,7 @@ class Sizes:
             layers=config.num_hidden_layers,
             hidden=config.hidden_size,
             vocabulary=config.vocab_size,
-            dense=sum(p.numel() for p in model.parameters()) - packed * len(sites),
+            dense=2 * (sum(p.numel() for p in model.parameters()) - packed * len(sites)),
             attention_sides=sum(
                 layer.in_features + layer.out_features for _, layer in attention_linears(model)
             ),
@@ -55,6 +59,29 @@ class Sizes:
             experts=experts,
             intermediate=packed // (3 * experts * config.hidden_size),
             top_k=getattr(config, "num_experts_per_tok", 1) if experts > 1 else 1,
+        )
+
+    @classmethod
+    def _of_v4(cls, config: Any, model: Any) -> "Sizes":
+        def width(name: str) -> int:
+            is_fp8 = name.endswith("_proj.weight") and ".compressor." not in name
+            return 0 if ".experts." in name else 1 if is_fp8 else 4 if "hc" in name else 2
+
+        return cls(
+            layers=config.num_hidden_layers,
+            hidden=config.hidden_size,
+            vocabulary=config.vocab_size,
+            dense=sum(width(name) * p.numel() for name, p in model.named_parameters()),
+            attention_sides=sum(
+                layer.in_features + layer.out_features
+                for name, layer in attention_linears(model)
+                if name in deepseek_v4.ADAPTED_PROJECTIONS
+            ),
+            blocks=config.num_hidden_layers,
+            experts=config.n_routed_experts,
+            intermediate=config.moe_intermediate_size,
+            top_k=config.num_experts_per_tok,
+            streams=config.hc_mult,
         )
 
 
@@ -74,7 +101,7 @@ class Job:
         wide = 2 if there.type == "cuda" else 4  # bytes in which the expert kernels hold a value
 
         fixed, kept, passing = (Counter[torch.device]() for _ in range(3))
-        fixed[here] += 2 * s.dense
+        fixed[here] += s.dense
         fixed[there] += s.blocks * s.experts * 3 * hidden * intermediate * 17 // 32
         kept[here] += tokens * (2 * s.attention_sides // s.layers + 6 * hidden)  # by one layer
         kept[there] += slots * 4 * intermediate
@@ -85,12 +112,17 @@ class Job:
             block = s.experts * settings.experts_rank * (2 * hidden + 3 * intermediate)
             fixed[there] += _TRAINED_BYTES * s.blocks * block
             kept[there] += slots * wide * (hidden + intermediate) + 4 * block
+        if s.streams > 1:  # several copies of the wide heads, a dense mask, and a chunk of scores
+            kept[here] += tokens * (10 * s.attention_sides // s.layers + 4 * s.streams * hidden)
+            passing[here] += 8 * tokens**2 + 16 * min(2**27, tokens**2 * 64)
+        if "mhc" in settings.targets:
+            fixed[here] += _TRAINED_BYTES * 2 * s.layers * s.streams**2 * (s.streams + 2) * hidden
         if here == HOST:
             passing[here] += 24 * min(CHUNK_SCORES, tokens**2 * 64)
 
         head = 8 * min(tokens, chunk_rows(s.vocabulary)) * s.vocabulary + 14 * tokens * hidden
         if settings.checkpointing:
-            fixed[here] += 2 * s.layers * tokens * hidden
+            fixed[here] += 2 * s.layers * tokens * s.streams * hidden
             passing += kept
         else:
             fixed += Counter({device: s.layers * size for device, size in kept.items()})

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from mxfour._lora_limits import MAX_RANK, USUAL_TARGETS, check_targets
+
 
 def _setting(
     default: Any,
@@ -21,14 +23,16 @@ def _setting(
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    rank: int = _setting(32, int, "of the adapters", 1, 128)
+    rank: int = _setting(32, int, "of the adapters", 1, MAX_RANK)
     expert_rank: int | None = _setting(
-        None, int, "of the experts' adapters (default: --rank, but at most 8)", 1, 128
+        None, int, "of the experts' adapters (default: --rank, but at most 8)", 1, MAX_RANK
     )
     alpha: float | None = _setting(
         None, float, "updates are scaled by alpha / rank (default: the rank)", 1e-6
     )
-    targets: tuple[str, ...] = _setting(("attention", "experts"), tuple, "what gets adapters")
+    targets: tuple[str, ...] = _setting(
+        USUAL_TARGETS, tuple, "what gets adapters; mhc also trains DeepSeek-V4's hyper-connections"
+    )
     quantize: bool = _setting(False, bool, "pack a BF16 model while loading it")
 
     steps: int | None = _setting(None, int, "how many updates (default: as --epochs needs)", 1)
@@ -62,8 +66,7 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        targets = [self.targets] if isinstance(self.targets, str) else self.targets
-        object.__setattr__(self, "targets", tuple(sorted(set(targets))))
+        object.__setattr__(self, "targets", check_targets("--targets", self.targets))
         for each in fields(self):
             value, about = getattr(self, each.name), each.metadata
             if about["kind"] not in (int, float) or (value is None and each.default is None):
@@ -77,8 +80,6 @@ class Settings:
                 bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 number = "a whole number" if about["kind"] is int else "a number"
                 raise ValueError(f"{flag(each.name)} must be {number}, {bounds}; got {value!r}")
-        if not self.targets or not set(self.targets) <= {"attention", "experts"}:
-            raise ValueError(f"--targets must be attention, experts or both; got {list(targets)}")
         if self.decay not in ("cosine", "linear", "none"):
             raise ValueError(f"--decay must be cosine, linear or none; got {self.decay!r}")
         if self.steps and self.epochs:

@@ -193,8 +193,8 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
         stream, load, down, block.down_update.a,
         Scatter<false>{
             block.down_bias, rounds_before_bias(block.recipe), hidden, workspace.slot_out, {}});
-    combine<Bf16>(
-        stream, {slots, workspace.slot_out, !weighs_activation(block.recipe), hidden, problem.out});
+    combine<Bf16>(stream, {slots, workspace.slot_out, !weighs_activation(block.recipe), hidden,
+                           problem.out, problem.addend});
   }
 }
 

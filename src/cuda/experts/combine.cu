@@ -1,16 +1,11 @@
 #include "cuda/experts/combine.h"
-#include "cuda/ptx/barrier.cuh"
+#include "cuda/values.cuh"
 
 namespace mxfour::cuda {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWidth = 8;  // columns a thread
-
-template <class T>
-struct alignas(16) Vector {
-  T values[kWidth];
-};
 
 struct Term {
   int slot;  // negative if there is nothing to load
@@ -37,27 +32,19 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Combine<Part> p
   constexpr int kBatch = 4;  // loads in flight
   float sums[kWidth] = {};
   for (int first = 0; first < slots.top_k; first += kBatch) {
-    Vector<Part> parts[kBatch] = {};
+    Values<Part, kWidth> parts[kBatch] = {};
     float weights[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const Term term = first + i < slots.top_k ? terms[first + i] : Term{-1, 0};
       weights[i] = term.weight;
-      if (term.slot >= 0) {
-        parts[i] = *reinterpret_cast<const Vector<Part>*>(p.parts[term.slot] + column);
-      }
+      if (term.slot >= 0) parts[i] = Values<Part, kWidth>::at(p.parts[term.slot], column);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-#pragma unroll
-      for (int j = 0; j < kWidth; ++j) {
-        sums[j] = fmaf(weights[i], to_float(parts[i].values[j]), sums[j]);
-      }
-    }
+    for (int i = 0; i < kBatch; ++i) parts[i].add_to(sums, weights[i]);
   }
-  *reinterpret_cast<uint4*>(p.out[token] + column) = {
-      pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]), pack_bf16(sums[4], sums[5]),
-      pack_bf16(sums[6], sums[7])};
+  if (p.addend.data != nullptr) Values<Bf16, kWidth>::at(p.addend[token], column).add_to(sums, 1);
+  Values<Bf16, kWidth>::of(sums).store(p.out[token], column);
 }
 
 __global__ void __launch_bounds__(kThreads) fill_slots_kernel(const FillSlots p) {

@@ -11,7 +11,8 @@ struct Combine {
   Rows<Part> parts;  // a row a slot
   bool weighted;
   int columns;
-  Rows<Bf16> out;  // a row a token
+  Rows<Bf16> out;             // a row a token
+  Rows<const Bf16> addend{};  // likewise, or null
 };
 
 /// Sums each token's local slots in FP32, by ascending expert. An invalid id makes the row NaN.

@@ -143,6 +143,8 @@ __device__ __forceinline__ void finish(const GateUp& e, const Strip (&strips)[kT
     activate_as.template operator()<Recipe::kGptOss>();
   } else if (e.recipe == Recipe::kSilu) {
     activate_as.template operator()<Recipe::kSilu>();
+  } else if (e.recipe == Recipe::kDeepSeekNoQdq) {
+    activate_as.template operator()<Recipe::kDeepSeekNoQdq>();
   } else {
     ptx::sync_first<kThreads>();  // everyone has read the last item's maxima
     activate_as.template operator()<Recipe::kDeepSeekV4>();  // V4.1 differs only in its block

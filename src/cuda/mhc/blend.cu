@@ -1,5 +1,5 @@
 // Collapsing and expanding the streams, and the gradients of both.
-#include "cuda/mhc/values.cuh"
+#include "cuda/mhc/layout.cuh"
 
 namespace mxfour::cuda {
 namespace {
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) blend_kernel(const BlendProblem p) {
     for (int j = 0; j < B::kSources; ++j) {
       if (j < p.sources()) rows[j].add_to(sums, weights[j][k]);
     }
-    B::Row::store(p.target<T>(token, k), column, sums);
+    B::Row::of(sums).store(p.target<T>(token, k), column);
   }
 }
 
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) blend_backward_kernel(const BlendPro
         dots[j][k] = rows[j].dot(grads[k], dots[j][k]);
         grads[k].add_to(sums, weights[j][k]);
       }
-      if (T* to = p.source<T>(p.gradients, token, j)) Row::store(to, column, sums);
+      if (T* to = p.source<T>(p.gradients, token, j)) Row::of(sums).store(to, column);
     }
   }
   if (!wants_dots) return;
@@ -124,12 +124,15 @@ void launch(const BlendProblem& p, const Stream& stream) {
 }  // namespace
 
 void blend(const BlendProblem& p, Device device, const Context& context) {
+  const bool projects = p.next.fn != nullptr;
+  if (projects && expand_and_project(p, device, context)) return;
   const Stream stream(device, context);
   with_layout(p.streams, {p.in.x, p.in.y, p.out, p.gradients.x, p.gradients.y},
               [&]<class T, int kWidth, int kStreams> {
                 if (p.targets == 1) return launch<T, kWidth, kStreams, true>(p, stream);
                 launch<T, kWidth, kStreams, false>(p, stream);
               });
+  if (projects) project(p.next, device, context);
 }
 
 }  // namespace mxfour::cuda

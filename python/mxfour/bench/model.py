@@ -1,0 +1,103 @@
+"""`model.generate` by the wall clock, beside transformers on BF16 weights."""
+
+import gc
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mxfour.bench.setup import save, set_up
+from mxfour.bench.whole import config_of, packed_model, peer_context, peer_model
+
+PEER = "transformers"
+
+_GIB = 2**30
+_TIMED_SECONDS = 2
+
+
+@dataclass
+class Row:
+    model: str
+    runner: str
+    batch: int
+    prompt_tokens: int
+    new_tokens: int
+    prefill_tokens_per_second: float  # up to the first new token
+    tokens_per_second: float  # new ones, over the whole call
+    decode_tokens_per_second: float  # after the first
+    peak_gib: float | None
+
+
+def bench_model(
+    device: torch.device,
+    *,
+    models: list[str] | None,
+    tokens: list[int] | None,
+    batches: list[int] | None,
+    new_tokens: int | None,
+    with_peers: bool,
+    json_path: Path | None,
+) -> None:
+    cases = [(b, t, new_tokens or 256) for t in tokens or [512] for b in batches or [1]]
+    rows: list[Row] = []
+    with set_up(device, None) as (setup, _):
+        for name in models or ["gpt-oss-20b"]:
+            for runner in ("mxfour", PEER) if with_peers else ("mxfour",):
+                gc.collect()
+                try:
+                    for row in _run(name, runner, cases, device):
+                        print(_line(row), flush=True)
+                        rows.append(row)
+                        save(json_path, setup, rows)
+                except torch.OutOfMemoryError:
+                    print(f"{name}, {runner}: does not fit")
+
+
+def _run(
+    name: str, runner: str, cases: list[tuple[int, int, int]], device: torch.device
+) -> Iterator[Row]:
+    config, generator = config_of(name), torch.Generator(device).manual_seed(0)
+    model = (peer_model if runner == PEER else packed_model)(config, generator)
+    model.generation_config.eos_token_id = None
+    on_gpu = device.type == "cuda"
+    for batch, length, new in cases:
+        ids = torch.randint(config.vocab_size, (batch, length), generator=generator, device=device)
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        with peer_context(config, device) if runner == PEER else nullcontext():
+            _generate(model, ids, 2)
+            whole, first = (_seconds(model, ids, count) for count in (new, 1))
+        peak = torch.cuda.max_memory_allocated() / _GIB if on_gpu else None
+        rates = batch * length / first, batch * new / whole, batch * (new - 1) / (whole - first)
+        yield Row(name, runner, batch, length, new, *rates, peak)
+
+
+def _generate(model: Any, ids: torch.Tensor, count: int) -> None:
+    """Sampled, so that the tokens, and with them the routing, vary."""
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": count, "pad_token_id": 0}
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
+    if out.shape[1] != ids.shape[1] + count:
+        raise RuntimeError("the timed call stopped early")
+
+
+def _seconds(model: Any, ids: torch.Tensor, count: int) -> float:
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < _TIMED_SECONDS:
+        start = time.perf_counter()
+        _generate(model, ids, count)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _line(row: Row) -> str:
+    peak = f", peak {row.peak_gib:.1f} GiB" if row.peak_gib else ""
+    return (
+        f"{row.model}, {row.runner}, {row.batch} x ({row.prompt_tokens} + {row.new_tokens}): "
+        f"{row.tokens_per_second:,.1f} tokens/s ({row.decode_tokens_per_second:,.1f} after the "
+        f"first), prefill {row.prefill_tokens_per_second:,.0f} tokens/s{peak}"
+    )

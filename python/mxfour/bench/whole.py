@@ -1,0 +1,36 @@
+"""Whole models with generated weights: ours, and transformers' own on BF16 weights."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from transformers import DeepseekV4Config, GptOssConfig
+
+from mxfour.bench.shapes import MODELS, V4_LAYERS
+from mxfour.models import deepseek_v4
+from mxfour.models.deepseek_v4 import generated
+from mxfour.models.generated import bf16_gpt_oss, packed_gpt_oss
+
+
+def config_of(name: str) -> Any:
+    if name != V4_LAYERS:
+        return GptOssConfig(**MODELS[name])
+    yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536}
+    return DeepseekV4Config(
+        num_hidden_layers=4, compress_ratios=[0, 0, 4, 128], rope_parameters=yarn
+    )
+
+
+def packed_model(config: Any, generator: torch.Generator) -> Any:
+    is_v4 = config.model_type == deepseek_v4.MODEL_TYPE
+    return (generated.packed_v4 if is_v4 else packed_gpt_oss)(config, generator)
+
+
+def peer_model(config: Any, generator: torch.Generator) -> Any:
+    is_v4 = config.model_type == deepseek_v4.MODEL_TYPE
+    return (generated.bf16_v4 if is_v4 else bf16_gpt_oss)(config, generator)
+
+
+def peer_context(config: Any, device: torch.device) -> AbstractContextManager[Any]:
+    """transformers 5.17 runs DeepSeek-V4 in BF16 only under autocast."""
+    return torch.autocast(device.type, torch.bfloat16, config.model_type == deepseek_v4.MODEL_TYPE)

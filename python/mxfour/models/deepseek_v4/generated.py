@@ -1,0 +1,58 @@
+"""A DeepSeek-V4 of any size with random weights, built on a device without a file."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from mxfour.generated import random_normal, random_packed, random_routing
+from mxfour.models.deepseek_v4.loading import build
+from mxfour.models.deepseek_v4.names import published
+
+_FP8_DEVIATION = 64
+
+
+class _Weights:
+    """Answers for a checkpoint, with values that keep activations near 1."""
+
+    def __init__(self, config: Any, generator: torch.Generator) -> None:
+        self.config, self.generator = config, generator
+        self.scales = torch.empty(0)  # of the codes that were read last
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        generator = self.generator
+        if dtype == torch.int8:
+            packed = random_packed((shape[0], 2 * shape[1]), generator)
+            self.scales = packed.scales
+            return packed.codes.view(dtype)
+        if dtype == torch.float8_e4m3fn:
+            exponent = 127 - round(math.log2(_FP8_DEVIATION * math.sqrt(shape[1])))
+            self.scales = torch.full([-(-side // 128) for side in shape], exponent).byte()
+            return random_normal(shape, generator, _FP8_DEVIATION).clamp(-448, 448).to(dtype)
+        if dtype == torch.float8_e8m0fnu:
+            return self.scales.view(dtype)
+        if dtype == torch.int64:
+            return random_routing(shape[0], self.config.n_routed_experts, shape[1], generator)[0]
+        if len(shape) == 1:
+            return (random_normal(shape, generator, 0.1) + name.endswith("norm.weight")).to(dtype)
+        deviation = 1 if name.startswith("embed") else 1 / math.sqrt(shape[-1])
+        return random_normal(shape, generator, deviation).to(dtype)
+
+
+def packed_v4(config: Any, generator: torch.Generator) -> Any:
+    """A model as `mxfour.load` gives it."""
+    devices = generator.device, generator.device
+    return build(config, config.to_dict(), _Weights(config, generator), devices)
+
+
+def bf16_v4(config: Any, generator: torch.Generator) -> Any:
+    """transformers' own model, with weights of the same scale."""
+    with generator.device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    weights = _Weights(config, generator)
+    for name, tensor in model.state_dict().items():
+        for part in tensor if tensor.dim() == 3 else [tensor]:
+            part.copy_(weights.read(published(name), part.shape, part.dtype))
+    return model.eval()

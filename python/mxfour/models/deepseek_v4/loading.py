@@ -1,0 +1,195 @@
+"""Builds transformers' model without weights, and fills it one tensor at a time."""
+
+import copy
+import warnings
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
+
+from mxfour._native import native
+from mxfour.fp8 import Fp8
+from mxfour.models import _head, _modules
+from mxfour.models._peft_layers import adopt_wrappers
+from mxfour.models.deepseek_v4 import attention, layers, saving
+from mxfour.models.deepseek_v4.names import fp8_block, published
+from mxfour.nn import DenseLinear, HyperConnection
+from mxfour.packed import BLOCK, Packed
+
+_QDQ_BLOCK = 128
+_E8M0 = torch.float8_e8m0fnu
+_FP8 = ("wq_a", "wq_b", "wkv", "wo_a", "wo_b", "w1", "w2", "w3")
+_BF16 = ("embed.weight", "head.weight", ".gate.weight")  # all other loose tensors are held in FP32
+_SUPPORTED = {
+    "scoring_func": "sqrtsoftplus",
+    "hidden_act": "silu",
+    "norm_topk_prob": True,
+    "n_shared_experts": 1,
+    "mlp_bias": False,
+    "attention_bias": False,
+    "tie_word_embeddings": False,
+}
+
+
+class Source(Protocol):
+    """A `Checkpoint`, or generated weights."""
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+
+
+def check(config: Any) -> None:
+    for name, value in _SUPPORTED.items():
+        if (found := getattr(config, name)) != value:
+            raise ValueError(
+                f"config.json's {name} must be {value!r} for DeepSeek-V4, got {found!r}"
+            )
+    index, plain = config.index_head_dim, config.head_dim - config.qk_rope_head_dim
+    if index < BLOCK or index.bit_count() != 1 or plain % BLOCK:
+        raise ValueError(
+            "config.json's index_head_dim must be a power of two from 32, and head_dim less "
+            f"qk_rope_head_dim a multiple of 32; got {index} and {plain}"
+        )
+
+
+def report_unused(names: set[str]) -> None:
+    if stray := sorted(name for name in names if not name.startswith("mtp.")):
+        more = f", and {len(stray) - 1} more" if stray[1:] else ""
+        raise ValueError(f"the checkpoint has {stray[0]}{more}, for which the model has no place")
+    if names:
+        warnings.warn(
+            f"mtp.* ({len(names)} tensors), which drafts further tokens, is not loaded or saved",
+            stacklevel=4,
+        )
+
+
+def build(
+    config: Any,
+    settings: dict[str, Any],
+    source: Source,
+    devices: tuple[torch.device, torch.device],
+    qdq: bool = True,
+    attn_implementation: str | None = None,
+) -> Any:
+    """`settings` is config.json as it was read, and `devices` are the model's and its routed
+    experts'. Every weight is frozen."""
+    check(config)
+    device, home = devices
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    block = fp8_block(settings)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, attn_implementation=attn_implementation or attention.NAME
+        )
+
+    for name, module in list(model.named_modules()):
+        if isinstance(module, stock.DeepseekV4Experts):
+            _modules.install(model, name, _experts(source, published(name), config, qdq, home))
+        elif isinstance(module, torch.nn.Linear) and name != "lm_head":
+            model.set_submodule(name, _linear(source, published(name), module, block, qdq, device))
+        elif isinstance(module, stock.DeepseekV4HyperConnection):
+            model.set_submodule(name, _site(config))
+        elif isinstance(module, stock.DeepseekV4RotaryEmbedding):
+            model.set_submodule(name, attention.Rotary(config).to(device))
+        elif type(module) in layers.CLASSES:
+            module.__class__ = layers.CLASSES[type(module)]
+    loose = {
+        name: _loose(source, published(name), tensor, config).to(device)
+        for name, tensor in model.state_dict().items()
+        if tensor.is_meta
+    }
+    for name, tensor in loose.items():
+        owner, _, own = name.rpartition(".")
+        module = model.get_submodule(owner)
+        is_parameter = isinstance(getattr(module, own), torch.nn.Parameter)
+        setattr(module, own, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
+
+    for layer in model.model.layers:
+        attention.install(layer.self_attn, qdq)
+        layer.mlp.shared_experts.register_forward_pre_hook(adopt_wrappers)
+    model.model.hc_head.norm_eps = config.rms_norm_eps
+    _head.install(model)
+    model.__class__, model.published_config = saving.DeepseekV4ForCausalLM, settings
+    return model.eval()
+
+
+def _site(config: Any) -> HyperConnection:
+    return HyperConnection(
+        config.hidden_size,
+        config.hc_mult,
+        iters=config.hc_sinkhorn_iters,
+        norm_eps=config.rms_norm_eps,
+        eps=config.hc_eps,
+        device="meta",
+    )
+
+
+def _loose(source: Source, name: str, like: Tensor, config: Any) -> Tensor:
+    if like.is_floating_point():
+        return source.read(
+            name, like.shape, torch.bfloat16 if name.endswith(_BF16) else torch.float32
+        )
+    ids = source.read(name, like.shape, torch.int64)
+    if ids.min() < 0 or ids.max() >= config.n_routed_experts:
+        raise ValueError(f"{name} must hold expert ids from 0 to {config.n_routed_experts - 1}")
+    return ids
+
+
+def _linear(
+    source: Source, name: str, like: torch.nn.Linear, block: int, qdq: bool, device: torch.device
+) -> torch.nn.Module:
+    shape, is_compressor = like.weight.shape, ".compressor." in name
+    if is_compressor or not name.endswith(_FP8):
+        weight = source.read(f"{name}.weight", shape, torch.bfloat16)
+        dtype = torch.float32 if is_compressor else None
+        return _modules.FrozenLinear(DenseLinear(weight, device=device), out_dtype=dtype)
+
+    codes = source.read(f"{name}.weight", shape, torch.float8_e4m3fn).to(device)
+    grid = tuple(-(-side // block) for side in shape)
+    scales = source.read(f"{name}.scale", grid, _E8M0).to(device).view(torch.uint8)
+    if groups := getattr(like, "n_groups", 0):
+        codes, scales, block = _in_groups(name, codes, scales, block, groups)
+    try:
+        fp8 = Fp8(codes, scales, block)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from error
+    return _modules.FrozenLinear(DenseLinear(fp8, qdq=_QDQ_BLOCK if qdq and not groups else None))
+
+
+def _in_groups(
+    name: str, codes: Tensor, scales: Tensor, block: int, groups: int
+) -> tuple[Tensor, Tensor, int]:
+    """Where a block would span two groups, its scale is repeated for smaller blocks."""
+    rows, columns = len(codes) // groups, codes.shape[1]
+    if rows % BLOCK:
+        raise ValueError(f"{name}'s groups must have a multiple of 32 rows, got {rows}")
+    if rows % block:
+        scales = scales.repeat_interleave(block // BLOCK, 0).repeat_interleave(block // BLOCK, 1)
+        scales, block = scales[: len(codes) // BLOCK, : -(-columns // BLOCK)], BLOCK
+    return codes.unflatten(0, (groups, -1)), scales.unflatten(0, (groups, -1)), block
+
+
+def _experts(
+    source: Source, name: str, config: Any, qdq: bool, device: torch.device
+) -> _modules.RoutedExperts:
+    def stacked(matrix: str, rows: int, columns: int) -> Packed:
+        codes = torch.empty((config.n_routed_experts, rows, columns // 2), dtype=torch.uint8)
+        scales = codes.new_empty((len(codes), rows, columns // BLOCK))
+        for expert in range(len(codes)):
+            at = f"{name}.{expert}.{matrix}"
+            for part, to, dtype in (("weight", codes, torch.int8), ("scale", scales, _E8M0)):
+                to[expert] = source.read(f"{at}.{part}", to.shape[1:], dtype).view(torch.uint8)
+            native.validate(f"{at}.scale", codes[expert], scales[expert])
+        return Packed(codes, scales)
+
+    hidden, intermediate = config.hidden_size, config.moe_intermediate_size
+    return _modules.RoutedExperts(
+        stacked("w1", intermediate, hidden),
+        stacked("w3", intermediate, hidden),
+        stacked("w2", hidden, intermediate),
+        "deepseek-v4" if qdq else "deepseek-no-qdq",
+        limit=config.swiglu_limit,
+        device=device,
+    )

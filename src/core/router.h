@@ -1,0 +1,108 @@
+// One token's routing, for a team of lanes: a warp, or a single thread.
+#pragma once
+
+#include "core/row_problems.h"
+
+namespace mxfour {
+
+/// A Team has kLanes, its own `lane`, sync(), and max() and sum() over its lanes.
+template <class T, class Team>
+class TokenRouter {
+ public:
+  MXFOUR_INLINE TokenRouter(const RouteProblem& problem, int64_t token, Team team)
+      : p_(problem),
+        team_(team),
+        logits_(static_cast<const T*>(problem.logits) + token * problem.experts),
+        ids_(problem.ids + token * problem.top_k),
+        weights_(static_cast<T*>(problem.weights) + token * problem.top_k),
+        token_(token) {}
+
+  MXFOUR_INLINE void run() {
+    if (p_.chooses) choose();
+    for (int i = team_.lane; i < p_.top_k; i += Team::kLanes) largest_ = fmaxf(largest_, logit(i));
+    largest_ = team_.max(largest_);
+    const float total = sum([&](int i) { return share(i); }) + 1e-20F;
+    if (p_.grad_logits != nullptr) return differentiate(total);
+    for (int i = team_.lane; i < p_.top_k; i += Team::kLanes)
+      assign(weights_[i], p_.scale * (share(i) / total));
+  }
+
+ private:
+  [[nodiscard]] MXFOUR_INLINE bool is_softmax() const { return p_.scoring == Scoring::kSoftmax; }
+
+  static MXFOUR_INLINE float sqrt_softplus(float z) {
+    return sqrtf((z > 0 ? z : 0) + log1pf(expf(-fabsf(z))));
+  }
+
+  /// Greater for a better expert. NaN beats every number, so that it shows in the weights.
+  [[nodiscard]] MXFOUR_INLINE uint64_t key(int expert) const {
+    const float z = to_float(logits_[expert]);
+    const float score =
+        (is_softmax() ? z : sqrt_softplus(z)) + (p_.bias == nullptr ? 0 : p_.bias[expert]);
+    const uint32_t bits = to_bits(score);
+    const uint32_t order = score != score ? ~0U : score < 0 ? ~bits : bits | 0x80000000;
+    return uint64_t{order} << 32 | ~static_cast<uint32_t>(expert);
+  }
+
+  /// Each lane offers its best expert that is not yet chosen.
+  MXFOUR_INLINE void choose() const {
+    uint64_t own = 0;
+    uint64_t last = 0;
+    for (int i = 0; i < p_.top_k; ++i) {
+      if (own == last) {
+        own = 0;
+        for (int expert = team_.lane; expert < p_.experts; expert += Team::kLanes) {
+          const uint64_t candidate = key(expert);
+          if (candidate > own && (i == 0 || candidate < last)) own = candidate;
+        }
+      }
+      last = team_.max(own);
+      if (team_.lane == 0) ids_[i] = static_cast<int32_t>(~static_cast<uint32_t>(last));
+    }
+    team_.sync();
+  }
+
+  /// These take a place among the chosen.
+  [[nodiscard]] MXFOUR_INLINE float logit(int i) const {
+    return ids_[i] >= 0 && ids_[i] < p_.experts ? to_float(logits_[ids_[i]]) : quiet_nan();
+  }
+
+  [[nodiscard]] MXFOUR_INLINE float share(int i) const {
+    return is_softmax() ? expf(logit(i) - largest_) : sqrt_softplus(logit(i));
+  }
+
+  [[nodiscard]] MXFOUR_INLINE float slope(int i) const {
+    const float own = share(i);
+    return is_softmax() || own == 0 ? own : 0.5F / (1 + expf(-logit(i))) / own;
+  }
+
+  template <class Term>
+  [[nodiscard]] MXFOUR_INLINE float sum(const Term& term) const {
+    float own = 0;
+    for (int i = team_.lane; i < p_.top_k; i += Team::kLanes) own += term(i);
+    return team_.sum(own);
+  }
+
+  /// A table of ids may name an expert twice.
+  MXFOUR_INLINE void differentiate(float total) const {
+    const float along = sum([&](int i) { return to_float(weights_[i]) * share(i); }) / total;
+    T* out = static_cast<T*>(p_.grad_logits) + token_ * p_.experts;
+    for (int expert = team_.lane; expert < p_.experts; expert += Team::kLanes) {
+      float grad = 0;
+      for (int i = 0; i < p_.top_k; ++i) {
+        if (ids_[i] == expert) grad += (to_float(weights_[i]) - along) * slope(i);
+      }
+      assign(out[expert], p_.scale * grad / total);
+    }
+  }
+
+  const RouteProblem& p_;
+  Team team_;
+  const T* logits_;
+  int32_t* ids_;
+  T* weights_;
+  int64_t token_;
+  float largest_ = -INFINITY;
+};
+
+}  // namespace mxfour

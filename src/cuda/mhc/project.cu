@@ -1,0 +1,236 @@
+// The streams times fn, and their squares; if asked, while an expansion makes those streams.
+//
+// A token's values count as four quarters, which for four streams are the streams. A block takes
+// one slice of each quarter for many tokens, so its part of fn stays in registers: as the A
+// operand, with high BF16 parts in the first eight rows and low ones below. Eight tokens are the B
+// operand.
+#include <algorithm>
+
+#include "cuda/mhc/layout.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace mxfour::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kSlice = 32 * kWarps;  // columns
+constexpr int kTokens = 8;
+constexpr int kMixes = 24;  // of one block
+
+enum class Source { kLoose, kAligned, kExpansion };
+
+__host__ __device__ int quarter_of(int columns) { return round_up(ceil_div(columns, 4), 8); }
+
+struct Parameters {
+  ProjectProblem problem;
+  BlendOperands from;  // of an expansion
+};
+
+template <class T, Source kSource>
+struct Memory {
+  static constexpr int kRows = kSource == Source::kExpansion ? 5 : 4;
+
+  struct Stage {
+    Values<T, 8> rows[kRows][kThreads];  // each thread's own
+    float4 weights[kTokens][kRows];      // from each source to the four targets
+  };
+
+  static constexpr int kStages =
+      85000 / sizeof(Stage);  // which leaves room for `parts` on any card
+
+  Stage stages[kStages];
+  float parts[2][kWarps][kTokens][kMixes + 4];  // the first spare column has the squares
+};
+
+/// Values i and i + 1 as pairs of BF16, of which the second makes up the first's rounding.
+template <class Row>
+__device__ __forceinline__ uint2 split(const Row& row, int i) {
+  const uint32_t high = pack_bf16(row[i], row[i + 1]);
+  return {high, pack_bf16(row[i] - low_bf16(high), row[i + 1] - high_bf16(high))};
+}
+
+/// The first `count` of eight values at any alignment, and then zeros.
+template <class T>
+__device__ __forceinline__ Values<T, 8> load_loose(const T* from, int count) {
+  float values[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = i < count ? to_float(from[i]) : 0;
+  return Values<T, 8>::of(values);
+}
+
+template <class T, Source kSource>
+__global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters parameters) {
+  using Row = Values<T, 8>;
+  using Shared = Memory<T, kSource>;
+  constexpr bool kExpands = kSource == Source::kExpansion;
+  extern __shared__ uint4 raw[];
+  Shared& memory = *reinterpret_cast<Shared*>(raw);
+  const auto& [p, from] = parameters;
+  const int warp = threadIdx.x / 32;
+  const int g = ptx::lane_id() / 4;
+  const int c = ptx::lane_id() % 4;
+  const int columns = p.streams.count * p.streams.hidden;
+  const int quarter = quarter_of(columns);
+  const int column = blockIdx.x * kSlice + warp * 32 + c * 8;
+  const int first_mix = blockIdx.z * kMixes;
+  const int tiles = ceil_div(p.streams.tokens, kTokens);
+  const auto count_in = [&](int q) {
+    return column < quarter ? columns - q * quarter - column : 0;
+  };
+  const auto fn_at = [&](int i, int q) {
+    const int mix = first_mix + 8 * i + g;
+    return mix < p.mixes && count_in(q) > 0 ? p.fn + mix * columns + q * quarter + column : nullptr;
+  };
+
+  // Start the first tiles on their way.
+  const auto fetch = [&](int tile, typename Shared::Stage& stage) {
+    const int64_t token = int64_t{tile} * kTokens + g;
+    const T* x = static_cast<const T*>(kExpands ? from.x : p.x);
+#pragma unroll
+    for (int q = 0; q < Shared::kRows && tile < tiles; ++q) {
+      const int count = token < p.streams.tokens ? count_in(q % 4) : 0;
+      const T* source = count <= 0 ? x
+                        : q < 4    ? x + token * columns + q * quarter + column
+                                   : static_cast<const T*>(from.y) + token * quarter + column;
+      Row& own = stage.rows[q][threadIdx.x];
+      if constexpr (kSource == Source::kLoose) {
+        own = load_loose(source, count);
+      } else {
+#pragma unroll
+        for (int at = 0; at < sizeof(Row); at += 16) {
+          ptx::copy_own<false>(ptx::shared_address(&own) + at, source + at / sizeof(T),
+                               count > 0 ? 16 : 0);
+        }
+      }
+    }
+    if (kExpands && warp < 5 && c == 0 && token < p.streams.tokens) {
+      ptx::copy_own<false>(ptx::shared_address(&stage.weights[g][warp]),
+                           warp < 4 ? from.comb + token * 16 + warp * 4 : from.post + token * 4,
+                           16);
+    }
+    ptx::close_group();
+  };
+#pragma unroll
+  for (int i = 0; i < 12; ++i) {
+    if (const float* fn = fn_at(i / 4, i % 4); fn != nullptr && c == 0) ptx::prefetch_line(fn);
+  }
+  ptx::follow_previous_kernel();
+#pragma unroll 1
+  for (int i = 0; i < Shared::kStages - 1; ++i) fetch(blockIdx.y + i * gridDim.y, memory.stages[i]);
+
+  // Split fn.
+  uint32_t a[3][4][2][4];
+#pragma unroll
+  for (int i = 0; i < 12; ++i) {
+    const float* fn = fn_at(i / 4, i % 4);
+    Values<float, 8> values{};
+    if (fn != nullptr) {
+      values = kSource == Source::kLoose ? load_loose(fn, count_in(i % 4)) : values.at(fn, 0);
+    }
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const uint2 parts = split(values, 2 * pair);
+      a[i / 4][i % 4][pair / 2][pair % 2 * 2] = parts.x;
+      a[i / 4][i % 4][pair / 2][pair % 2 * 2 + 1] = parts.y;
+    }
+  }
+
+  for (int step = 0, tile = blockIdx.y;; ++step, tile += gridDim.y) {
+    ptx::wait_for_groups<Shared::kStages - 2>();
+    __syncthreads();
+    fetch(tile + (Shared::kStages - 1) * gridDim.y,
+          memory.stages[(step + Shared::kStages - 1) % Shared::kStages]);
+
+    // Add up the warps' parts of the tile before.
+    if (const int m = ptx::lane_id(); step > 0 && m <= kMixes) {
+      const int64_t token = static_cast<int64_t>(tile - gridDim.y) * kTokens + warp;
+      float sum = 0;
+#pragma unroll
+      for (const auto& part : memory.parts[(step + 1) % 2]) sum += part[warp][m];
+      if (token < p.streams.tokens && (m < kMixes ? first_mix + m < p.mixes : first_mix == 0)) {
+        p.sums[(token * p.slices + blockIdx.x) * (p.mixes + 1) +
+               (m < kMixes ? first_mix + m : p.mixes)] = sum;
+      }
+    }
+    if (tile >= tiles) return;
+
+    // Multiply this one.
+    const auto& stage = memory.stages[step % Shared::kStages];
+    const int64_t token = int64_t{tile} * kTokens + g;
+    Row rows[Shared::kRows];
+    Values<float, 4> weights[Shared::kRows];
+#pragma unroll
+    for (int q = 0; q < Shared::kRows; ++q) {
+      rows[q] = stage.rows[q][threadIdx.x];
+      if (kExpands) weights[q] = Values<float, 4>::at(&stage.weights[g][q].x, 0);
+    }
+    float sums[3][4] = {};
+    float squares = 0;
+#pragma unroll
+    for (int q = 0; q < 4; ++q) {
+      Row row = rows[q];
+      if (kExpands && token < p.streams.tokens && column < quarter) {
+        float blended[8] = {};
+#pragma unroll
+        for (int j = 0; j < Shared::kRows; ++j) rows[j].add_to(blended, weights[j][q]);
+        row = Row::of(blended);
+        row.store(static_cast<T*>(const_cast<void*>(p.x)) + token * columns, q * quarter + column);
+      }
+      squares = row.dot(row, squares);
+#pragma unroll
+      for (int k = 0; k < 6; ++k) {
+        const auto& fragment = a[k % 3][q][k / 3];
+        if constexpr (Row::kPaired) {
+          ptx::mma(sums[k % 3], fragment, row.items[k / 3 * 2], row.items[k / 3 * 2 + 1]);
+        } else {
+          const uint2 first = split(row, k / 3 * 4);
+          const uint2 second = split(row, k / 3 * 4 + 2);
+          ptx::mma(sums[k % 3], fragment, first.x, second.x);
+          ptx::mma(sums[k % 3], fragment, first.y, second.y);
+        }
+      }
+    }
+    auto& part = memory.parts[step % 2][warp];
+#pragma unroll
+    for (int i = 0; i < 6; ++i)
+      part[2 * c + i % 2][i / 2 * 8 + g] = sums[i / 2][i % 2] + sums[i / 2][i % 2 + 2];
+    squares += __shfl_xor_sync(~0U, squares, 1);
+    part[g][kMixes] = squares + __shfl_xor_sync(~0U, squares, 2);
+  }
+}
+
+template <Source kSource>
+void launch(const Parameters& parameters, const Stream& stream) {
+  const ProjectProblem& p = parameters.problem;
+  const int layers = ceil_div(p.mixes, kMixes);
+  const int groups = std::clamp(stream.card().multiprocessors / (p.slices * layers), 1,
+                                ceil_div(p.streams.tokens, kTokens));
+  with_type(p.streams.are_f32, [&]<class T>(T) {
+    stream.launch(project_kernel<T, kSource>,
+                  {p.slices, groups, layers, kThreads, sizeof(Memory<T, kSource>)}, parameters);
+  });
+}
+
+bool is_aligned(const ProjectProblem& p) {
+  return p.streams.count * p.streams.hidden % 8 == 0 && are_aligned({p.x, p.fn});
+}
+
+}  // namespace
+
+int slices(int columns) { return ceil_div(quarter_of(columns), kSlice); }
+
+void project(const ProjectProblem& problem, Device device, const Context& context) {
+  (is_aligned(problem) ? launch<Source::kAligned> : launch<Source::kLoose>)({problem, {}},
+                                                                            {device, context});
+}
+
+bool expand_and_project(const BlendProblem& p, Device device, const Context& context) {
+  const bool fits = p.streams.count == 4 && p.streams.hidden % 8 == 0 && p.in.y != nullptr &&
+                    is_aligned(p.next) && are_aligned({p.in.x, p.in.y, p.in.comb, p.in.post});
+  if (fits) launch<Source::kExpansion>({p.next, p.in}, {device, context});
+  return fits;
+}
+
+}  // namespace mxfour::cuda

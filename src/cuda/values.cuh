@@ -1,0 +1,161 @@
+// For kernels that walk along rows: a thread's few values, and sums over a block.
+#pragma once
+
+#include <initializer_list>
+#include <type_traits>
+
+#include "core/row_problems.h"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/runtime.h"
+
+namespace mxfour::cuda {
+
+/// One access to memory, or two of 16 bytes.
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Values {
+  // BF16 values stay in pairs until they are used. Splitting them would wait for each load in turn.
+  static constexpr bool kPaired = sizeof(T) == 2 && kWidth > 1;
+  std::conditional_t<kPaired, uint32_t, T> items[kPaired ? kWidth / 2 : kWidth];
+
+  static __device__ __forceinline__ Values at(const T* row, int column) {
+    return *reinterpret_cast<const Values*>(row + column);
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (kPaired) {
+      return i % 2 == 0 ? low_bf16(items[i / 2]) : high_bf16(items[i / 2]);
+    } else {
+      return to_float(items[i]);
+    }
+  }
+
+  __device__ __forceinline__ void add_to(float (&sums)[kWidth], float weight) const {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums[i] = fmaf(weight, (*this)[i], sums[i]);
+  }
+
+  template <class Other>
+  __device__ __forceinline__ float dot(const Other& other, float sum) const {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sum = fmaf((*this)[i], other[i], sum);
+    return sum;
+  }
+
+  static __device__ __forceinline__ Values of(const float (&sums)[kWidth]) {
+    Values rounded;
+    if constexpr (kPaired) {
+#pragma unroll
+      for (int i = 0; i < kWidth; i += 2) rounded.items[i / 2] = pack_bf16(sums[i], sums[i + 1]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) assign(rounded.items[i], sums[i]);
+    }
+    return rounded;
+  }
+
+  __device__ __forceinline__ void store(T* row, int column) const {
+    *reinterpret_cast<Values*>(row + column) = *this;
+  }
+};
+
+struct Place {
+  int row;
+  int column;
+};
+
+/// Neighbouring blocks work along a row, so that they read neighbouring memory.
+template <int kThreads, int kWidth>
+__device__ __forceinline__ Place place_of_thread(int columns) {
+  const int across = ceil_div(columns, kThreads * kWidth);
+  const int block = blockIdx.x;
+  return {block / across, (block % across * kThreads + static_cast<int>(threadIdx.x)) * kWidth};
+}
+
+/// The same in every lane, and in a fixed order.
+__device__ __forceinline__ float sum_over_warp(float value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(~0U, value, distance);
+  return value;
+}
+
+/// A warp as the team of lanes that code shared with the host expects.
+struct Warp {
+  static constexpr int kLanes = 32;
+  int lane = threadIdx.x % 32;
+
+  static __device__ __forceinline__ void sync() { __syncwarp(); }
+  static __device__ __forceinline__ float sum(float value) { return sum_over_warp(value); }
+
+  static __device__ __forceinline__ float max(float value) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2)
+      value = fmaxf(value, __shfl_xor_sync(~0U, value, distance));
+    return value;
+  }
+
+  static __device__ __forceinline__ uint64_t max(uint64_t value) {
+    const uint32_t high = __reduce_max_sync(~0U, static_cast<uint32_t>(value >> 32));
+    return uint64_t{high} << 32 |
+           __reduce_max_sync(~0U, value >> 32 == high ? static_cast<uint32_t>(value) : 0);
+  }
+};
+
+/// The same in every thread, and in a fixed order. A barrier must come between two calls.
+__device__ __forceinline__ float sum_over_block(float value) {
+  __shared__ float parts[32];
+  parts[threadIdx.x / 32] = sum_over_warp(value);
+  __syncthreads();
+  return sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? parts[threadIdx.x % 32] : 0);
+}
+
+constexpr int kMaxRowThreads = 384;
+
+/// The threads of a block that has one row. The order of its sums follows from this.
+inline int row_threads(int columns, int width) {
+  const int rounds = ceil_div(columns, kMaxRowThreads * width);
+  return round_up(ceil_div(columns, rounds * width), 32);
+}
+
+template <int kWidth, class Visit>
+__device__ __forceinline__ void for_own_columns(int columns, const Visit& visit) {
+#pragma unroll 2
+  for (int column = threadIdx.x * kWidth; column < columns; column += blockDim.x * kWidth)
+    visit(column);
+}
+
+/// Ends a block's RMSNorm of `x`, given the squares of each thread's own columns.
+template <class T, int kWidth>
+__device__ __forceinline__ void normalise(const T* x, int columns, float squares, const float* gain,
+                                          float eps, T* out) {
+  const float factor = inverse_rms(sum_over_block(squares), columns, eps);
+  for_own_columns<kWidth>(columns, [&](int column) {
+    const auto values = Values<T, kWidth>::at(x, column);
+    const auto gains =
+        gain == nullptr ? Values<float, kWidth>{} : Values<float, kWidth>::at(gain, column);
+    float scaled[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i)
+      scaled[i] = (gain == nullptr ? 1 : gains[i]) * (values[i] * factor);
+    Values<T, kWidth>::of(scaled).store(out, column);
+  });
+}
+
+inline bool are_aligned(std::initializer_list<const void*> rows) {
+  uintptr_t bits = 0;
+  for (const void* row : rows) bits |= reinterpret_cast<uintptr_t>(row);
+  return bits % 16 == 0;
+}
+
+/// Calls visit<T, width>(), with a width of 16 bytes where the rows allow it.
+template <class Visit>
+void with_width(bool is_f32, int columns, std::initializer_list<const void*> rows,
+                const Visit& visit) {
+  with_type(is_f32, [&]<class T>(T) {
+    constexpr int kWidth = 16 / sizeof(T);
+    if (are_aligned(rows) && columns % kWidth == 0) return visit.template operator()<T, kWidth>();
+    visit.template operator()<T, 1>();
+  });
+}
+
+}  // namespace mxfour::cuda
