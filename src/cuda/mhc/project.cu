@@ -33,9 +33,14 @@ struct Memory {
   static constexpr int kRows = kSource == Source::kExpansion ? 5 : 4;
 
   struct Stage {
-    Values<T, 8> rows[kRows][kThreads];  // each thread's own
-    float4 weights[kTokens][kRows];      // from each source to the four targets
+    Values<T, 8> rows[kRows][kTokens][32];
+    float4 weights[kTokens][kRows];  // from each source to the four targets
   };
+
+  /// Where a token keeps its eight values with this index. Odd ones are shifted to other banks.
+  static __device__ __forceinline__ int place(int token, int index) {
+    return index ^ token % 2 * 4;
+  }
 
   static constexpr int kStages =
       85000 / sizeof(Stage);  // which leaves room for `parts` on any card
@@ -76,38 +81,40 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   const int column = blockIdx.x * kSlice + warp * 32 + c * 8;
   const int first_mix = blockIdx.z * kMixes;
   const int tiles = ceil_div(p.streams.tokens, kTokens);
-  const auto count_in = [&](int q) {
-    return column < quarter ? columns - q * quarter - column : 0;
+  const auto count_in = [&](int q, int at) {
+    return at < quarter ? columns - q * quarter - at : 0;
   };
   const auto fn_at = [&](int i, int q) {
     const int mix = first_mix + 8 * i + g;
-    return mix < p.mixes && count_in(q) > 0 ? p.fn + mix * columns + q * quarter + column : nullptr;
+    return mix < p.mixes && count_in(q, column) > 0 ? p.fn + mix * columns + q * quarter + column
+                                                    : nullptr;
   };
 
-  // Start the first tiles on their way.
+  // Start the first tiles on their way. A warp copies one token, which makes whole cache lines.
+  const int lane = ptx::lane_id();
+  const int copied = blockIdx.x * kSlice + lane * 8;
   const auto fetch = [&](int tile, typename Shared::Stage& stage) {
-    const int64_t token = int64_t{tile} * kTokens + g;
-    const T* x = static_cast<const T*>(kExpands ? from.x : p.x);
+    const int64_t token = int64_t{tile} * kTokens + warp;
+    const T* x = static_cast<const T*>(kExpands ? from.x : p.x) + token * columns;
+    const T* y = static_cast<const T*>(from.y) + token * quarter;
 #pragma unroll
-    for (int q = 0; q < Shared::kRows && tile < tiles; ++q) {
-      const int count = token < p.streams.tokens ? count_in(q % 4) : 0;
-      const T* source = count <= 0 ? x
-                        : q < 4    ? x + token * columns + q * quarter + column
-                                   : static_cast<const T*>(from.y) + token * quarter + column;
-      Row& own = stage.rows[q][threadIdx.x];
+    for (int q = 0; q < Shared::kRows && token < p.streams.tokens; ++q) {
+      const int count = count_in(q % 4, copied);
+      const T* source =
+          q < 4 ? x + (count > 0 ? q * quarter + copied : 0) : y + (count > 0 ? copied : 0);
+      Row& to = stage.rows[q][warp][Shared::place(warp, lane)];
       if constexpr (kSource == Source::kLoose) {
-        own = load_loose(source, count);
+        to = load_loose(source, count);
       } else {
 #pragma unroll
-        for (int at = 0; at < sizeof(Row); at += 16) {
-          ptx::copy_own<false>(ptx::shared_address(&own) + at, source + at / sizeof(T),
+        for (int at = 0; at < sizeof(Row); at += 16)
+          ptx::copy_own<false>(ptx::shared_address(&to) + at, source + at / sizeof(T),
                                count > 0 ? 16 : 0);
-        }
       }
     }
-    if (kExpands && warp < 5 && c == 0 && token < p.streams.tokens) {
-      ptx::copy_own<false>(ptx::shared_address(&stage.weights[g][warp]),
-                           warp < 4 ? from.comb + token * 16 + warp * 4 : from.post + token * 4,
+    if (kExpands && lane < 5 && token < p.streams.tokens) {
+      ptx::copy_own<false>(ptx::shared_address(&stage.weights[warp][lane]),
+                           lane < 4 ? from.comb + token * 16 + lane * 4 : from.post + token * 4,
                            16);
     }
     ptx::close_group();
@@ -127,7 +134,8 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
     const float* fn = fn_at(i / 4, i % 4);
     Values<float, 8> values{};
     if (fn != nullptr) {
-      values = kSource == Source::kLoose ? load_loose(fn, count_in(i % 4)) : values.at(fn, 0);
+      values =
+          kSource == Source::kLoose ? load_loose(fn, count_in(i % 4, column)) : values.at(fn, 0);
     }
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
@@ -137,48 +145,52 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
     }
   }
 
-  for (int step = 0, tile = blockIdx.y;; ++step, tile += gridDim.y) {
+  // A warp adds up one token's parts, and a lane one mix's or the squares'.
+  const bool adds = lane < kMixes ? first_mix + lane < p.mixes : lane == kMixes && first_mix == 0;
+  float* totals =
+      p.sums + blockIdx.x * (p.mixes + 1) + (lane < kMixes ? first_mix + lane : p.mixes);
+  const auto add_up = [&](int step) {
+    const int64_t token = int64_t{blockIdx.y + step * gridDim.y} * kTokens + warp;
+    float sum = 0;
+#pragma unroll
+    for (const auto& part : memory.parts[step & 1]) sum += part[warp][min(lane, kMixes)];
+    if (adds && step >= 0 && token < p.streams.tokens)
+      totals[token * p.slices * (p.mixes + 1)] = sum;
+  };
+
+  // Past the last token a tile holds stale values, which stay within their own column of the sums.
+  int step = 0;
+  for (int tile = blockIdx.y; tile < tiles; ++step, tile += gridDim.y) {
     ptx::wait_for_groups<Shared::kStages - 2>();
     __syncthreads();
-    fetch(tile + (Shared::kStages - 1) * gridDim.y,
-          memory.stages[(step + Shared::kStages - 1) % Shared::kStages]);
-
-    // Add up the warps' parts of the tile before.
-    if (const int m = ptx::lane_id(); step > 0 && m <= kMixes) {
-      const int64_t token = static_cast<int64_t>(tile - gridDim.y) * kTokens + warp;
-      float sum = 0;
-#pragma unroll
-      for (const auto& part : memory.parts[(step + 1) % 2]) sum += part[warp][m];
-      if (token < p.streams.tokens && (m < kMixes ? first_mix + m < p.mixes : first_mix == 0)) {
-        p.sums[(token * p.slices + blockIdx.x) * (p.mixes + 1) +
-               (m < kMixes ? first_mix + m : p.mixes)] = sum;
-      }
-    }
-    if (tile >= tiles) return;
-
-    // Multiply this one.
     const auto& stage = memory.stages[step % Shared::kStages];
     const int64_t token = int64_t{tile} * kTokens + g;
     Row rows[Shared::kRows];
     Values<float, 4> weights[Shared::kRows];
 #pragma unroll
     for (int q = 0; q < Shared::kRows; ++q) {
-      rows[q] = stage.rows[q][threadIdx.x];
+      rows[q] = stage.rows[q][g][Shared::place(g, warp * 4 + c)];
       if (kExpands) weights[q] = Values<float, 4>::at(&stage.weights[g][q].x, 0);
     }
+    fetch(tile + (Shared::kStages - 1) * gridDim.y,
+          memory.stages[(step + Shared::kStages - 1) % Shared::kStages]);
+    add_up(step - 1);
+
     float sums[3][4] = {};
     float squares = 0;
 #pragma unroll
     for (int q = 0; q < 4; ++q) {
       Row row = rows[q];
-      if (kExpands && token < p.streams.tokens && column < quarter) {
+      if constexpr (kExpands) {
         float blended[8] = {};
 #pragma unroll
         for (int j = 0; j < Shared::kRows; ++j) rows[j].add_to(blended, weights[j][q]);
         row = Row::of(blended);
-        row.store(static_cast<T*>(const_cast<void*>(p.x)) + token * columns, q * quarter + column);
+        if (token < p.streams.tokens && column < quarter)
+          row.store(static_cast<T*>(const_cast<void*>(p.x)) + token * columns,
+                    q * quarter + column);
       }
-      squares = row.dot(row, squares);
+      squares += row.dot(row, 0);
 #pragma unroll
       for (int k = 0; k < 6; ++k) {
         const auto& fragment = a[k % 3][q][k / 3];
@@ -199,6 +211,8 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
     squares += __shfl_xor_sync(~0U, squares, 1);
     part[g][kMixes] = squares + __shfl_xor_sync(~0U, squares, 2);
   }
+  __syncthreads();
+  add_up(step - 1);
 }
 
 template <Source kSource>
