@@ -25,6 +25,7 @@ add_library(mxfour STATIC
   src/format/compressed.cpp
   src/format/mxfp4.cpp
   src/format/tiles.cpp
+  src/cpu/attend.cpp
   src/cpu/backend.cpp
   src/cpu/block.cpp
   src/cpu/dense.cpp
@@ -34,9 +35,11 @@ add_library(mxfour STATIC
   src/cpu/multiplier.cpp
   src/cpu/portable.cpp
   src/cpu/rows.cpp
+  src/cpu/sample.cpp
   src/cuda/plan/dense.cpp
   src/cuda/plan/plan.cpp
   src/ops/arguments.cpp
+  src/ops/attend.cpp
   src/ops/dense.cpp
   src/ops/experts.cpp
   src/ops/linear.cpp
@@ -46,6 +49,7 @@ add_library(mxfour STATIC
   src/ops/quantize.cpp
   src/ops/rope.cpp
   src/ops/route.cpp
+  src/ops/sample.cpp
   src/ops/tensor.cpp
   src/ops/weights.cpp)
 target_include_directories(mxfour PUBLIC include PRIVATE src)

@@ -10,6 +10,9 @@ set(others -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=com
 set(others_on_hopper -gencode=arch=compute_80,code=sm_90)
 
 set(common_kernels
+  src/cuda/decoding/prompt.cu
+  src/cuda/decoding/sample.cu
+  src/cuda/decoding/step.cu
   src/cuda/dense/strips.cu
   src/cuda/dense/transpose.cu
   src/cuda/experts/combine.cu

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mxfour import nn, ops, reference
     from mxfour.fp8 import Fp8
+    from mxfour.generation._generate import generate
+    from mxfour.generation._sequences import Completion
     from mxfour.kernels import available_kernels, use_kernels
     from mxfour.models import load
     from mxfour.models._adapter import load_adapter
@@ -15,11 +17,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Completion",
     "Fp8",
     "Packed",
     "add_lora",
     "available_kernels",
     "finetune",
+    "generate",
     "load",
     "load_adapter",
     "nn",
@@ -37,6 +41,8 @@ _HOMES = {
     "available_kernels": "kernels",
     "use_kernels": "kernels",
     "load": "models",
+    "generate": "generation._generate",
+    "Completion": "generation._sequences",
     "finetune": "train._finetune",
     "add_lora": "models._lora",
     "load_adapter": "models._adapter",

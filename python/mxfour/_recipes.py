@@ -11,6 +11,13 @@ LIMITS = {
     "silu": math.inf,
 }
 
+QDQ_BLOCKS = {"deepseek-v4": 128, "deepseek-v4.1": 32}
+
+
+def weighs_activation(recipe: str) -> bool:
+    """Whether the routing weight comes before the down projection."""
+    return recipe.startswith("deepseek")
+
 
 def resolve_limit(recipe: str, limit: float | None) -> float:
     """Checks a recipe and its clamp, and fills in the default."""

@@ -49,9 +49,14 @@ def _parser() -> argparse.ArgumentParser:
         "--experts-device", metavar="DEVICE", help="cpu keeps the experts in host memory"
     )
 
-    generate = commands.add_parser("generate", parents=[model], help="answer a prompt")
+    generate = commands.add_parser("generate", parents=[model], help="answer prompts, or chat")
     generate.set_defaults(run=_generate)
-    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    asking = generate.add_mutually_exclusive_group(required=True)
+    asking.add_argument("--prompt", metavar="TEXT")
+    asking.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="answer each, as JSON Lines on stdout"
+    )
+    asking.add_argument("--chat", action="store_true", help="converse, a line at a time")
     generate.add_argument("--system", metavar="TEXT", help="a system message")
     generate.add_argument(
         "--raw", action="store_true", help="continue the prompt without the chat template"
@@ -68,6 +73,19 @@ def _parser() -> argparse.ArgumentParser:
         type=_number(float, 0, 100),
         metavar="T",
         help="0 always takes the likeliest token (default: the model's own setting)",
+    )
+    generate.add_argument(
+        "--top-k", type=_number(int, 0, math.inf), metavar="K", help="0 keeps all tokens"
+    )
+    generate.add_argument("--top-p", type=_number(float, 0, 1), metavar="P")
+    generate.add_argument("--stop", nargs="+", metavar="TOKEN", help="end at these too")
+    generate.add_argument(
+        "--batch-size", type=_number(int, 1, 64), default=64, metavar="N", help="default: 64"
+    )
+    generate.add_argument(
+        "--expert-parallel",
+        action="store_true",
+        help="under torchrun, each rank holds a share of the experts",
     )
     generate.add_argument("--seed", type=_number(int, 0, 2**63 - 1), metavar="S")
 
@@ -154,22 +172,10 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    from mxfour._generate import generate
+    from mxfour.generation._command import run
 
     _quieten()
-    generate(
-        arguments.model,
-        arguments.prompt,
-        system=arguments.system,
-        raw=arguments.raw,
-        adapter=arguments.adapter,
-        quantize=arguments.quantize,
-        device=arguments.device,
-        experts_device=arguments.experts_device,
-        max_new_tokens=arguments.max_new_tokens,
-        temperature=arguments.temperature,
-        seed=arguments.seed,
-    )
+    run(arguments)
 
 
 def _finetune(arguments: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ rounding counting as the identity. Results are FP64 and lack only their last rou
 import torch
 from torch import Tensor
 
-from mxfour._recipes import resolve_limit
+from mxfour._recipes import QDQ_BLOCKS, resolve_limit, weighs_activation
 from mxfour.fp8 import Fp8
 from mxfour.packed import BLOCK, Packed
 
@@ -28,7 +28,6 @@ __all__ = [
 ]
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_QDQ_BLOCKS = {"deepseek-v4": 128, "deepseek-v4.1": 32}
 
 
 def dequantize(weight: Packed | Fp8) -> Tensor:
@@ -100,7 +99,7 @@ def experts(
 ) -> Tensor:
     """`mxfour.nn.Experts`, built and called in one go."""
     limit = resolve_limit(recipe, limit)
-    block, weighs_early = _QDQ_BLOCKS.get(recipe), recipe.startswith("deepseek")
+    block, weighs_early = QDQ_BLOCKS.get(recipe), weighs_activation(recipe)
     count = gate.shape[0]
     x, weights = x.double(), weights.double()
     x = qdq(x, block) if block else x

@@ -3,9 +3,11 @@
 #include <string>
 #include <vector>
 
+#include "core/attention_problem.h"
 #include "core/dense_problem.h"
 #include "core/mhc_problem.h"
 #include "core/problem.h"
+#include "core/sample_problem.h"
 #include "mxfour/context.h"
 
 namespace mxfour {
@@ -35,6 +37,9 @@ struct Backend {
   Launcher<MixProblem> mix;
   Launcher<BlendProblem> blend;
   Launcher<InputGradientProblem> input_gradient;
+
+  Launcher<AttentionProblem> attend;
+  Launcher<SampleProblem> sample;
 
   Launcher<NormProblem> norm;
   Launcher<RopeProblem> rope;

@@ -34,14 +34,12 @@ class TokenRouter {
     return sqrtf((z > 0 ? z : 0) + log1pf(expf(-fabsf(z))));
   }
 
-  /// Greater for a better expert. NaN beats every number, so that it shows in the weights.
+  /// A NaN is chosen, and so shows in the weights.
   [[nodiscard]] MXFOUR_INLINE uint64_t key(int expert) const {
     const float z = to_float(logits_[expert]);
     const float score =
         (is_softmax() ? z : sqrt_softplus(z)) + (p_.bias == nullptr ? 0 : p_.bias[expert]);
-    const uint32_t bits = to_bits(score);
-    const uint32_t order = score != score ? ~0U : score < 0 ? ~bits : bits | 0x80000000;
-    return uint64_t{order} << 32 | ~static_cast<uint32_t>(expert);
+    return ranking(score, expert);
   }
 
   /// Each lane offers its best expert that is not yet chosen.
@@ -57,7 +55,7 @@ class TokenRouter {
         }
       }
       last = team_.max(own);
-      if (team_.lane == 0) ids_[i] = static_cast<int32_t>(~static_cast<uint32_t>(last));
+      if (team_.lane == 0) ids_[i] = ranked_index(last);
     }
     team_.sync();
   }

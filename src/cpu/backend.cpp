@@ -4,6 +4,7 @@
 
 #include "core/parallel.h"
 #include "cpu/block.h"
+#include "cpu/decoding.h"
 #include "cpu/dense.h"
 #include "cpu/kernels.h"
 #include "cpu/mhc.h"
@@ -47,6 +48,8 @@ const Backend& backend() {
                                     mix,
                                     blend,
                                     input_gradient,
+                                    attend,
+                                    sample,
                                     norm,
                                     rope,
                                     route,

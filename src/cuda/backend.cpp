@@ -1,5 +1,6 @@
 #include "core/backend.h"
 
+#include "cuda/decoding/decoding.h"
 #include "cuda/dense/dense.h"
 #include "cuda/experts/block.h"
 #include "cuda/mhc/mhc.h"
@@ -25,6 +26,8 @@ const Backend& backend() {
                                     mix,
                                     blend,
                                     input_gradient,
+                                    attend,
+                                    sample,
                                     norm,
                                     rope,
                                     route,

@@ -39,6 +39,18 @@ MXFOUR_INLINE float power_of_two(int exponent) {
 
 MXFOUR_INLINE float quiet_nan() { return from_bits(0x7FC00000); }
 
+/// Greater for a higher score, and then for a lower index. NaN beats every number. Never 0.
+MXFOUR_INLINE uint64_t ranking(float score, int index) {
+  const uint32_t bits = to_bits(score);
+  const bool is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
+  const uint32_t order = is_nan ? ~0U : score < 0 ? ~bits : bits | 0x80000000;
+  return uint64_t{order} << 32 | ~static_cast<uint32_t>(index);
+}
+
+MXFOUR_INLINE int ranked_index(uint64_t key) {
+  return static_cast<int>(~static_cast<uint32_t>(key));
+}
+
 /// Rounds a magnitude to nearest, ties to even, in a format with `kMantissaBits` whose smallest
 /// normal number is 2^kMinExponent. The format has no largest value: callers saturate.
 template <int kMantissaBits, int kMinExponent>

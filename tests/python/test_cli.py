@@ -1,5 +1,6 @@
 """`mxfour generate` and `mxfour bench`."""
 
+import io
 import json
 import re
 import subprocess
@@ -11,6 +12,7 @@ import torch
 from checkpoints import edit_config, stock_gpt_oss
 from mxfour.bench.shapes import DENSE, MODELS, SHAPES, Layer, Shape
 from mxfour.cli import main
+from mxfour.generation._text import Channels
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
@@ -73,6 +75,71 @@ def test_a_seed_repeats_a_sample(generate, small_gpt_oss):
         generate(small_gpt_oss, "--temperature", 2, "--seed", seed).out for seed in (1, 1, 2)
     )
     assert first == again != other
+
+
+def test_a_file_of_prompts(generate, small_gpt_oss, tmp_path, capsys):
+    def answers(name, content, *flags):
+        (tmp_path / name).write_bytes(content)
+        words = [
+            "generate",
+            str(small_gpt_oss),
+            "--prompts",
+            str(tmp_path / name),
+            *sampled,
+            *flags,
+        ]
+        assert main([*words, "--max-new-tokens", "12"]) == 0
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    sampled = ["--temperature", "1", "--top-k", "90", "--top-p", "0.9", "--seed", "4"]
+    records = ["Hi", {"Prompt": "007"}, {"messages": [{"role": "user", "content": "Hi"}]}]
+    found = answers("a.jsonl", "\n".join(map(json.dumps, records)).encode())
+    assert found == answers(
+        "a.csv", "prompt\r\nHi\r\n007\r\nHi\r\n".encode("utf-16"), "--batch-size", "2"
+    )
+    assert [each["index"] for each in found] == [0, 1, 2]
+    assert found[0]["tokens"] != found[2]["tokens"]
+    assert found[1]["answer"] + "\n" == generate(small_gpt_oss, *sampled, prompt="007").out
+    assert len(found[1]["log_probs"]) == 12
+
+    tokenizer = AutoTokenizer.from_pretrained(small_gpt_oss)
+    stop = next(token for token in found[1]["tokens"] if tokenizer.decode(token).isalnum())
+    (stopped,) = answers("a.txt", b"007\n", "--stop", tokenizer.decode(stop))
+    assert stopped["stopped"]
+    assert stopped["tokens"] == found[1]["tokens"][: found[1]["tokens"].index(stop) + 1]
+    assert "single tokens" in generate(small_gpt_oss, "--stop", "ab", status=1).err
+    (tmp_path / "a.jsonl").write_text('"Hi"\n{"question": "Hi"}\n')
+    assert main(["generate", str(small_gpt_oss), "--prompts", str(tmp_path / "a.jsonl")]) == 1
+    assert "line 2: expected messages, prompt or text" in capsys.readouterr().err
+
+
+def test_a_chat_keeps_answers_and_shows_reasoning_apart(scratch_gpt_oss, monkeypatch, capsys):
+    tokenizer = AutoTokenizer.from_pretrained(scratch_gpt_oss)
+    tokenizer.add_tokens(["<|channel|>", "<|return|>"], special_tokens=True)
+    reply = tokenizer(
+        "<|channel|>analysis<|message|>Hm, é.<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>Yes: 好<|return|>"
+    ).input_ids
+    channels = Channels(tokenizer)
+    assert "\ufffd" not in "".join(channels.put(token)[1] for token in reply)
+    assert channels.parts == {"reasoning": "Hm, é.", "answer": "Yes: 好"}
+
+    asked = []
+
+    def complete(_model, jobs, _sampling, _batch_size, on_token):
+        asked.append(tokenizer.decode(jobs[0].prompt))
+        return [on_token(0, token) for token in reply]
+
+    tokenizer.save_pretrained(scratch_gpt_oss)
+    (scratch_gpt_oss / "generation_config.json").write_text('{"eos_token_id": 0}')
+    monkeypatch.setattr("mxfour.generation._command.complete", complete)
+    monkeypatch.setattr("sys.stdin", io.StringIO("One\r\n\nTwo\n/new\nThree"))
+    assert main(["generate", str(scratch_gpt_oss), "--chat"]) == 0
+    out, err = capsys.readouterr()
+    assert out == "Yes: 好\n" * 3
+    assert err.count("[reasoning] Hm, é.") == 3
+    said = [re.findall(r"<\|message\|>(.*?)<\|end", text) for text in asked]
+    assert said == [["One"], ["One", "Yes: 好", "Two"], ["Three"]]
 
 
 def test_an_adapter_is_applied(generate, small_gpt_oss, tmp_path):
@@ -199,6 +266,20 @@ def test_bench_dense_scores_summed_times(device, tmp_path, capsys, monkeypatch):
         for some in (rows[0::2], rows[1::2])
     )
     assert f"invariant {(first * second) ** 0.5:.2f}x" in capsys.readouterr().out
+
+
+def test_bench_model_times_both_decoders(device, tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 4, "vocab_size": 300, "hidden_size": 64}
+    monkeypatch.setitem(MODELS, "gpt-oss-20b", sizes | {"intermediate_size": 96})
+    monkeypatch.setattr("mxfour.bench.model._TIMED_SECONDS", 0.1)
+    flags = ["--tokens", "9", "--new-tokens", "12", "--batches", "2"]
+    assert (
+        main(["bench", "model", "--device", device.type, *flags, "--json", str(tmp_path / "a")])
+        == 0
+    )
+    ours, peer = json.loads((tmp_path / "a").read_text())["rows"]
+    assert (ours["runner"], peer["runner"]) == ("mxfour", "transformers")
+    assert 0 < ours["log_prob_gaps"][0] < 0.05
 
 
 def test_bench_convert_goes_there_and_back(ckpt, tmp_path, monkeypatch):

@@ -11,13 +11,17 @@ from typing import Any
 
 import torch
 
+import mxfour
 from mxfour.bench.setup import save, set_up
 from mxfour.bench.whole import config_of, packed_model, peer_context, peer_model
+from mxfour.models import _gpt_oss
+from mxfour.models._head import log_probs
 
 PEER = "transformers"
 
 _GIB = 2**30
 _TIMED_SECONDS = 2
+_GAP_TOKENS = 512
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Row:
     tokens_per_second: float  # new ones, over the whole call
     decode_tokens_per_second: float  # after the first
     peak_gib: float | None
+    log_prob_gaps: tuple[float, float] | None = None  # from the training pass: median and largest
 
 
 def bench_model(
@@ -65,16 +70,31 @@ def _run(
     model = (peer_model if runner == PEER else packed_model)(config, generator)
     model.generation_config.eos_token_id = None
     on_gpu = device.type == "cuda"
+    is_ours = runner != PEER and config.model_type == _gpt_oss.MODEL_TYPE
     for batch, length, new in cases:
         ids = torch.randint(config.vocab_size, (batch, length), generator=generator, device=device)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         with peer_context(config, device) if runner == PEER else nullcontext():
-            _generate(model, ids, 2)
+            _generate(model, ids, 3)
             whole, first = (_seconds(model, ids, count) for count in (new, 1))
         peak = torch.cuda.max_memory_allocated() / _GIB if on_gpu else None
         rates = batch * length / first, batch * new / whole, batch * (new - 1) / (whole - first)
-        yield Row(name, runner, batch, length, new, *rates, peak)
+        row = Row(name, runner, batch, length, new, *rates, peak)
+        if is_ours and (batch, length, new) == cases[-1]:  # last, as it changes the model
+            row.log_prob_gaps = _gaps(model, ids[0, :_GAP_TOKENS], new)
+        yield row
+
+
+@torch.no_grad()
+def _gaps(model: Any, prompt: torch.Tensor, count: int) -> tuple[float, float]:
+    (done,) = mxfour.generate(model, [prompt], count, temperature=1, seed=0)
+    ids = torch.cat([prompt, prompt.new_tensor(done.tokens)])[None]
+    trained = mxfour.add_lora(model, 1, ["attention"]).train()
+    logits = trained(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=count).logits
+    found = log_probs(logits, ids[:, -count:])[0]
+    gaps = (found - found.new_tensor(done.log_probs)).abs()
+    return float(gaps.median()), float(gaps.max())
 
 
 def _generate(model: Any, ids: torch.Tensor, count: int) -> None:
@@ -96,8 +116,15 @@ def _seconds(model: Any, ids: torch.Tensor, count: int) -> float:
 
 def _line(row: Row) -> str:
     peak = f", peak {row.peak_gib:.1f} GiB" if row.peak_gib else ""
+    gaps = (
+        "\n  log-probabilities are {:.4f} from training's, and at most {:.3f}".format(
+            *row.log_prob_gaps
+        )
+        if row.log_prob_gaps
+        else ""
+    )
     return (
         f"{row.model}, {row.runner}, {row.batch} x ({row.prompt_tokens} + {row.new_tokens}): "
         f"{row.tokens_per_second:,.1f} tokens/s ({row.decode_tokens_per_second:,.1f} after the "
-        f"first), prefill {row.prefill_tokens_per_second:,.0f} tokens/s{peak}"
+        f"first), prefill {row.prefill_tokens_per_second:,.0f} tokens/s{peak}{gaps}"
     )

@@ -49,7 +49,7 @@ def _in_todays_layout(model: Any, folder: Path, scratch: Path) -> Path:
         return folder
     version = tuple(map(int, re.findall(r"\d+", config.get("peft_version") or "0.17.0")[:3]))
     swapped = {
-        name: module.num_experts
+        name: module.all_experts
         for name, module in model.named_modules()
         if isinstance(module, RoutedExperts)
         and (version == (0, 19, 0) if module.is_transposed else version <= (0, 19, 0))

@@ -26,19 +26,28 @@ class Checkpoint:
         self.unread = set(self.files)
         self._open: Any = lru_cache(2)(partial(safe_open, framework="pt"))
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Converts between floating-point types of 16 bits or more, and no others."""
+    def read(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, rows: range | None = None
+    ) -> Tensor:
+        """All of it, or some `rows`. Converts between floating-point types of 16 bits or more."""
         if name not in self.files:
             raise ValueError(
                 f"the checkpoint has no {name}; expected {dtype} with shape {list(shape)}"
             )
         self.unread.discard(name)
-        tensor = self._open(self.files[name]).get_tensor(name)
+        file = self._open(self.files[name])
+        stored = file.get_slice(name)
+        found = stored.get_shape()
+        tensor = (
+            stored[rows.start : rows.stop]
+            if rows and found == list(shape)
+            else file.get_tensor(name)
+        )
         converts = all(t.is_floating_point and t.itemsize > 1 for t in (tensor.dtype, dtype))
-        if tensor.shape != shape or not (tensor.dtype == dtype or converts):
+        if found != list(shape) or not (tensor.dtype == dtype or converts):
             raise ValueError(
                 f"{name} must be {dtype} with shape {list(shape)}, "
-                f"got {tensor.dtype} with shape {list(tensor.shape)}"
+                f"got {tensor.dtype} with shape {found}"
             )
         return tensor.to(dtype)
 

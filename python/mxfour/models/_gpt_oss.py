@@ -56,7 +56,9 @@ def build(
     )
 
 
-def read(checkpoint: Checkpoint, prefix: str, config: Any, device: torch.device) -> RoutedExperts:
+def read(
+    checkpoint: Checkpoint, prefix: str, config: Any, own: range, device: torch.device
+) -> RoutedExperts:
     count, hidden, intermediate = (
         config.num_local_experts,
         config.hidden_size,
@@ -65,11 +67,15 @@ def read(checkpoint: Checkpoint, prefix: str, config: Any, device: torch.device)
 
     def projection(name: str, rows: int, columns: int) -> tuple[Packed, Tensor]:
         shape = (count, rows, columns // BLOCK)
-        codes = checkpoint.read(f"{name}_blocks", (*shape, BLOCK // 2), torch.uint8).flatten(-2)
-        scales = checkpoint.read(f"{name}_scales", shape, torch.uint8)
-        for expert in range(count):  # here, so that an error has the checkpoint's name for it
-            native.validate(f"{name}_scales, expert {expert}", codes[expert], scales[expert])
-        return Packed(codes, scales), checkpoint.read(f"{name}_bias", shape[:2], torch.bfloat16)
+        codes = checkpoint.read(f"{name}_blocks", (*shape, BLOCK // 2), torch.uint8, own).flatten(
+            -2
+        )
+        scales = checkpoint.read(f"{name}_scales", shape, torch.uint8, own)
+        for index, expert in enumerate(own):  # here, so that an error has the checkpoint's name
+            native.validate(f"{name}_scales, expert {expert}", codes[index], scales[index])
+        return Packed(codes, scales), checkpoint.read(
+            f"{name}_bias", shape[:2], torch.bfloat16, own
+        )
 
     return build(
         config,
@@ -77,6 +83,13 @@ def read(checkpoint: Checkpoint, prefix: str, config: Any, device: torch.device)
         *projection(f"{prefix}.down_proj", hidden, intermediate),
         device,
     )
+
+
+def install_decoder(model: Any) -> None:
+    """Has `model.generate` run on our decoder."""
+    from mxfour.generation._method import GptOssForCausalLM  # which imports this file
+
+    model.__class__ = GptOssForCausalLM
 
 
 def publish(

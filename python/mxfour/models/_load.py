@@ -8,12 +8,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from mxfour._hub import opened
+from mxfour._ranks import Ranks
 from mxfour.kernels import choose_device
 from mxfour.models import _gpt_oss, deepseek_v4
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import ADAPTER_CONFIG, blaming, readable
 from mxfour.models._modules import ModelExperts, install
 from mxfour.models._quantizer import Config
+from mxfour.models._sharded import as_share, own_experts
 
 
 def load(
@@ -24,17 +26,20 @@ def load(
     experts_device: str | torch.device | None = None,
     attn_implementation: str | None = None,
     qdq: bool = True,
+    expert_parallel: bool = False,
 ) -> PreTrainedModel:
     """Loads a folder, a Hub id or a gpt-oss GGUF as a BF16 transformers model with packed experts.
 
     `device` defaults to a GPU if there is one. With `quantize`, the experts of an unquantised
     model, or else its gated MLPs, are packed on the way in. `experts_device="cpu"` keeps them in
     host memory and runs them there, wherever the rest of the model goes. `qdq=False` leaves out
-    DeepSeek-V4's quantisation of activations. Pickles are never read, and a model's own code is
-    never run.
+    DeepSeek-V4's quantisation of activations. With `expert_parallel`, each rank of
+    torch.distributed holds a share of the experts, and all must give the model the same inputs.
+    Pickles are never read, and a model's own code is never run.
     """
     device = choose_device(device)
     home = device if experts_device is None else choose_device(experts_device)
+    ranks = Ranks() if expert_parallel else None
     with opened(model) as source, readable(source, "config.json", hides=ADAPTER_CONFIG) as folder:
         if (source / ADAPTER_CONFIG).exists():  # transformers would attach it half way through
             warnings.warn(
@@ -46,10 +51,12 @@ def load(
             with blaming("generation_config.json"):
                 generation = GenerationConfig.from_pretrained(folder)
         if config.model_type == deepseek_v4.MODEL_TYPE:
-            loaded = _load_v4(folder, config, (device, home), qdq, attn_implementation)
+            loaded = _load_v4(folder, config, (device, home), qdq, attn_implementation, ranks)
             loaded.generation_config = generation or loaded.generation_config
         else:
-            loaded = _load_by_transformers(folder, config, home, quantize, attn_implementation)
+            loaded = _load_by_transformers(
+                folder, config, home, quantize, attn_implementation, ranks
+            )
     for module in loaded.modules():
         if isinstance(module, ModelExperts):
             module.is_pinned = experts_device is not None
@@ -68,6 +75,7 @@ def _load_v4(
     devices: tuple[torch.device, torch.device],
     qdq: bool,
     attention: str | None,
+    ranks: Ranks | None,
 ) -> Any:
     from mxfour.models.deepseek_v4 import loading
 
@@ -78,19 +86,24 @@ def _load_v4(
             + (stored or "named otherwise")
         )
     settings = json.loads((folder / "config.json").read_bytes())
-    model = loading.build(config, settings, checkpoint, devices, qdq, attention)
-    loading.report_unused(checkpoint.unread)
+    model = loading.build(config, settings, checkpoint, devices, qdq, attention, ranks)
+    loading.report_unused(checkpoint.unread, config)
     return model
 
 
 def _load_by_transformers(
-    folder: Path, config: Any, home: torch.device, quantize: bool, attention: str | None
+    folder: Path,
+    config: Any,
+    home: torch.device,
+    quantize: bool,
+    attention: str | None,
+    ranks: Ranks | None,
 ) -> Any:
     checkpoint = Checkpoint(folder)
     model, report = AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
-        quantization_config=_take_quantization(config, checkpoint, quantize),
+        quantization_config=_take_quantization(config, checkpoint, quantize, ranks),
         dtype=torch.bfloat16,
         attn_implementation=attention,
         use_safetensors=True,
@@ -100,10 +113,14 @@ def _load_by_transformers(
     )
     _check_tensors(model, checkpoint, report)
     _install_experts(model, checkpoint, home)
+    if config.model_type == _gpt_oss.MODEL_TYPE:
+        _gpt_oss.install_decoder(model)
     return model
 
 
-def _take_quantization(config: Any, checkpoint: Checkpoint, quantize: bool) -> Config:
+def _take_quantization(
+    config: Any, checkpoint: Checkpoint, quantize: bool, ranks: Ranks | None
+) -> Config:
     """Removes the config's own entry, which would select another quantizer. The tensors decide."""
     declared = vars(config).pop("quantization_config", None)
     if declared and (method := declared.get("quant_method")) != "mxfp4":
@@ -123,6 +140,7 @@ def _take_quantization(config: Any, checkpoint: Checkpoint, quantize: bool) -> C
     return Config(
         declared or (_gpt_oss.QUANTIZATION_CONFIG if is_gpt_oss else {"quant_method": "mxfour"}),
         is_packed,
+        ranks,
     )
 
 
@@ -162,7 +180,11 @@ def _install_experts(model: Any, checkpoint: Checkpoint, device: torch.device) -
     quantizer.owners.clear()
     while quantizer.sites:  # dropping each site frees its copy of the weights
         site = quantizer.sites.pop(0)
+        ranks, count = quantizer.quantization_config.ranks, getattr(site.module, "num_experts", 1)
+        experts: torch.nn.Module
         if quantizer.quantization_config.is_packed:
-            install(model, site.name, _gpt_oss.read(checkpoint, site.name, model.config, device))
+            own = own_experts(ranks, count)
+            experts = _gpt_oss.read(checkpoint, site.name, model.config, own, device)
         else:
-            install(model, site.name, site.build(device))
+            experts = site.build(device)
+        install(model, site.name, as_share(experts, ranks, count))

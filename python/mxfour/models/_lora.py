@@ -12,6 +12,7 @@ from mxfour._lora_limits import USUAL_TARGETS, check_targets
 from mxfour.models import _attention, _gpt_oss_training, _head, deepseek_v4
 from mxfour.models._modules import FrozenLinear, GatedMlp, RoutedExperts
 from mxfour.models._peft_layers import adopt_linears
+from mxfour.models._sharded import keep_own_factors
 from mxfour.models._sites import attention_linears
 from mxfour.nn._lora import check_rank
 
@@ -65,6 +66,7 @@ def add_lora(
 
 def prepare_for_training(adapted: PeftModel) -> None:
     model = adapted.get_base_model()
+    keep_own_factors(model)
     if model.config.model_type == deepseek_v4.MODEL_TYPE:  # loading has done all this
         return
     _attention.install(model)

@@ -53,6 +53,11 @@ class RoutedExperts(ModelExperts):
         return self.recipe == "gpt-oss"
 
     @property
+    def all_experts(self) -> int:
+        """With those on other ranks."""
+        return self.num_experts
+
+    @property
     def gate_up_proj(self) -> torch.nn.Parameter:
         return self._absent(2 * self.intermediate_size, self.hidden_size)
 
@@ -74,7 +79,7 @@ class RoutedExperts(ModelExperts):
 
     def _absent(self, rows: int, columns: int) -> torch.nn.Parameter:
         sides = (columns, rows) if self.is_transposed else (rows, columns)
-        return absent_weight((self.num_experts, *sides), self.device)
+        return absent_weight((self.all_experts, *sides), self.device)
 
 
 class GatedMlp(torch.nn.Module):

@@ -49,12 +49,25 @@ def factors_of(layer: Any, experts: int = 1) -> Lora | None:
     pairs = []
     for name in _active(layer):
         # On disk A is expert-major and B rank-major.
-        a = layer.lora_A[name].weight.unflatten(0, (experts, -1))
+        a = layer.lora_A[name].weight.unflatten(0, (experts, layer.r[name]))
         b = layer.lora_B[name].weight.unflatten(1, (-1, experts)).permute(2, 0, 1)
         pairs.append((a if layer.scaling[name] == 1 else a * layer.scaling[name], b))
     if len(pairs) <= 1:
         return pairs[0] if pairs else None
     return torch.cat([a for a, _ in pairs], 1), torch.cat([b for _, b in pairs], 2)
+
+
+def expert_factors(layer: Any) -> tuple[Any, dict[str, Lora]]:
+    """The experts inside PEFT's wrappers, if there are any, and their adapters as keywords."""
+    experts, loras = layer.get_base_layer() if hasattr(layer, "base_layer") else layer, {}
+    while layer is not experts:  # they nest, one for each parameter
+        if lora := factors_of(layer, experts.num_experts):
+            loras[layer.parameter_name.replace("_proj", "_lora")] = lora
+        layer = layer.base_layer
+    if "gate_up_lora" in loras and not experts.is_transposed:  # gate's rows, then up's
+        a, b = loras["gate_up_lora"]
+        loras["gate_up_lora"] = a, b.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return experts, loras
 
 
 def adopt_wrappers(parent: Any, _inputs: Any) -> None:
@@ -132,15 +145,8 @@ def _experts_layer() -> type:
 
     class ParamWrapper(layer.ParamWrapper):  # PEFT knows its wrappers by this name
         def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
-            experts, wrapper, loras = self.get_base_layer(), self, {}
-            while wrapper is not experts:  # they nest, one for each parameter
-                loras[wrapper.parameter_name] = factors_of(wrapper, experts.num_experts)
-                wrapper = wrapper.base_layer
-            gate_up = loras.get("gate_up_proj")
-            if gate_up and not experts.is_transposed:  # gate's rows, then up's
-                gate_up = gate_up[0], gate_up[1].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-            down = loras.get("down_proj")
-            return experts(x, ids, weights, gate_up_lora=gate_up, down_lora=down, **options)
+            experts, loras = expert_factors(self)
+            return experts(x, ids, weights, **loras, **options)
 
     return ParamWrapper
 

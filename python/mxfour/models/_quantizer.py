@@ -10,7 +10,9 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from mxfour._ranks import Ranks
 from mxfour.models import _gpt_oss
+from mxfour.models._sharded import refuse_to_save
 from mxfour.models._sites import Site, find_sites
 
 METHOD = "mxfour"  # "mxfp4" is taken by transformers' own quantizer, which cannot train
@@ -18,10 +20,11 @@ METHOD = "mxfour"  # "mxfp4" is taken by transformers' own quantizer, which cann
 
 @register_quantization_config(METHOD)
 class Config(QuantizationConfigMixin):
-    def __init__(self, saved_as: dict[str, Any], is_packed: bool) -> None:
+    def __init__(self, saved_as: dict[str, Any], is_packed: bool, ranks: Ranks | None) -> None:
         self.quant_method = METHOD
         self.saved_as = saved_as
         self.is_packed = is_packed  # in the checkpoint
+        self.ranks = ranks  # that share out the experts
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self.saved_as)
@@ -40,6 +43,8 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.sites = find_sites(model)
+        for site in self.sites:
+            site.share_among(self.quantization_config.ranks)
         if self.quantization_config.is_packed:
             for site in self.sites:
                 model.set_submodule(site.name, torch.nn.Identity())
@@ -74,6 +79,7 @@ class Quantizer(HfQuantizer):
                 f"{model.config.model_type} has no published MXFP4 layout to save in; "
                 "save adapters alone, and load the original again with quantize=True"
             )
+        refuse_to_save(model)
         return _gpt_oss.published_state(model), {}
 
     def is_serializable(self) -> bool:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from mxfour._ranks import Ranks
 from mxfour.models import _gpt_oss
 from mxfour.models._modules import GatedMlp, ModelExperts, RoutedExperts
+from mxfour.models._sharded import own_experts
 from mxfour.packed import Packed, quantize
 
 
@@ -21,11 +23,20 @@ class Site(ABC):
     def __init__(self, name: str, module: Any) -> None:
         self.name, self.module = name, module
         self.packed: dict[str, Packed] = {}
+        self.own = slice(None)  # of its experts
+
+    def share_among(self, ranks: Ranks | None) -> None:
+        if ranks is not None:
+            if isinstance(self, MlpSite):
+                raise ValueError("this model has no routed experts for the ranks to share")
+            own = own_experts(ranks, self.module.num_experts)
+            self.own = slice(own.start, own.stop)
 
     def pack(self, weight: str, values: Tensor) -> None:
         expected = self.module.get_parameter(weight).shape
         if values.shape != expected:
             raise ValueError(f"must have shape {list(expected)}, got {list(values.shape)}")
+        values = values[self.own]
         self.packed[weight] = quantize(
             values.mT if getattr(self.module, "is_transposed", False) else values
         )
@@ -46,9 +57,11 @@ class GptOssSite(Site):
     def build(self, device: torch.device) -> torch.nn.Module:
         gate_up, down = (self.packed[weight] for weight in self.weights)
         module = self.module
-        return _gpt_oss.build(
-            module.config, gate_up, module.gate_up_proj_bias, down, module.down_proj_bias, device
+        gate_up_bias, down_bias = (
+            module.gate_up_proj_bias[self.own],
+            module.down_proj_bias[self.own],
         )
+        return _gpt_oss.build(module.config, gate_up, gate_up_bias, down, down_bias, device)
 
 
 class ExpertsSite(Site):

@@ -87,6 +87,7 @@ def packed_gpt_oss(config: Any, generator: torch.Generator) -> Any:
         install(
             model, f"model.layers.{layer}.mlp.experts", copy.deepcopy(experts) if layer else experts
         )
+    _gpt_oss.install_decoder(model)
     return model.eval()
 
 

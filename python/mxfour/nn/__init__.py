@@ -5,5 +5,14 @@ from mxfour.nn._experts import Experts
 from mxfour.nn._hyper import HyperConnection
 from mxfour.nn._linear import Linear
 from mxfour.nn._lora import LoraExperts, LoraLinear
+from mxfour.nn._split import SplitExperts
 
-__all__ = ["DenseLinear", "Experts", "HyperConnection", "Linear", "LoraExperts", "LoraLinear"]
+__all__ = [
+    "DenseLinear",
+    "Experts",
+    "HyperConnection",
+    "Linear",
+    "LoraExperts",
+    "LoraLinear",
+    "SplitExperts",
+]

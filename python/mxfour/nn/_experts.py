@@ -41,7 +41,7 @@ class Experts(PackedModule):
         device: str | torch.device | None = None,
     ) -> None:
         super().__init__()
-        count, intermediate, hidden = _check_shapes(gate, up, down, device)
+        count, intermediate, hidden = check_shapes(gate, up, down, device)
         check_bias("gate_bias", gate_bias, (count, intermediate))
         check_bias("up_bias", up_bias, (count, intermediate))
         check_bias("down_bias", down_bias, (count, hidden))
@@ -137,7 +137,7 @@ class Experts(PackedModule):
         )
 
 
-def _check_shapes(
+def check_shapes(
     gate: Packed, up: Packed, down: Packed, device: str | torch.device | None
 ) -> tuple[int, int, int]:
     check_packed("gate", gate)

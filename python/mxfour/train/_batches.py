@@ -36,6 +36,12 @@ class Batch(NamedTuple):
         parts = ids[None], positions[None], trained - 1, ids[None, trained]
         return cls(*(torch.from_numpy(part).long() for part in parts))
 
+    @classmethod
+    def idle(cls) -> "Batch":
+        """One with nothing to learn."""
+        ids = torch.zeros((1, 2), dtype=torch.int64)
+        return cls(ids, torch.arange(2)[None], ids[0, :1], torch.full((1, 1), IGNORE))
+
     def padded(self, tokens: int, targets: int) -> "Batch":
         """With tokens that each stand alone, and targets that do not count."""
         more_tokens, more_targets = (0, tokens - self.ids.numel()), (0, targets - len(self.places))

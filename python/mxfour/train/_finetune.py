@@ -4,6 +4,7 @@ import math
 import os
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from mxfour._hub import opened
+from mxfour._ranks import Ranks, joined
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
 from mxfour.models import _attention, deepseek_v4, load
 from mxfour.models._folder import readable
@@ -52,13 +54,16 @@ def finetune(
 
     `settings` are the command's other flags, with underscores. Setting `cancel` from any thread
     stops the run at the next op and saves the last whole step. SIGINT and SIGTERM do the same, and
-    then go to the handlers that they had before.
+    then go to the handlers that they had before. Under torchrun, or in a process group, every rank
+    calls this alike, and they stop together after the step in flight.
     """
-    chosen, stopper, folder = Settings(**settings), Stopper(cancel), Folder(Path(out).expanduser())
-    device = choose_device(device)
-    home = device if experts_device is None else choose_device(experts_device)
-    generators = range(torch.cuda.device_count()) if device.type == "cuda" else ()
-    with folder.claim(resume, overwrite) as saved, torch.random.fork_rng(generators):
+    chosen, folder = Settings(**settings), Folder(Path(out).expanduser())
+    with joined(device) as (ranks, device), ExitStack() as stack:
+        stopper = Stopper(cancel, ranks)
+        home = device if experts_device is None else choose_device(experts_device)
+        saved = ranks.from_first(lambda: stack.enter_context(folder.claim(resume, overwrite)))
+        cards = range(torch.cuda.device_count()) if device.index is None else [device.index]
+        stack.enter_context(torch.random.fork_rng(cards if device.type == "cuda" else ()))
         for path in filter(None, (data, eval_data)):
             if not Path(path).expanduser().is_file():
                 raise FileNotFoundError(f"{path} is not a file")
@@ -91,10 +96,12 @@ class _Run:
         """Writes nothing, and loads the weights only when all else has passed."""
         self.settings, self.folder, self.stopper = settings, folder, stopper
         self.device, home = devices
+        self.ranks = ranks = stopper.ranks
         with readable(source, "config.json") as clean:
             config = read_config(clean)
         deepseek_v4.check_targets(config, settings.targets)
-        started = saved.identity.started if saved else datetime.now().isoformat(timespec="seconds")
+        now = ranks.from_first(lambda: datetime.now().isoformat(timespec="seconds"))
+        started = saved.identity.started if saved else now
         length = min(settings.max_length, getattr(config, "max_position_embeddings", 2**20))
         packing = settings.packing and _attention.supports(config)
 
@@ -111,18 +118,25 @@ class _Run:
         self.plan = Plan(examples, settings, length, packing)
         self.held_out = pack(held_out, length, packing)
         say(f"{self.plan.steps:,} steps on {len(examples):,} examples; {len(held_out):,} held out")
+        if settings.accumulate % ranks.size:
+            say(
+                f"A step's {settings.accumulate} sequences do not divide among {ranks.size} ranks, "
+                f"so some will wait; --accumulate {ranks.size} would keep all busy."
+            )
 
         lengths = [len(example.ids) for example in examples + held_out]
         longest = min(length, sum(lengths)) if packing else max(lengths)
-        job = _memory.Job(_memory.Sizes.of(config), settings, longest, self.device, home)
+        sizes = _memory.Sizes.of(config).among(ranks.size if settings.expert_parallel else 1)
+        job = _memory.Job(sizes, settings, longest, self.device, home)
         say(f"Memory: {job.check()}")
 
         identity = Identity(
             settings=settings.binding(),
-            model=model_digests(source),
+            model=ranks.from_first(lambda: model_digests(source)),
             data={"data": digest(examples), "held-out data": digest(held_out)},
             started=started,
-            hardware=" and ".join(dict.fromkeys(map(_describe, devices))),
+            hardware=" and ".join(dict.fromkeys(map(_describe, devices)))
+            + _describe_ranks(ranks, settings),
         )
         if saved and (differences := identity.differences(saved.identity)):
             raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
@@ -133,10 +147,14 @@ class _Run:
         stopper.check()
         experts_device = None if home == self.device else home
         loaded = load(
-            source, self.device, quantize=settings.quantize, experts_device=experts_device
+            source,
+            self.device,
+            quantize=settings.quantize,
+            experts_device=experts_device,
+            expert_parallel=settings.expert_parallel,
         )
         loaded.name_or_path = loaded.config.name_or_path = str(model)
-        self.learner = Learner(loaded, settings, stopper.check)
+        self.learner = Learner(loaded, settings, stopper.check, ranks)
         if packing and loaded.config._attn_implementation != _attention.NAME:
             raise ValueError("this model's attention cannot keep examples apart; use --no-packing")
         if saved:
@@ -148,18 +166,26 @@ class _Run:
     def train(self) -> None:
         log, steps = self.state.log, self.plan.steps
         self._save()  # from here on there is always a state to resume from
+        in_step = False  # whether the ranks leave the loop together
         try:
             with progress(len(log), steps) as show:
                 for batches in self.plan.after(len(log)):
+                    self.stopper.check_together()
                     self._step(batches)
                     try:
                         self._evaluate_if_due()
                     finally:
-                        self.folder.append_log(log[-1])
+                        if self.ranks.rank == 0:
+                            self.folder.append_log(log[-1])
                     if len(log) % self.settings.save_every == 0:
                         self._save()
                     show(log[-1])
+            in_step = True
+        except FloatingPointError:
+            in_step = True
+            raise
         except Stopped:
+            in_step = True
             say("Stopping; --resume goes on from here.")
         except torch.OutOfMemoryError as error:
             raise MemoryError(
@@ -168,7 +194,7 @@ class _Run:
             ) from error
         finally:
             if self.saved_steps != len(log):
-                self._save()
+                self._save(in_step)
         say(f"Saved step {len(log):,} of {steps:,} in {self.folder.path}")
 
     def _step(self, batches: list[Batch]) -> None:
@@ -199,14 +225,27 @@ class _Run:
         else:
             say(f"The held-out loss is {loss}.")
 
-    def _save(self) -> None:
+    def _save(self, together: bool = True) -> None:
+        """Alone, rank 0 can save only if it holds all experts."""
         self.saved_steps = len(self.state.log)  # a save that fails is not tried again
-        self.folder.save(self.state, self.learner.tensors(), self.learner.model)
+        if together or self.ranks.size == 1:
+            tensors = self.learner.tensors()
+            self.ranks.from_first(lambda: self._write(tensors))
+        elif self.ranks.rank == 0 and not self.settings.expert_parallel:
+            self._write(self.learner.tensors())
+
+    def _write(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.folder.save(self.state, tensors, self.learner.model)
         self.folder.write_log(self.state.log)
         if self.state.log:
             self.folder.replace(PLOT, plot(self.state.log))
         else:
             (self.folder.path / PLOT).unlink(missing_ok=True)
+
+
+def _describe_ranks(ranks: Ranks, settings: Settings) -> str:
+    sharing = " that share the experts" if settings.expert_parallel else ""
+    return f", {ranks.size} ranks{sharing}" if ranks.size > 1 or sharing else ""
 
 
 def _describe(device: torch.device) -> str:

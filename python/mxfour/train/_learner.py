@@ -1,12 +1,15 @@
 """A model with adapters and its optimiser: one update at a time, whole or not at all."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from mxfour._ranks import Ranks
+from mxfour.models import _sharded
 from mxfour.models._head import log_probs, select
 from mxfour.models._lora import add_lora
 from mxfour.train._batches import Batch, derive_seed
@@ -17,12 +20,21 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Learner:
-    """`check` is called between ops, and abandons a step by raising."""
+    """`check` is called between ops, and abandons a step by raising. All `ranks` are given all
+    batches, and each works on its own."""
 
     def __init__(
-        self, model: Any, settings: Settings, check: Callable[[], None] = lambda: None
+        self,
+        model: Any,
+        settings: Settings,
+        check: Callable[[], None] = lambda: None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.settings, self.check, self.device = settings, check, model.device
+        self.ranks = ranks or Ranks(alone=True)
+        self.sharded = _sharded.sharded(model)
+        for experts in self.sharded:
+            experts.has_own_tokens = True
         torch.manual_seed(settings.seed)
         self.model = add_lora(
             model,
@@ -31,13 +43,14 @@ class Learner:
             alpha=settings.alpha,
             expert_rank=settings.experts_rank,
         )
-        self.graphs = Graphs(self.device) if can_capture(model) else None
+        self.graphs = Graphs(self.device) if can_capture(model) and not self.sharded else None
         if settings.checkpointing:
             options = {"use_reentrant": False, "preserve_rng_state": self.graphs is None}
             model.gradient_checkpointing_enable(options)
         # With or without checkpointing, the first layer then takes the same path as the others.
         model.enable_input_require_grads()
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self.factors = dict(_sharded.factors(model))  # of which other ranks have the rest
         self.optimizer = torch.optim.AdamW(
             self.parameters.values(), weight_decay=settings.weight_decay, fused=True
         )
@@ -48,23 +61,20 @@ class Learner:
 
     def step(self, number: int, batches: list[Batch], rate: float) -> tuple[float, float]:
         """Returns the mean loss over all the batches' targets, and the gradient's norm."""
-        torch.manual_seed(derive_seed(self.settings.seed, "step", number))  # for any dropout
+        own = self._own(batches)
         self.model.train()
         if self.graphs:
-            for batch in batches:
+            for batch in own.values():
                 self.graphs.prepare(batch, self._differentiate)
         self.optimizer.zero_grad(set_to_none=False)
         weight = 1 / sum(len(batch.places) for batch in batches)
-        parts = []
-        for batch in batches:
+        total = torch.zeros((), device=self.device)
+        for index, batch in own.items():
             self.check()
+            torch.manual_seed(derive_seed(self.settings.seed, "dropout", number, index))
             part = self.graphs.replay(batch, weight) if self.graphs else None
-            parts.append(
-                self._differentiate(batch.to(self.device), weight) if part is None else part
-            )
-        limit = self.settings.max_grad_norm or math.inf
-        norm = float(torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit))
-        loss = float(torch.stack(parts).sum())
+            total += self._differentiate(batch.to(self.device), weight) if part is None else part
+        norm, loss = self._gather_gradients(), float(self.ranks.sum(total))
         if not math.isfinite(loss + norm):
             raise FloatingPointError(
                 f"step {number} has a loss of {loss} and a gradient norm of {norm}, and was not "
@@ -78,28 +88,51 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         self.model.eval()
-        sums = [
-            (float(self._summed_loss(batch.to(self.device))), len(batch.places))
-            for batch in batches
-        ]
-        return sum(loss for loss, _ in sums) / sum(targets for _, targets in sums)
+        batches = list(batches)
+        losses = (self._summed_loss(batch.to(self.device)) for batch in self._own(batches).values())
+        total = torch.tensor(sum(map(float, losses)), dtype=torch.float64, device="cpu")
+        return float(self.ranks.sum(total)) / sum(len(batch.places) for batch in batches)
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that changes in training, but for the count of steps."""
-        found = {}
-        for name, parameter in self.parameters.items():
-            found[f"adapter/{name}"] = parameter.detach()
-            found |= {f"{each}/{name}": self.optimizer.state[parameter][each] for each in _MOMENTS}
-        return found
+        """All that changes in training, but for the count of steps. On rank 0 they are whole."""
+        return {name: factor.gather(own) if factor else own for name, own, factor in self._state()}
 
     def restore(self, tensors: dict[str, Tensor], steps: int) -> None:
-        own = self.tensors()
-        for name in sorted(own.keys() | tensors.keys()):
-            if name not in own or name not in tensors or own[name].shape != tensors[name].shape:
+        known = {name: (own, factor) for name, own, factor in self._state()}
+        shapes = {name: f.whole_shape(own) if f else own.shape for name, (own, f) in known.items()}
+        for name in sorted(known.keys() | tensors.keys()):
+            if name not in tensors or shapes.get(name) != tensors[name].shape:
                 raise ValueError(f"the saved state and the model do not agree on {name}")
-            own[name].copy_(tensors[name])
+            own, factor = known[name]
+            own.copy_(factor.own_part(tensors[name]) if factor else tensors[name])
         for state in self.optimizer.state.values():
             state["step"].fill_(steps)
+
+    def _state(self) -> Iterator[tuple[str, Tensor, _sharded.Factor | None]]:
+        for name, parameter in self.parameters.items():
+            moments = {each: self.optimizer.state[parameter][each] for each in _MOMENTS}
+            for kind, tensor in ({"adapter": parameter.detach()} | moments).items():
+                yield f"{kind}/{name}", tensor, self.factors.get(parameter)
+
+    def _own(self, batches: list[Batch]) -> dict[int, Batch]:
+        """By their places. A rank that holds experts must take part in the others' passes too."""
+        count = len(batches) + (-len(batches) % self.ranks.size if self.sharded else 0)
+        return {
+            index: batches[index] if index < len(batches) else Batch.idle()
+            for index in range(self.ranks.rank, count, self.ranks.size)
+        }
+
+    def _gather_gradients(self) -> float:
+        """Sums those that all ranks have, clips all by their norm, and gives that."""
+        apart = [p.grad for p in self.parameters.values() if p in self.factors]
+        common = [self.ranks.sum(p.grad) for p in self.parameters.values() if p not in self.factors]
+        norm = get_total_norm(common).to(self.device)
+        if apart:
+            norm = norm.hypot(self.ranks.sum(get_total_norm(apart).to(self.device).square()).sqrt())
+        clip_grads_with_norm_(
+            self.parameters.values(), self.settings.max_grad_norm or math.inf, norm
+        )
+        return float(norm)
 
     def _differentiate(self, batch: Batch, weight: Tensor | float) -> Tensor:
         loss = self._summed_loss(batch) * weight

@@ -61,6 +61,10 @@ class Sizes:
             top_k=getattr(config, "num_experts_per_tok", 1) if experts > 1 else 1,
         )
 
+    def among(self, ranks: int) -> "Sizes":
+        """With the largest share of the experts."""
+        return replace(self, experts=-(-self.experts // ranks))
+
     @classmethod
     def _of_v4(cls, config: Any, model: Any) -> "Sizes":
         def width(name: str) -> int:

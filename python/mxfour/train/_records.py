@@ -1,6 +1,6 @@
 """From a file's rows to checked records of three kinds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,36 @@ class Record:
 
 
 def read_records(path: Path) -> Iterator[Record]:
+    return _read(path, _record)
+
+
+def read_prompts(path: Path) -> list[Record]:
+    """Each is `text` to answer, or `messages`."""
+    if not (prompts := list(_read(path, _prompt))):
+        raise ValueError(f"{path} has no prompts")
+    return prompts
+
+
+def _read(path: Path, parse: Callable[[str, Any], Record]) -> Iterator[Record]:
     for place, row in read_rows(path):
         try:
-            yield _record(place, row)
+            yield parse(place, row)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{place}: {error}") from None
+
+
+def _prompt(place: str, row: Any) -> Record:
+    found = _fields({"prompt": row} if isinstance(row, str) else row, "a record")
+    filled = {name: value for name, value in found.items() if value != ""}
+    tools = _clean(_nested(filled["tools"], "tools")) if "tools" in filled else None
+    for name in ("messages", "prompt", "text"):
+        if name in filled and (name == "messages" or isinstance(filled[name], list)):
+            return Record(place, messages=_messages(filled[name], name), tools=tools)
+        if name in filled:
+            return Record(place, text=_text(filled[name], name), tools=tools)
+    raise ValueError(
+        f"expected messages, prompt or text; found {', '.join(filled)[:200] or 'nothing'}"
+    )
 
 
 def _record(place: str, row: Any) -> Record:

@@ -9,11 +9,14 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from mxfour._ranks import Ranks
+
 Entry = dict[str, Any]
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if Ranks().rank == 0:
+        print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -25,7 +28,7 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Entry], None]]:
         TextColumn("{task.description}"),
         TimeRemainingColumn(),
     )
-    on_terminal = sys.stderr.isatty()
+    on_terminal = sys.stderr.isatty() and Ranks().rank == 0
     with Progress(*columns, console=Console(stderr=True), disable=not on_terminal) as bar:
         task = bar.add_task("starting", total=steps, completed=done)
 

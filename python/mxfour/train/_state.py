@@ -116,11 +116,14 @@ class Folder:
                 "try a lower --learning-rate"
             )
         log = torch.frombuffer(bytearray(json.dumps(state.log).encode()), dtype=torch.uint8)
+        adapter = {
+            k.removeprefix("adapter/"): v for k, v in tensors.items() if k.startswith("adapter/")
+        }
         header = {"format_version": FORMAT_VERSION, **asdict(state.identity)}
         with self._staging(STATE, ADAPTER_CONFIG, ADAPTER_WEIGHTS) as scratch:
             try:
                 save_file(tensors | {"log": log}, scratch / STATE, {_ENTRY: json.dumps(header)})
-                model.save_pretrained(scratch, save_embedding_layers=False)
+                model.save_pretrained(scratch, state_dict=adapter, save_embedding_layers=False)
             except SafetensorError as error:
                 raise OSError(f"could not save to {self.path}: {error}") from error
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfour._ranks import Ranks
 from mxfour.nn import Experts
 
 
@@ -17,15 +18,25 @@ class Stopped(Exception):
 
 
 class Stopper:
-    def __init__(self, cancel: threading.Event | None) -> None:
-        self.cancel = cancel
+    def __init__(self, cancel: threading.Event | None, ranks: Ranks) -> None:
+        self.cancel, self.ranks = cancel, ranks
         self.signal: int | None = None
 
+    @property
+    def is_asked(self) -> bool:
+        return self.signal is not None or (self.cancel is not None and self.cancel.is_set())
+
     def check(self, *_: Any) -> None:
-        is_asked = self.signal is not None or (self.cancel is not None and self.cancel.is_set())
-        if is_asked and not (
-            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        """One rank of several must not leave a step alone, so for them this does nothing."""
+        if (
+            self.is_asked
+            and self.ranks.size == 1
+            and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
         ):
+            raise Stopped
+
+    def check_together(self) -> None:
+        if self.ranks.sum(torch.tensor(int(self.is_asked), device="cpu")):
             raise Stopped
 
     def watch(self, model: torch.nn.Module) -> None:

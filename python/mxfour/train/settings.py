@@ -38,7 +38,7 @@ class Settings:
     steps: int | None = _setting(None, int, "how many updates (default: as --epochs needs)", 1)
     epochs: int | None = _setting(None, int, "passes over the data (default: 1)", 1)
     max_length: int = _setting(2048, int, "tokens in a sequence", 2, 2**20)
-    accumulate: int = _setting(1, int, "sequences in a step", 1)
+    accumulate: int = _setting(1, int, "sequences in a step, over all ranks", 1)
     packing: bool = _setting(True, bool, "fill each sequence with several examples")
     special_tokens: bool = _setting(
         False, bool, "let special tokens that the data spells out count as such"
@@ -58,6 +58,9 @@ class Settings:
 
     checkpointing: bool = _setting(
         True, bool, "recompute each layer in the backward pass, to save memory", is_free=True
+    )
+    expert_parallel: bool = _setting(
+        False, bool, "under torchrun, each rank holds a share of the experts", is_free=True
     )
     save_every: int = _setting(100, int, "steps between saves", 1, is_free=True)
     eval_every: int = _setting(100, int, "steps between held-out losses", 1, is_free=True)

@@ -71,6 +71,5 @@ class Moe(stock.DeepseekV4SparseMoeBlock):
 
 
 CLASSES: dict[type, Any] = {
-    own.__base__: own  # type: ignore[misc]
-    for own in (Norm, Layer, Head, Router, HashRouter, SharedExpert, Moe)
+    own.__base__: own for own in (Norm, Layer, Head, Router, HashRouter, SharedExpert, Moe)
 }

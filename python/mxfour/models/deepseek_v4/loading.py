@@ -1,6 +1,7 @@
 """Builds transformers' model without weights, and fills it one tensor at a time."""
 
 import copy
+import re
 import warnings
 from typing import Any, Protocol
 
@@ -10,9 +11,11 @@ from transformers import AutoModelForCausalLM
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from mxfour._native import native
+from mxfour._ranks import Ranks
 from mxfour.fp8 import Fp8
 from mxfour.models import _head, _modules
 from mxfour.models._peft_layers import adopt_wrappers
+from mxfour.models._sharded import as_share, own_experts
 from mxfour.models.deepseek_v4 import attention, layers, saving
 from mxfour.models.deepseek_v4.names import fp8_block, published
 from mxfour.nn import DenseLinear, HyperConnection
@@ -53,7 +56,14 @@ def check(config: Any) -> None:
         )
 
 
-def report_unused(names: set[str]) -> None:
+def report_unused(names: set[str], config: Any) -> None:
+    """Of those that were not read, which other ranks' experts are too."""
+    pattern = re.compile(r"layers\.(\d+)\.ffn\.experts\.(\d+)\.w[123]\.(weight|scale)")
+    names = names - {
+        found[0]
+        for found in filter(None, map(pattern.fullmatch, names))
+        if int(found[1]) < config.num_hidden_layers and int(found[2]) < config.n_routed_experts
+    }
     if stray := sorted(name for name in names if not name.startswith("mtp.")):
         more = f", and {len(stray) - 1} more" if stray[1:] else ""
         raise ValueError(f"the checkpoint has {stray[0]}{more}, for which the model has no place")
@@ -71,6 +81,7 @@ def build(
     devices: tuple[torch.device, torch.device],
     qdq: bool = True,
     attn_implementation: str | None = None,
+    ranks: Ranks | None = None,
 ) -> Any:
     """`settings` is config.json as it was read, and `devices` are the model's and its routed
     experts'. Every weight is frozen."""
@@ -86,7 +97,11 @@ def build(
 
     for name, module in list(model.named_modules()):
         if isinstance(module, stock.DeepseekV4Experts):
-            _modules.install(model, name, _experts(source, published(name), config, qdq, home))
+            count = config.n_routed_experts
+            experts = _experts(
+                source, published(name), config, own_experts(ranks, count), qdq, home
+            )
+            _modules.install(model, name, as_share(experts, ranks, count))
         elif isinstance(module, torch.nn.Linear) and name != "lm_head":
             model.set_submodule(name, _linear(source, published(name), module, block, qdq, device))
         elif isinstance(module, stock.DeepseekV4HyperConnection):
@@ -172,16 +187,16 @@ def _in_groups(
 
 
 def _experts(
-    source: Source, name: str, config: Any, qdq: bool, device: torch.device
+    source: Source, name: str, config: Any, own: range, qdq: bool, device: torch.device
 ) -> _modules.RoutedExperts:
     def stacked(matrix: str, rows: int, columns: int) -> Packed:
-        codes = torch.empty((config.n_routed_experts, rows, columns // 2), dtype=torch.uint8)
+        codes = torch.empty((len(own), rows, columns // 2), dtype=torch.uint8)
         scales = codes.new_empty((len(codes), rows, columns // BLOCK))
-        for expert in range(len(codes)):
+        for index, expert in enumerate(own):
             at = f"{name}.{expert}.{matrix}"
             for part, to, dtype in (("weight", codes, torch.int8), ("scale", scales, _E8M0)):
-                to[expert] = source.read(f"{at}.{part}", to.shape[1:], dtype).view(torch.uint8)
-            native.validate(f"{at}.scale", codes[expert], scales[expert])
+                to[index] = source.read(f"{at}.{part}", to.shape[1:], dtype).view(torch.uint8)
+            native.validate(f"{at}.scale", codes[index], scales[index])
         return Packed(codes, scales)
 
     hidden, intermediate = config.hidden_size, config.moe_intermediate_size

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from mxfour.models._modules import FrozenLinear, RoutedExperts
+from mxfour.models._sharded import refuse_to_save
 from mxfour.models.deepseek_v4.names import fp8_block, published
 
 _INDEX = "model.safetensors.index.json"
@@ -29,6 +30,7 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):  # PEFT records the cl
             return super().save_pretrained(save_directory, **options)
         if getattr(self, "peft_config", None):
             raise ValueError("the model has adapters; save the PEFT model around it instead")
+        refuse_to_save(self)
         if unknown := [
             name for name, value in options.items() if value and name != "is_main_process"
         ]:

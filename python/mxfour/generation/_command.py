@@ -1,0 +1,183 @@
+"""`mxfour generate`: answers go to stdout, and all else to stderr."""
+
+import json
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from mxfour._hub import locate, opened
+from mxfour._ranks import Ranks, joined
+from mxfour.generation._generate import complete, context_of, jobs_of, sampling_of, unwrapped
+from mxfour.generation._sequences import Completion
+from mxfour.generation._text import ANSWER, REASONING, Channels, Detokenizer, Prompter
+from mxfour.models import _gpt_oss, load
+from mxfour.models._tokenizer import load_tokenizer
+from mxfour.train._records import Message, read_prompts
+
+
+def run(arguments: Namespace) -> None:
+    with joined(arguments.device) as (ranks, device), ExitStack() as stack:
+        if ranks.size > 1 and not arguments.expert_parallel:
+            raise ValueError("several ranks generate together only with --expert-parallel")
+        with opened(arguments.model) as folder:
+            adapter = None if arguments.adapter is None else locate(arguments.adapter)
+            tokenizer = load_tokenizer(folder)
+            prompter = Prompter(tokenizer, arguments.system, arguments.raw)
+            prompts = dict(_prompts(arguments, prompter))
+            model = load(
+                folder,
+                device,
+                quantize=arguments.quantize,
+                experts_device=arguments.experts_device,
+                expert_parallel=arguments.expert_parallel,
+            )
+        if adapter is not None:
+            from mxfour.models._adapter import load_adapter  # importing PEFT takes seconds
+
+            model = unwrapped(load_adapter(model, adapter))
+        writer = _Writer(model, tokenizer, arguments)
+        if ranks.rank > 0:
+            nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
+            stack.enter_context(redirect_stdout(nowhere))
+            stack.enter_context(redirect_stderr(nowhere))
+        if arguments.chat:
+            writer.chat(prompter, ranks)
+        elif arguments.prompts:
+            writer.lines(prompts)
+        else:
+            writer.stream(prompts)
+
+
+def _prompts(arguments: Namespace, prompter: Prompter) -> Iterator[tuple[str, list[int]]]:
+    """Each with its place, for errors."""
+    if arguments.chat:
+        prompter.need_template("--chat")
+    elif arguments.prompts is None:
+        yield "the prompt", prompter.encode(arguments.prompt)
+    else:
+        for index, record in enumerate(read_prompts(arguments.prompts.expanduser()), 1):
+            try:
+                ids = prompter.encode(record.text or record.messages, record.tools)
+            except ValueError as error:
+                raise ValueError(f"{record.place}: {error}") from error
+            yield f"prompt {index} ({record.place})", ids
+
+
+class _Writer:
+    def __init__(self, model: Any, tokenizer: Any, arguments: Namespace) -> None:
+        self.model, self.tokenizer, self.arguments = model, tokenizer, arguments
+        choices = arguments.temperature, arguments.top_k, arguments.top_p
+        stops = sampling_of(model, *choices, None).stop_tokens
+        more = [self._token(text) for text in arguments.stop or ()]
+        self.sampling = sampling_of(model, *choices, [*stops, *more])
+
+    def stream(self, prompts: dict[str, list[int]]) -> None:
+        # gpt-oss's special tokens are all that sets its reasoning apart from its answer.
+        text = Detokenizer(self.tokenizer, self.model.config.model_type != _gpt_oss.MODEL_TYPE)
+        self._timed(prompts, lambda token: _show(text.put(token)), lambda: print(text.flush()))
+
+    def lines(self, prompts: dict[str, list[int]]) -> None:
+        start, count = time.perf_counter(), 0
+        for index, completion in enumerate(self._complete(prompts)):
+            channels = Channels(self.tokenizer)
+            for token in completion.tokens[: -1 if completion.stopped else None]:
+                channels.put(token)
+            channels.flush()
+            print(json.dumps({"index": index, **channels.parts, **vars(completion)}), flush=True)
+            count += len(completion.tokens)
+        rate = count / (time.perf_counter() - start)
+        print(f"{len(prompts)} prompts, {count} new tokens at {rate:.1f} tokens/s", file=sys.stderr)
+
+    def chat(self, prompter: Prompter, ranks: Ranks) -> None:
+        print("Each line is a message. /new starts again, and Ctrl-D ends.", file=sys.stderr)
+        messages: list[Message] = []
+        while (line := ranks.from_first(_read_line)) is not None:
+            if line.strip() == "/new":
+                messages = []
+            elif line.strip():
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    answer = self._reply(prompter.encode(asked))
+                except ValueError as error:  # the conversation stays as it was
+                    print(f"mxfour: {error}", file=sys.stderr)
+                else:
+                    messages = [*asked, {"role": "assistant", "content": answer}]
+
+    def _reply(self, ids: list[int]) -> str:
+        channels, shown = Channels(self.tokenizer), [ANSWER]
+
+        def show(channel: str, text: str) -> None:
+            if text and channel != shown[-1]:
+                _show("[reasoning] " if channel == REASONING else "\n[answer]\n", sys.stderr)
+                shown.append(channel)
+            _show(text, sys.stderr if channel == REASONING else sys.stdout)
+
+        def on_token(token: int) -> None:
+            if token not in self.sampling.stop_tokens:
+                show(*channels.put(token))
+
+        def end() -> None:
+            show(*channels.flush())
+            print(flush=True)
+
+        self._timed({"the conversation": ids}, on_token, end)
+        return channels.parts[ANSWER]
+
+    def _timed(
+        self,
+        prompts: dict[str, list[int]],
+        on_token: Callable[[int], None],
+        end: Callable[[], None],
+    ) -> None:
+        times = [time.perf_counter()]
+
+        def note(_index: int, token: int) -> None:
+            times.append(time.perf_counter())
+            on_token(token)
+
+        list(self._complete(prompts, note))
+        end()
+        (ids,), (start, first, *rest) = prompts.values(), times
+        rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
+        print(
+            f"{len(ids)} prompt tokens in {first - start:.2f} s, "
+            f"{len(rest) + 1} new tokens at {rate:.1f} tokens/s",
+            file=sys.stderr,
+        )
+
+    def _complete(
+        self, prompts: dict[str, list[int]], on_token: Callable[[int, int], None] | None = None
+    ) -> Iterator[Completion]:
+        """An answer ends with the context, if not before."""
+        context, most = context_of(self.model), self.arguments.max_new_tokens
+        for place, ids in prompts.items():
+            if len(ids) >= context:
+                raise ValueError(
+                    f"{place} has {len(ids)} tokens, and the model's context is {context}"
+                )
+        jobs = [
+            job._replace(new_tokens=min(most, context - len(job.prompt)))
+            for job in jobs_of(self.model, prompts.values(), 1, self.arguments.seed)
+        ]
+        return complete(self.model, jobs, self.sampling, self.arguments.batch_size, on_token)
+
+    def _token(self, text: str) -> int:
+        ids = self.tokenizer(text, add_special_tokens=False).input_ids
+        if len(ids) != 1:
+            raise ValueError(f"--stop takes single tokens, and {text!r} is {len(ids)}")
+        return int(ids[0])
+
+
+def _show(text: str, file: Any = None) -> None:
+    print(text, end="", file=file, flush=True)
+
+
+def _read_line() -> str | None:
+    _show("> ", sys.stderr)
+    line = sys.stdin.readline()
+    return line.rstrip("\r\n") if line else None

@@ -1,0 +1,131 @@
+"""gpt-oss on our kernels alone: prompts in chunks, and then a CUDA graph for each step."""
+
+import gc
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from mxfour import ops
+from mxfour._native import native
+from mxfour.generation._sequences import Sequences
+from mxfour.generation._weights import Layer, Linear, Weights
+from mxfour.kernels import forced_kernels
+
+CHUNK_TOKENS = 4096
+
+_Attend = Callable[[Layer, Tensor, Tensor, Tensor], None]  # with the cache, qkv and the output
+
+
+class Decoder:
+    """The cache and the graphs for a number of sequences of up to `capacity` tokens.
+
+    It keeps no reference to the weights, which come with each call.
+    """
+
+    def __init__(self, weights: Weights, rows: int, capacity: int) -> None:
+        config, like = weights.config, weights.embedding
+        self.rows, self.capacity = rows, capacity
+        self.sequences = Sequences(rows, like.device)
+        self.turns = like.new_empty((capacity, config.head_dim))
+        self.caches = [
+            like.new_empty(
+                (rows, config.num_key_value_heads, layer.window or capacity, 2 * config.head_dim)
+            )
+            for layer in weights.layers
+        ]
+        self.logits = like.new_empty((rows, len(weights.head)), dtype=torch.float32)
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor | None]] = {}
+
+    def prefill(
+        self, weights: Weights, prompts: Sequence[list[int]], banned: Sequence[int]
+    ) -> None:
+        """Draws each sequence's first token."""
+        device, kernels = self.turns.device, forced_kernels(self.turns.device)
+        angles = weights.rotary(self.turns, torch.arange(self.capacity, device=device)[None])
+        torch.cat([each[0, :, : self.turns.shape[1] // 2] for each in angles], 1, out=self.turns)
+        ids = torch.tensor([token for prompt in prompts for token in prompt], device=device)
+        ends = []
+        for row, own in enumerate(ids.split([len(prompt) for prompt in prompts])):
+            for start in range(0, len(own), CHUNK_TOKENS):
+
+                def attend(
+                    layer: Layer,
+                    cache: Tensor,
+                    qkv: Tensor,
+                    out: Tensor,
+                    at: tuple[int, int] = (row, start),
+                ) -> None:
+                    site = cache[at[0], None], self.turns, layer.sinks, layer.window
+                    native.attend_prompt(qkv, *site, at[1], kernels, out)
+
+                hidden = self._layers(weights, own[start : start + CHUNK_TOKENS], attend)
+            ends.append(hidden[-1].clone())
+        self._draw(weights, torch.stack(ends), self._on_device(banned))
+
+    def step(self, weights: Weights, banned: Sequence[int]) -> None:
+        """Draws the next token of each. The first such step runs as it is, and is then captured."""
+        if found := self._graphs.get(banned):
+            return found[0].replay()
+        barred = self._on_device(banned)
+        self._step(weights, barred)
+        if self.turns.is_cuda and weights.can_capture:
+            self._graphs[banned] = _capture(lambda: self._step(weights, barred)), barred
+        return None
+
+    def _on_device(self, tokens: Sequence[int]) -> Tensor | None:
+        return torch.tensor(tokens, device=self.turns.device) if tokens else None
+
+    def _step(self, weights: Weights, banned: Tensor | None) -> None:
+        kernels = forced_kernels(self.turns.device)
+
+        def attend(layer: Layer, cache: Tensor, qkv: Tensor, out: Tensor) -> None:
+            site = cache, self.turns, layer.sinks, layer.window
+            native.attend_step(qkv, *site, self.sequences.positions, layer.out.weight, kernels, out)
+
+        self._draw(weights, self._layers(weights, self.sequences.tokens, attend), banned)
+
+    def _layers(self, weights: Weights, ids: Tensor, attend: _Attend) -> Tensor:
+        """Through the last norm."""
+        config, branch = weights.config, None
+        x = weights.embedding.index_select(0, ids)
+        normed = torch.empty_like(x)
+        heads = x.new_empty((len(x), config.num_attention_heads, config.head_dim))
+        for layer, cache in zip(weights.layers, self.caches, strict=True):
+            native.add_and_norm(x, branch, layer.gains[0], config.rms_norm_eps, normed)
+            attend(
+                layer, cache, _apply(layer.qkv, normed).unflatten(1, (-1, config.head_dim)), heads
+            )
+            branch = _apply(layer.out, heads.flatten(1))
+            native.add_and_norm(x, branch, layer.gains[1], config.rms_norm_eps, normed)
+            routing = ops.route(_apply(layer.router, normed), config.num_experts_per_tok, "softmax")
+            branch = layer.experts(normed, *routing, **layer.expert_loras)
+        native.add_and_norm(x, branch, weights.gain, config.rms_norm_eps, normed)
+        return normed
+
+    def _draw(self, weights: Weights, hidden: Tensor, banned: Tensor | None) -> None:
+        ops.linear(hidden, weights.head, out=self.logits)
+        if banned is not None:
+            self.logits.index_fill_(1, banned, -torch.inf)
+        self.sequences.draw(self.logits)
+
+
+def _apply(linear: Linear, x: Tensor) -> Tensor:
+    return ops.linear(x, linear.weight, linear.bias, lora=linear.lora)
+
+
+def _capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """Without `torch.cuda.graph`, whose collecting of garbage takes longer than a short answer."""
+    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # destroying an earlier graph would end the capture
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+    finally:
+        if collects:
+            gc.enable()
+    return graph
