@@ -19,11 +19,11 @@ void prompt_op(In qkv, In cache, In turns, In sinks, int64_t window, int64_t sta
                 view("out", out), *Call(qkv, kernels));
 }
 
-void step_op(In qkv, In cache, In turns, In sinks, int64_t window, In positions, Maybe upcoming,
+void step_op(In qkv, In cache, In turns, In sinks, int64_t window, In positions,
              const std::string& kernels, In out) {
   const CachedAttention attention = attention_of(cache, turns, sinks, window);
   attend_step(view("qkv", qkv), attention, view("positions", positions), view("out", out),
-              view("upcoming", upcoming),
+
               *Call(qkv, kernels, std::nullopt, attend_step_workspace_bytes(attention)));
 }
 
@@ -43,7 +43,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
       "int start, str kernels, Tensor(c!) out) -> ()");
   m.def(
       "attend_step(Tensor qkv, Tensor(a!) cache, Tensor turns, Tensor sinks, int window, "
-      "Tensor positions, Tensor? upcoming, str kernels, Tensor(b!) out) -> ()");
+      "Tensor positions, str kernels, Tensor(b!) out) -> ()");
   m.def(
       "sample(Tensor logits, Tensor settings, Tensor seeds, Tensor ends, Tensor(a!) positions, "
       "Tensor(b!) tokens, Tensor(c!) log_probs) -> ()");

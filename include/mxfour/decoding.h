@@ -1,21 +1,20 @@
 // gpt-oss's attention on a cache, and the choice of the next token. Tensors are contiguous.
 #pragma once
 
-#include <optional>
-
 #include "mxfour/context.h"
 #include "mxfour/tensor.h"
 
 namespace mxfour {
 
-/// Heads have a size D of 32 or 64, and up to 16 of them share a key and a value.
+/// Heads have a size D of 32 or 64, and up to 16 share a key and a value. There are 64 slots or
+/// more.
 ///
 /// A token's result has the same bits from attend_prompt() and attend_step(), in any batch.
 struct CachedAttention {
   Tensor cache;    ///< BF16 [B, KV heads, slots, 2 D]: position p's key and value are in p % slots
   Tensor turns;    ///< BF16 [positions, D]: cosines, then sines, for the pairs (i, i + D / 2)
   Tensor sinks;    ///< FP32 [heads]
-  int window = 0;  ///< How many keys a token sees, at most `slots`, or 0 for all.
+  int window = 0;  ///< How many keys a token sees, or 0 for all. At most `slots`.
 };
 
 /// Tokens from position `start` of the cache's one sequence. `qkv` is BF16
@@ -26,11 +25,11 @@ void attend_prompt(const Tensor& qkv, const CachedAttention& attention, int64_t 
 int64_t attend_step_workspace_bytes(const CachedAttention& attention);
 
 /// One token of each sequence, at int32 `positions` [B]. A negative position gives zeros, and one
-/// beyond the cache or `turns` NaN; neither is stored. `upcoming` is asked into L2 meanwhile.
+/// beyond the cache or `turns` NaN; neither is stored.
 ///
 /// With context.overlap, the kernel just before this call must not write the cache or `positions`.
 void attend_step(const Tensor& qkv, const CachedAttention& attention, const Tensor& positions,
-                 const Tensor& out, const std::optional<Tensor>& upcoming, const Context& context);
+                 const Tensor& out, const Context& context);
 
 /// Each sequence's state between steps.
 struct Sequences {

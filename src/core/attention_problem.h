@@ -69,8 +69,6 @@ struct AttentionProblem {
   const Bf16* turns;
   const float* sinks;
   Bf16* out;
-  const char* upcoming;
-  int64_t upcoming_bytes;
 
   [[nodiscard]] MXFOUR_INLINE int group() const { return heads / kv_heads; }
   [[nodiscard]] MXFOUR_INLINE float scale() const { return kLog2E / sqrtf(size); }

@@ -18,7 +18,8 @@ constexpr int kSampleChunk = 256;  // logits
 struct ChunkSummary {
   uint64_t best;  // the greatest bid
   float largest;
-  float total;  // of exp(logit - largest)
+  float total;         // of exp(logit - largest)
+  float scaled_total;  // the same at the temperature, if top-p needs it
 };
 
 struct SampleProblem {
@@ -38,7 +39,7 @@ struct SampleProblem {
 class Draw {
  public:
   static constexpr uint32_t kFarthest = ~0U;
-  static constexpr uint32_t kWeightless = 28U << 26;  // no mass is left at this distance
+  static constexpr uint32_t kWeightless = 24U << 26;  // no mass is left at this distance
 
   MXFOUR_INLINE Draw(const SampleProblem& problem, int64_t row)
       : logits(problem.logits + row * problem.vocabulary),
@@ -58,13 +59,19 @@ class Draw {
     return steps >= 0 && steps < 0x1p32F ? static_cast<uint32_t>(steps) : kFarthest;
   }
 
-  static MXFOUR_INLINE uint64_t mass(uint32_t distance) {
-    return static_cast<uint64_t>(expf(static_cast<float>(distance) * -0x1p-26F) * 0x1p40F);
+  [[nodiscard]] MXFOUR_INLINE float weight(float logit, float largest) const {
+    return expf((logit - largest) * sharpness_);
+  }
+
+  /// A probability in steps of 2^-31, given the total of the weights.
+  static MXFOUR_INLINE uint32_t mass(uint32_t distance, float total) {
+    return static_cast<uint32_t>(
+        expf(static_cast<float>(distance) * -0x1p-26F) * (0x1p31F / fmaxf(total, 1)) + 0.5F);
   }
 
   /// The mass that top-p keeps, at least.
-  [[nodiscard]] MXFOUR_INLINE uint64_t share_of(uint64_t total) const {
-    return static_cast<uint64_t>(fmax(static_cast<double>(total) * top_p, 1.0));
+  [[nodiscard]] MXFOUR_INLINE uint32_t share_of(uint32_t total) const {
+    return static_cast<uint32_t>(fmax(static_cast<double>(total) * top_p, 1.0));
   }
 
   [[nodiscard]] MXFOUR_INLINE uint64_t bid(int token, float score) const {

@@ -19,11 +19,16 @@ uint32_t limit_of(const Draw& draw, int vocabulary, float largest) {
   if (!(draw.top_p < 1)) return limit;
   std::erase_if(kept, [&](uint32_t distance) { return distance > limit; });
   std::sort(kept.begin(), kept.end());
-  uint64_t total = 0;
-  for (const uint32_t distance : kept) total += Draw::mass(distance);
-  uint64_t sum = 0;
+  double weights = 0;
+  for (int i = 0; i < vocabulary; ++i) weights += draw.weight(draw.logits[i], largest);
+  const auto mass = [&](uint32_t distance) {
+    return Draw::mass(distance, static_cast<float>(weights));
+  };
+  uint32_t total = 0;
+  for (const uint32_t distance : kept) total += mass(distance);
+  uint32_t sum = 0;
   for (const uint32_t distance : kept) {
-    sum += Draw::mass(distance);
+    sum += mass(distance);
     if (sum >= draw.share_of(total)) return distance;
   }
   return limit;

@@ -16,7 +16,8 @@ AttentionProblem check(const Arguments& arguments, const CachedAttention& attent
   if (width != 64 && width != 128) fail(kOp, "heads must have 32 or 64 values, got ", width / 2);
   if (kv_heads < 1 || heads < 1 || heads % kv_heads != 0 || heads / kv_heads > kMaxGroup)
     fail(kOp, "1 to ", kMaxGroup, " heads must share each of ", kv_heads, " keys, got ", heads);
-  if (slots < 1 || attention.window < 0 || attention.window > slots)
+  if (slots < kTileKeys) fail(kOp, "the cache needs ", kTileKeys, " slots or more, got ", slots);
+  if (attention.window < 0 || attention.window > slots)
     fail(kOp, "a window of ", attention.window, " does not fit ", slots, " slots");
   p.turns = arguments.dense<Bf16>("turns", attention.turns, {DType::kBFloat16}, {kAny, width / 2});
   const int64_t positions = attention.turns.shape[0];
@@ -67,17 +68,12 @@ int64_t attend_step_workspace_bytes(const CachedAttention& attention) {
 }
 
 void attend_step(const Tensor& qkv, const CachedAttention& attention, const Tensor& positions,
-                 const Tensor& out, const std::optional<Tensor>& upcoming, const Context& context) {
+                 const Tensor& out, const Context& context) {
   const Arguments arguments(kOp, qkv.device);
   AttentionProblem problem = check(arguments, attention);
   check_tokens(arguments, qkv, out, problem);
   problem.positions =
       arguments.dense<int32_t>("positions", positions, {DType::kInt32}, {problem.tokens});
-  if (upcoming && upcoming->device == qkv.device && upcoming->is_contiguous() &&
-      upcoming->has_aligned_rows()) {
-    problem.upcoming = upcoming->as<char>();
-    problem.upcoming_bytes = upcoming->size() * element_bytes(upcoming->dtype);
-  }
   const Context resolved = arguments.resolve(context, attend_step_workspace_bytes(attention));
   if (problem.tokens > 0) arguments.backend().attend(problem, qkv.device, resolved);
 }

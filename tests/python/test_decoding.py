@@ -24,7 +24,9 @@ class Layer:
         self.sinks = random_normal((heads,), generator, 2).float()
         angles = random_normal((length, size // 2), generator, 3).float()
         self.turns = torch.cat([angles.cos(), angles.sin()], 1).bfloat16()
-        self.cache = self.qkv.new_full((rows, kv_heads, window or length, 2 * size), torch.nan)
+        self.cache = self.qkv.new_full(
+            (rows, kv_heads, max(window or length, 64), 2 * size), torch.nan
+        )
 
     def prompt(self, start, end, row=0):
         qkv = self.qkv[start:end].clone()
@@ -38,7 +40,7 @@ class Layer:
         qkv = self.qkv[places.clamp(0, len(self.qkv) - 1)]
         out = torch.full_like(qkv[:, : self.counts[0]], 7).contiguous()
         site = self.cache, self.turns, self.sinks, self.window
-        native.attend_step(qkv, *site, places, self.qkv, self.kernels, out)
+        native.attend_step(qkv, *site, places, self.kernels, out)
         return out
 
     def exact(self):
@@ -54,6 +56,7 @@ SHAPES = [
     (3, 1, 32, 5),
     (16, 1, 64, 300),
     (2, 2, 64, 1),
+    (8, 1, 64, 100),
 ]
 
 

@@ -1,7 +1,9 @@
 """gpt-oss on our kernels alone: prompts in chunks, and then a CUDA graph for each step."""
 
 import gc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +13,35 @@ from mxfour._native import native
 from mxfour.generation._sequences import Sequences
 from mxfour.generation._weights import Layer, Linear, Weights
 from mxfour.kernels import forced_kernels
+from mxfour.ops._dense_kernels import Operands, launch
 
 CHUNK_TOKENS = 4096
+_LEAST_SLOTS = 64
 
 _Attend = Callable[[Layer, Tensor, Tensor, Tensor], None]  # with the cache, qkv and the output
+
+
+class _Piece(NamedTuple):
+    """Of one prompt, within a chunk."""
+
+    row: int
+    start: int
+    tokens: slice
+
+
+def _chunks(lengths: Iterable[int]) -> Iterator[list[_Piece]]:
+    """A prompt is cut at fixed positions. Short pieces share a pass over the weights, which no
+    kernel's result depends on."""
+    pieces, used = list[_Piece](), 0
+    for row, length in enumerate(lengths):
+        for start in range(0, length, CHUNK_TOKENS):
+            count = min(CHUNK_TOKENS, length - start)
+            if used + count > CHUNK_TOKENS:
+                yield pieces
+                pieces, used = [], 0
+            pieces.append(_Piece(row, start, slice(used, used + count)))
+            used += count
+    yield pieces
 
 
 class Decoder:
@@ -30,7 +57,12 @@ class Decoder:
         self.turns = like.new_empty((capacity, config.head_dim))
         self.caches = [
             like.new_empty(
-                (rows, config.num_key_value_heads, layer.window or capacity, 2 * config.head_dim)
+                (
+                    rows,
+                    config.num_key_value_heads,
+                    max(layer.window or capacity, _LEAST_SLOTS),
+                    2 * config.head_dim,
+                )
             )
             for layer in weights.layers
         ]
@@ -45,23 +77,21 @@ class Decoder:
         angles = weights.rotary(self.turns, torch.arange(self.capacity, device=device)[None])
         torch.cat([each[0, :, : self.turns.shape[1] // 2] for each in angles], 1, out=self.turns)
         ids = torch.tensor([token for prompt in prompts for token in prompt], device=device)
-        ends = []
-        for row, own in enumerate(ids.split([len(prompt) for prompt in prompts])):
-            for start in range(0, len(own), CHUNK_TOKENS):
+        last = self.turns.new_empty((self.rows, weights.embedding.shape[1]))
 
-                def attend(
-                    layer: Layer,
-                    cache: Tensor,
-                    qkv: Tensor,
-                    out: Tensor,
-                    at: tuple[int, int] = (row, start),
-                ) -> None:
-                    site = cache[at[0], None], self.turns, layer.sinks, layer.window
-                    native.attend_prompt(qkv, *site, at[1], kernels, out)
+        def attend(
+            pieces: list[_Piece], layer: Layer, cache: Tensor, qkv: Tensor, out: Tensor
+        ) -> None:
+            for row, start, tokens in pieces:
+                site = cache[row, None], self.turns, layer.sinks, layer.window
+                native.attend_prompt(qkv[tokens], *site, start, kernels, out[tokens])
 
-                hidden = self._layers(weights, own[start : start + CHUNK_TOKENS], attend)
-            ends.append(hidden[-1].clone())
-        self._draw(weights, torch.stack(ends), self._on_device(banned))
+        for pieces in _chunks(map(len, prompts)):
+            own, ids = ids.tensor_split([pieces[-1].tokens.stop])
+            hidden = self._layers(weights, own, partial(attend, pieces))
+            for row, _, tokens in pieces:
+                last[row] = hidden[tokens.stop - 1]
+        self._draw(weights, last, self._on_device(banned))
 
     def step(self, weights: Weights, banned: Sequence[int]) -> None:
         """Draws the next token of each. The first such step runs as it is, and is then captured."""
@@ -81,26 +111,28 @@ class Decoder:
 
         def attend(layer: Layer, cache: Tensor, qkv: Tensor, out: Tensor) -> None:
             site = cache, self.turns, layer.sinks, layer.window
-            native.attend_step(qkv, *site, self.sequences.positions, layer.out.weight, kernels, out)
+            native.attend_step(qkv, *site, self.sequences.positions, kernels, out)
 
         self._draw(weights, self._layers(weights, self.sequences.tokens, attend), banned)
 
-    def _layers(self, weights: Weights, ids: Tensor, attend: _Attend) -> Tensor:
+    def _layers(self, weights: Weights, tokens: Tensor, attend: _Attend) -> Tensor:
         """Through the last norm."""
         config, branch = weights.config, None
-        x = weights.embedding.index_select(0, ids)
+        x = weights.embedding.index_select(0, tokens)
         normed = torch.empty_like(x)
         heads = x.new_empty((len(x), config.num_attention_heads, config.head_dim))
+        ids = x.new_empty((len(x), config.num_experts_per_tok), dtype=torch.int32)
+        shares, eps = torch.empty_like(ids, dtype=x.dtype), config.rms_norm_eps
         for layer, cache in zip(weights.layers, self.caches, strict=True):
-            native.add_and_norm(x, branch, layer.gains[0], config.rms_norm_eps, normed)
+            native.add_and_norm(x, branch, layer.gains[0], eps, normed)
             attend(
                 layer, cache, _apply(layer.qkv, normed).unflatten(1, (-1, config.head_dim)), heads
             )
             branch = _apply(layer.out, heads.flatten(1))
-            native.add_and_norm(x, branch, layer.gains[1], config.rms_norm_eps, normed)
-            routing = ops.route(_apply(layer.router, normed), config.num_experts_per_tok, "softmax")
-            branch = layer.experts(normed, *routing, **layer.expert_loras)
-        native.add_and_norm(x, branch, weights.gain, config.rms_norm_eps, normed)
+            native.add_and_norm(x, branch, layer.gains[1], eps, normed)
+            native.route(_apply(layer.router, normed), True, 1.0, None, True, ids, shares)
+            branch = layer.experts(normed, ids, shares, **layer.expert_loras)
+        native.add_and_norm(x, branch, weights.gain, eps, normed)
         return normed
 
     def _draw(self, weights: Weights, hidden: Tensor, banned: Tensor | None) -> None:
@@ -111,7 +143,22 @@ class Decoder:
 
 
 def _apply(linear: Linear, x: Tensor) -> Tensor:
-    return ops.linear(x, linear.weight, linear.bias, lora=linear.lora)
+    """`ops.linear` without its checks, whose time a short prompt would wait for."""
+
+    def times(rows: Tensor, weight: Tensor, dtype: torch.dtype, *more: Tensor | None) -> Tensor:
+        out = rows.new_empty((len(rows), 1, len(weight)), dtype=dtype)
+        operands = Operands(weight[None], None, None, *(more or (None, None)))
+        launch(rows[:, None], [(operands, out)], 0, 0, True, forced_kernels(x.device), None)
+        return out
+
+    addend = None
+    if linear.lora:
+        narrow = times(x, linear.lora[0], torch.float32)[:, 0]
+        parts = x.new_empty((len(x), 2, narrow.shape[1]))
+        torch.sub(narrow, parts[:, 0].copy_(narrow), out=parts[:, 1])
+        addend = times(parts.flatten(1), linear.lora[1], torch.float32)
+    bias = None if linear.bias is None else linear.bias[None]
+    return times(x, linear.weight, x.dtype, bias, addend)[:, 0]
 
 
 def _capture(run: Callable[[], None]) -> torch.cuda.CUDAGraph:

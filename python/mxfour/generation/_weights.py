@@ -1,7 +1,6 @@
 """A gpt-oss's tensors as the decoder takes them, or the reason why it cannot."""
 
 from collections.abc import Hashable, Sequence
-from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +22,11 @@ class Unsupported(Exception):
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    lora: Lora | None
+    lora: Lora | None  # with B twice, side by side, for both parts of A x
 
 
 class Layer(NamedTuple):
-    gains: Tensor  # of both norms
+    gains: list[Tensor]  # of both norms
     sinks: Tensor
     window: int
     qkv: Linear
@@ -44,6 +43,7 @@ class Weights:
     def __init__(self, model: Any, copies: dict[Hashable, Tensor]) -> None:
         self.config, self.rotary, self._copies = model.config, model.model.rotary_emb, copies
         self._used: list[Tensor] = []
+        self._pending: list[tuple[Tensor, Tensor]] = []
         self._check(model)
         self.embedding = self._own(model.model.embed_tokens.weight)
         self.head = self._own(model.lm_head.weight)
@@ -52,6 +52,8 @@ class Weights:
             self._layer(layer, kind)
             for layer, kind in zip(model.model.layers, self.config.layer_types, strict=True)
         ]
+        torch._foreach_copy_([to for to, _ in self._pending], [own for _, own in self._pending])
+        self._pending.clear()
 
     @property
     def can_capture(self) -> bool:
@@ -83,7 +85,9 @@ class Weights:
             homes = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
             if homes - {"mxfour", "transformers"} or "forward" in vars(module):
                 raise Unsupported(f"the hook on {name or 'the model'}")
-            is_wrapper = hasattr(module, "base_layer") or hasattr(module, "original_module")
+            is_wrapper = not module._modules.keys().isdisjoint(
+                ("base_layer", "original_module", "token_adapter")
+            )
             takes_lora = ".self_attn." in name or ".experts" in name
             if is_wrapper and not (takes_lora and hasattr(module, "lora_A")):
                 raise Unsupported(f"the adapter on {name}")
@@ -98,7 +102,8 @@ class Weights:
         key = len(self._used), tensor.shape, tensor.device
         if key not in self._copies:
             self._copies[key] = tensor.new_empty(tensor.shape, dtype=torch.float32)
-        self._used.append(self._copies[key].copy_(tensor))
+        self._pending.append((self._copies[key], tensor))
+        self._used.append(self._copies[key])
         return self._used[-1]
 
     def _layer(self, layer: Any, kind: str) -> Layer:
@@ -112,7 +117,7 @@ class Weights:
         self._used += experts.buffers()
         norms = layer.input_layernorm, layer.post_attention_layernorm
         return Layer(
-            gains=self._copy(torch.stack([norm.weight for norm in norms])),
+            gains=[self._copy(norm.weight) for norm in norms],
             sinks=self._copy(attention.sinks),
             window=self.config.sliding_window if kind == "sliding_attention" else 0,
             qkv=qkv,
@@ -127,7 +132,7 @@ class Weights:
 
     def _linear(self, layers: Sequence[Any]) -> Linear:
         """Several on one input, as one."""
-        bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        bases = [layer._modules.get("base_layer", layer) for layer in layers]
         if len({base.bias is None for base in bases}) > 1:
             raise Unsupported("projections of which only some have a bias")
         weight = self._own(_joined([base.weight for base in bases]))
@@ -140,7 +145,8 @@ class Weights:
             lora[1][0] if lora else a.new_zeros((base.out_features, 0))
             for lora, base in zip(loras, bases, strict=True)
         )
-        return Linear(weight, bias, (self._copy(a), self._copy(reduce(torch.block_diag, blocks))))
+        b = torch.block_diag(*blocks)
+        return Linear(weight, bias, (self._copy(a), self._copy(torch.cat([b, b], 1))))
 
 
 def _joined(parameters: Sequence[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@
 namespace mxfour::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kRows = 16 * kWarps;  // each is one head of one token
 constexpr int kStages = 3;
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) keys_kernel(const AttentionProblem p
 
 /// The last rows have the most keys, so they go first.
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 1) prompt_kernel(const AttentionProblem p) {
+__global__ void __launch_bounds__(kThreads, 3) prompt_kernel(const AttentionProblem p) {
   using Row = Pairs<kSize>;
   extern __shared__ uint4 raw[];
   auto* tiles = reinterpret_cast<KeyTile<kSize>*>(raw);
@@ -49,14 +49,21 @@ __global__ void __launch_bounds__(kThreads, 1) prompt_kernel(const AttentionProb
     return first_row + threadIdx.x / 32 * 16 + 8 * r + ptx::lane_id() / 4;
   };
   const auto fetch = [&](int index) {
-    if (index <= last) {
-      tiles[index % kStages].fetch(
-          threadIdx.x, kThreads, p.qkv, [&](int i, int column) -> const Bf16* {
-            const int key = index * kTileKeys + i;
-            if (key < low || key > high) return nullptr;
-            if (key < p.start) return p.cached(0, kv_head, key) + column;
-            return p.fresh(key - p.start, kv_head, column / kSize) + column % kSize;
-          });
+    const int key = index * kTileKeys;
+    const auto copy = [&](const auto& source) {
+      tiles[index % kStages].template fetch<kThreads>(threadIdx.x, low - key, high + 1 - key,
+                                                      source);
+    };
+    const auto fresh = [&](int i, int column) {
+      return p.fresh(key + i - p.start, kv_head, column / kSize) + column % kSize;
+    };
+    if (index <= last && key >= p.start) {
+      copy(fresh);
+    } else if (index <= last) {
+      const CachedTile cached(p, 0, kv_head, key);
+      copy([&](int i, int column) {
+        return key + i < p.start ? cached.at(i) + column : fresh(i, column);
+      });
     }
     ptx::close_group();
   };

@@ -11,7 +11,7 @@ constexpr int kThreads = 1024;
 constexpr int kOwn = kSampleChunk / 32;
 constexpr int kBinBits = 10;  // a bin for each thread
 
-using Count = unsigned long long;  // as atomicAdd() spells it
+using Count = uint32_t;  // of tokens, or of their mass
 
 struct Parameters {
   SampleProblem problem;
@@ -38,15 +38,17 @@ __global__ void __launch_bounds__(32 * kChunkWarps) summarise_kernel(const Param
   ptx::follow_previous_kernel();
   if (chunk >= p.chunks() || p.positions[blockIdx.y] < 0) return;
   const Draw draw(p, blockIdx.y);
-  ChunkSummary own{0, -FLT_MAX, 0};
+  ChunkSummary own{0, -FLT_MAX, 0, 0};
   for_each_logit(draw, p.vocabulary, chunk, [&](int token, float logit) {
     own.largest = fmaxf(own.largest, logit);
     if (!draw.filters()) own.best = max(own.best, draw.bid(token, logit));
   });
   own.largest = Warp::max(own.largest);
-  for_each_logit(draw, p.vocabulary, chunk,
-                 [&](int, float logit) { own.total += expf(logit - own.largest); });
-  own = {Warp::max(own.best), own.largest, Warp::sum(own.total)};
+  for_each_logit(draw, p.vocabulary, chunk, [&](int, float logit) {
+    own.total += expf(logit - own.largest);
+    if (draw.top_p < 1) own.scaled_total += draw.weight(logit, own.largest);
+  });
+  own = {Warp::max(own.best), own.largest, Warp::sum(own.total), Warp::sum(own.scaled_total)};
   if (threadIdx.x % 32 == 0) summaries[int64_t{blockIdx.y} * p.chunks() + chunk] = own;
 }
 
@@ -126,11 +128,13 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(const Parameters paramet
 
   float largest = -FLT_MAX;
   float total = 0;
+  float weights = 0;
   uint64_t best = 0;
   for_each_chunk([&](int, const ChunkSummary& own) { largest = fmaxf(largest, own.largest); });
   largest = max_over_block(largest);
   for_each_chunk([&](int chunk, const ChunkSummary& own) {
     total += own.total * expf(own.largest - largest);
+    weights += own.scaled_total * draw.weight(own.largest, largest);
     best = max(best, own.best);
     nearest[chunk] = draw.distance(own.largest, largest);
   });
@@ -155,8 +159,10 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(const Parameters paramet
     if (draw.top_k > 0)  // the k best chunks hold at least k tokens that are as good
       limit = find_limit(find_limit(limit, 1, maxima, one, top_k), kAll, tokens, one, top_k);
     if (draw.top_p < 1) {
+      __syncthreads();
+      weights = sum_over_block(weights);
       limit = find_limit(
-          limit, kAll, tokens, [](uint32_t at) { return Count{Draw::mass(at)}; },
+          limit, kAll, tokens, [&](uint32_t at) { return Draw::mass(at, weights); },
           [&](Count sum) { return draw.share_of(sum); });
     }
     for_each_near(limit, [&](int token, float logit) {

@@ -50,10 +50,9 @@ __global__ void __launch_bounds__(kThreads) span_kernel(const Parameters paramet
   const bool has_keys = first <= position && first + kTileKeys > low;
   KeyTile<kSize>& tile = tiles[warp];
   if (has_keys) {
-    tile.fetch(ptx::lane_id(), 32, p.cache, [&](int i, int column) {
-      const int key = first + i;
-      return key < low || key >= position ? nullptr : p.cached(sequence, kv_head, key) + column;
-    });
+    const CachedTile cached(p, sequence, kv_head, first);
+    tile.template fetch<32>(ptx::lane_id(), low - first, position - first,
+                            [&](int key, int column) { return cached.at(key) + column; });
   }
   ptx::close_group();
   const Row turn = Row::at(p.turns + position * kSize);
@@ -105,18 +104,12 @@ __global__ void __launch_bounds__(kThreads) span_kernel(const Parameters paramet
   }
 }
 
-/// Memory is idle during attention, so this kernel starts by asking for the next weights.
 template <int kSize>
 __global__ void __launch_bounds__(kSize) merge_kernel(const Parameters parameters) {
-  constexpr int kPiece = 4096;
-  constexpr int kBatch = 8;  // loads in flight
+  constexpr int kBatch = 16;  // loads in flight
   const auto& [p, spans] = parameters;
   const int head = blockIdx.x;
   const int sequence = blockIdx.y;
-  for (int64_t at = (threadIdx.x * gridDim.x + head) * kPiece;
-       sequence == 0 && at + kPiece <= p.upcoming_bytes; at += gridDim.x * kSize * kPiece) {
-    ptx::prefetch(p.upcoming + at, kPiece);
-  }
   const int position = __ldcg(p.positions + sequence);
   const float sink = p.sinks[head];
   ptx::follow_previous_kernel();

@@ -15,18 +15,41 @@ struct alignas(16) KeyTile {
 
   Bf16 rows[kTileKeys][2 * kSize + 8];
 
-  /// By `threads` threads. source(key, column) is null for a key that must read as zeros.
-  template <class Source>
-  __device__ __forceinline__ void fetch(int thread, int threads, const void* any,
-                                        const Source& source) {
+  /// By kThreads threads, from source(key, column). Outside `begin` to `end` they store zeros.
+  template <int kThreads, class Source>
+  __device__ __forceinline__ void fetch(int thread, int begin, int end, const Source& source) {
     const int column = thread % kPieces * 8;
 #pragma unroll 4
-    for (int key = thread / kPieces; key < kTileKeys; key += threads / kPieces) {
-      const Bf16* from = source(key, column);
-      ptx::copy_own<false>(ptx::shared_address(&rows[key][column]), from == nullptr ? any : from,
-                           from == nullptr ? 0 : 16);
+    for (int first = 0; first < kTileKeys; first += kThreads / kPieces) {
+      const int key = first + thread / kPieces;
+      if (key >= begin && key < end) {
+        ptx::copy_own<false>(ptx::shared_address(&rows[key][column]), source(key, column), 16);
+      } else {
+        *reinterpret_cast<uint4*>(&rows[key][column]) = {};
+      }
     }
   }
+};
+
+/// Where a tile's keys lie in the cache, found with one division.
+class CachedTile {
+ public:
+  __device__ __forceinline__ CachedTile(const AttentionProblem& p, int sequence, int kv_head,
+                                        int first)
+      : ring_(p.cached(sequence, kv_head, 0)),
+        first_(first % p.slots),
+        slots_(p.slots),
+        width_(2 * p.size) {}
+
+  __device__ __forceinline__ const Bf16* at(int key) const {
+    return ring_ + (first_ + key < slots_ ? first_ + key : first_ + key - slots_) * width_;
+  }
+
+ private:
+  const Bf16* ring_;
+  int first_;
+  int slots_;
+  int width_;
 };
 
 /// Lane 4g + c has rows g and g + 8, and of each eight columns 2c and 2c + 1.

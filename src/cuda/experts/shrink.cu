@@ -49,6 +49,14 @@ __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1) shrink_kerne
   const int warp = threadIdx.x / 32;
   const int lane = ptx::lane_id();
 
+  // With few rows no other block brings the factor in, and each step below would wait for memory.
+  for (int rank = first_slab * kSlabRanks + warp;
+       octets == 1 && rank < min(p.factor.rank, (first_slab + kSlabs) * kSlabRanks);
+       rank += kWarps) {
+    for (int column = lane * 32; column < p.factor.side; column += 32 * 32)
+      ptx::prefetch_line(p.factor.row(run.expert, rank) + column);
+  }
+
   float sums[kSlabs][kOctets][4] = {};
   for (int group = warp * 4 + lane % 4; group < p.wide.columns / 8; group += kWarps * 4) {
     const auto* rows =

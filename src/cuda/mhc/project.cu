@@ -91,41 +91,47 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   };
 
   // Start the first tiles on their way. A warp copies one token, which makes whole cache lines.
+  // Where its row has ended, a lane reads nothing, and the slot stays zero.
   const int lane = ptx::lane_id();
   const int copied = blockIdx.x * kSlice + lane * 8;
-  const auto fetch = [&](int tile, typename Shared::Stage& stage) {
-    const int64_t token = int64_t{tile} * kTokens + warp;
-    const T* x = static_cast<const T*>(kExpands ? from.x : p.x) + token * columns;
-    const T* y = static_cast<const T*>(from.y) + token * quarter;
+  const int stride = gridDim.y * kTokens;
+  int next = blockIdx.y * kTokens + warp;
+  const T* x = static_cast<const T*>(kExpands ? from.x : p.x) + int64_t{next} * columns + copied;
+  const auto fetch = [&](typename Shared::Stage& stage) {
+    if (next < p.streams.tokens) {
 #pragma unroll
-    for (int q = 0; q < Shared::kRows && token < p.streams.tokens; ++q) {
-      const int count = count_in(q % 4, copied);
-      const T* source =
-          q < 4 ? x + (count > 0 ? q * quarter + copied : 0) : y + (count > 0 ? copied : 0);
-      Row& to = stage.rows[q][warp][Shared::place(warp, lane)];
-      if constexpr (kSource == Source::kLoose) {
-        to = load_loose(source, count);
-      } else {
+      for (int q = 0; q < Shared::kRows; ++q) {
+        const int count = count_in(q % 4, copied);
+        const T* source = q < 4 ? x + q * quarter
+                                : static_cast<const T*>(from.y) + int64_t{next} * quarter + copied;
+        Row& to = stage.rows[q][warp][Shared::place(warp, lane)];
+        if constexpr (kSource == Source::kLoose) {
+          to = load_loose(source, count);
+        } else if (count > 0) {
 #pragma unroll
-        for (int at = 0; at < sizeof(Row); at += 16)
-          ptx::copy_own<false>(ptx::shared_address(&to) + at, source + at / sizeof(T),
-                               count > 0 ? 16 : 0);
+          for (int at = 0; at < sizeof(Row); at += 16)
+            ptx::copy_own<false>(ptx::shared_address(&to) + at, source + at / sizeof(T), 16);
+        }
+      }
+      if (kExpands && lane < 5) {
+        const float* weights = lane < 4 ? from.comb + (next * 4 + lane) * 4 : from.post + next * 4;
+        ptx::copy_own<false>(ptx::shared_address(&stage.weights[warp][lane]), weights, 16);
       }
     }
-    if (kExpands && lane < 5 && token < p.streams.tokens) {
-      ptx::copy_own<false>(ptx::shared_address(&stage.weights[warp][lane]),
-                           lane < 4 ? from.comb + token * 16 + lane * 4 : from.post + token * 4,
-                           16);
-    }
     ptx::close_group();
+    next += stride;
+    x += int64_t{stride} * columns;
   };
+#pragma unroll 1
+  for (int i = 0; count_in(3, copied) <= 0 && i < Shared::kStages * Shared::kRows; ++i)
+    memory.stages[i / Shared::kRows].rows[i % Shared::kRows][warp][Shared::place(warp, lane)] = {};
 #pragma unroll
   for (int i = 0; i < 12; ++i) {
     if (const float* fn = fn_at(i / 4, i % 4); fn != nullptr && c == 0) ptx::prefetch_line(fn);
   }
   ptx::follow_previous_kernel();
 #pragma unroll 1
-  for (int i = 0; i < Shared::kStages - 1; ++i) fetch(blockIdx.y + i * gridDim.y, memory.stages[i]);
+  for (int i = 0; i < Shared::kStages - 1; ++i) fetch(memory.stages[i]);
 
   // Split fn.
   uint32_t a[3][4][2][4];
@@ -150,20 +156,20 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   float* totals =
       p.sums + blockIdx.x * (p.mixes + 1) + (lane < kMixes ? first_mix + lane : p.mixes);
   const auto add_up = [&](int step) {
-    const int64_t token = int64_t{blockIdx.y + step * gridDim.y} * kTokens + warp;
+    const int64_t token = static_cast<int>(blockIdx.y) * kTokens + step * stride + warp;
     float sum = 0;
 #pragma unroll
     for (const auto& part : memory.parts[step & 1]) sum += part[warp][min(lane, kMixes)];
     if (adds && step >= 0 && token < p.streams.tokens)
-      totals[token * p.slices * (p.mixes + 1)] = sum;
+      totals[token * (p.slices * (p.mixes + 1))] = sum;
   };
 
   // Past the last token a tile holds stale values, which stay within their own column of the sums.
   int step = 0;
-  for (int tile = blockIdx.y; tile < tiles; ++step, tile += gridDim.y) {
+  for (int tile = blockIdx.y, slot = 0; tile < tiles; ++step, tile += gridDim.y) {
     ptx::wait_for_groups<Shared::kStages - 2>();
     __syncthreads();
-    const auto& stage = memory.stages[step % Shared::kStages];
+    const auto& stage = memory.stages[slot];
     const int64_t token = int64_t{tile} * kTokens + g;
     Row rows[Shared::kRows];
     Values<float, 4> weights[Shared::kRows];
@@ -172,8 +178,8 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
       rows[q] = stage.rows[q][g][Shared::place(g, warp * 4 + c)];
       if (kExpands) weights[q] = Values<float, 4>::at(&stage.weights[g][q].x, 0);
     }
-    fetch(tile + (Shared::kStages - 1) * gridDim.y,
-          memory.stages[(step + Shared::kStages - 1) % Shared::kStages]);
+    fetch(memory.stages[slot == 0 ? Shared::kStages - 1 : slot - 1]);
+    slot = slot + 1 == Shared::kStages ? 0 : slot + 1;
     add_up(step - 1);
 
     float sums[3][4] = {};
@@ -204,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
         }
       }
     }
-    auto& part = memory.parts[step % 2][warp];
+    auto& part = memory.parts[step & 1][warp];
 #pragma unroll
     for (int i = 0; i < 6; ++i)
       part[2 * c + i % 2][i / 2 * 8 + g] = sums[i / 2][i % 2] + sums[i / 2][i % 2 + 2];
