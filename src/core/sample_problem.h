@@ -65,8 +65,8 @@ class Draw {
 
   /// A probability in steps of 2^-31, given the total of the weights.
   static MXFOUR_INLINE uint32_t mass(uint32_t distance, float total) {
-    return static_cast<uint32_t>(
-        expf(static_cast<float>(distance) * -0x1p-26F) * (0x1p31F / fmaxf(total, 1)) + 0.5F);
+    const float weight = expf(static_cast<float>(distance) * -0x1p-26F);
+    return static_cast<uint32_t>(rintf(weight * (0x1p31F / fmaxf(total, 1))));
   }
 
   /// The mass that top-p keeps, at least.

@@ -13,9 +13,10 @@ import torch
 
 import mxfour
 from mxfour.bench.setup import save, set_up
-from mxfour.bench.whole import config_of, packed_model, peer_context, peer_model
+from mxfour.bench.whole import config_of, packed_model, peer_bytes, peer_context, peer_model
 from mxfour.models import _gpt_oss
 from mxfour.models._head import log_probs
+from mxfour.train._memory import free_bytes
 
 PEER = "transformers"
 
@@ -54,13 +55,13 @@ def bench_model(
         for name in models or ["gpt-oss-20b"]:
             for runner in ("mxfour", PEER) if with_peers else ("mxfour",):
                 gc.collect()
-                try:
-                    for row in _run(name, runner, cases, device):
-                        print(_line(row), flush=True)
-                        rows.append(row)
-                        save(json_path, setup, rows)
-                except torch.OutOfMemoryError:
+                if runner == PEER and peer_bytes(config_of(name)) > free_bytes(device):
                     print(f"{name}, {runner}: does not fit")
+                    continue
+                for row in _run(name, runner, cases, device):
+                    print(_line(row), flush=True)
+                    rows.append(row)
+                    save(json_path, setup, rows)
 
 
 def _run(

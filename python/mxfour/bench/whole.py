@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from transformers import DeepseekV4Config, GptOssConfig
+from transformers import AutoModelForCausalLM, DeepseekV4Config, GptOssConfig
 
 from mxfour.bench.shapes import MODELS, V4_LAYERS
 from mxfour.models import deepseek_v4
@@ -29,6 +29,11 @@ def packed_model(config: Any, generator: torch.Generator) -> Any:
 def peer_model(config: Any, generator: torch.Generator) -> Any:
     is_v4 = config.model_type == deepseek_v4.MODEL_TYPE
     return (generated.bf16_v4 if is_v4 else bf16_gpt_oss)(config, generator)
+
+
+def peer_bytes(config: Any) -> int:
+    with torch.device("meta"):
+        return 2 * int(AutoModelForCausalLM.from_config(config).num_parameters())
 
 
 def peer_context(config: Any, device: torch.device) -> AbstractContextManager[Any]:

@@ -65,7 +65,13 @@ class FastPath:
             return kept
         del kept
         self.kept.fingerprint = fingerprint
-        return Decoder(self.weights, len(jobs), needed + -needed % _CAPACITY_STEP)
+        try:
+            return Decoder(self.weights, len(jobs), needed + -needed % _CAPACITY_STEP)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(
+                f"{self.device} has no room for the cache of {len(jobs)} sequences of {needed} "
+                "tokens; use a smaller batch, or fewer new tokens"
+            ) from error
 
     def _loop(
         self, decoder: Decoder, jobs: Sequence[Job], sampling: Sampling, on_tokens: OnTokens
