@@ -27,6 +27,17 @@ MXFOUR_INLINE uint32_t pack_bf16(float low, float high) {
 MXFOUR_INLINE float low_bf16(uint32_t pair) { return from_bits(pair << 16); }
 MXFOUR_INLINE float high_bf16(uint32_t pair) { return from_bits(pair & 0xFFFF0000); }
 
+/// Two floats to 16 bits each: their nearest BF16, and the nearest BF16 to the remainder.
+struct SplitPair {
+  uint32_t high;
+  uint32_t low;
+};
+
+MXFOUR_INLINE SplitPair split(float first, float second) {
+  const uint32_t high = pack_bf16(first, second);
+  return {high, pack_bf16(first - low_bf16(high), second - high_bf16(high))};
+}
+
 MXFOUR_INLINE Bf16 to_bf16(float value) { return {static_cast<uint16_t>(pack_bf16(value, 0))}; }
 MXFOUR_INLINE float to_float(Bf16 value) { return low_bf16(value.bits); }
 MXFOUR_INLINE float to_float(float value) { return value; }

@@ -9,9 +9,10 @@ import torch
 from checkpoints import edit_config, stock_gpt_oss
 from mxfour.generation import _decoder, _fast
 from mxfour.generation._sequences import Sequences
+from mxfour.models.generated import packed_gpt_oss
 from peft import LoraConfig, get_peft_model
 from support import median_row_error, same_bits, seeded
-from transformers import GenerationMixin
+from transformers import GenerationMixin, GptOssConfig
 
 pytestmark = pytest.mark.filterwarnings("error:the fast decoder")
 
@@ -57,6 +58,15 @@ def test_logits_match_the_plain_path(device, small_gpt_oss, length):
     tokens, logits = decode(model, ids, 7)
     for plain in (model, stock_gpt_oss(small_gpt_oss)):
         assert median_row_error(logits, plain_logits(plain, ids, tokens)) <= 0.015
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [127, 4200])
+def test_two_layers_of_the_real_width(length):
+    config = GptOssConfig(num_hidden_layers=2, num_local_experts=32)
+    model, ids = packed_gpt_oss(config, seeded(0, "cuda")), prompt(length)
+    tokens, logits = decode(model, ids, 20)
+    assert median_row_error(logits, plain_logits(model, ids, tokens)) <= 0.015
 
 
 def test_the_shared_checkpoint(device, data):

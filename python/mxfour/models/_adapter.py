@@ -32,7 +32,9 @@ def load_adapter(
         # What PEFT only warns about is an error below.
         with blaming(f"the adapter in {folder}"), warnings.catch_warnings(action="ignore"):
             source = _in_todays_layout(model, clean, Path(scratch))
-            adapted = PeftModel.from_pretrained(model, str(source), is_trainable=trainable)
+            adapted = PeftModel.from_pretrained(
+                model, str(source), is_trainable=trainable, torch_device="cpu"
+            )
     if unused := stored - set(get_peft_model_state_dict(adapted, save_embedding_layers=True)):
         raise ValueError(f"the adapter's {min(unused)} has no place in the model")
     if absent := set(get_peft_model_state_dict(adapted, save_embedding_layers=False)) - stored:

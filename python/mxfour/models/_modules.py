@@ -79,7 +79,7 @@ class RoutedExperts(ModelExperts):
 
     def _absent(self, rows: int, columns: int) -> torch.nn.Parameter:
         sides = (columns, rows) if self.is_transposed else (rows, columns)
-        return absent_weight((self.all_experts, *sides), self.device)
+        return absent_weight((self.all_experts, *sides), self.qweight.device)
 
 
 class GatedMlp(torch.nn.Module):

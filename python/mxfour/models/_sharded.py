@@ -25,6 +25,11 @@ class ShardedExperts(RoutedExperts):
     def all_experts(self) -> int:
         return self.shares[-1].stop
 
+    @property
+    def qweight(self) -> Tensor:
+        """PEFT makes whole adapters, for which only the host may have room."""
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
     def forward(
         self, x: Tensor, ids: Tensor, weights: Tensor, addend: Tensor | None = None, **loras: Any
     ) -> Tensor:
@@ -138,5 +143,5 @@ def factors(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Parameter, Factor
 def keep_own_factors(model: torch.nn.Module) -> None:
     """PEFT makes and loads them whole, which keeps their first values those of one process."""
     for parameter, factor in factors(model):
-        parameter.data = factor.own_part(parameter.data)
+        parameter.data = factor.own_part(parameter.data).to(factor.experts.device)
         factor.experts.has_shared_out_adapters = True

@@ -25,16 +25,6 @@ MXFOUR_INLINE int factor_column(const Factor& factor, int column) {
   return factor.gated ? column / 16 * 16 + column % 8 * 2 + column / 8 % 2 : column;
 }
 
-struct SplitPair {
-  uint32_t high;
-  uint32_t low;
-};
-
-MXFOUR_INLINE SplitPair split(float first, float second) {
-  const uint32_t high = pack_bf16(first, second);
-  return {high, pack_bf16(first - low_bf16(high), second - high_bf16(high))};
-}
-
 struct Shrink {
   Schedule schedule;
   Panel wide;

@@ -49,13 +49,6 @@ struct Memory {
   float parts[2][kWarps][kTokens][kMixes + 4];  // the first spare column has the squares
 };
 
-/// Values i and i + 1 as pairs of BF16, of which the second makes up the first's rounding.
-template <class Row>
-__device__ __forceinline__ uint2 split(const Row& row, int i) {
-  const uint32_t high = pack_bf16(row[i], row[i + 1]);
-  return {high, pack_bf16(row[i] - low_bf16(high), row[i + 1] - high_bf16(high))};
-}
-
 /// The first `count` of eight values at any alignment, and then zeros.
 template <class T>
 __device__ __forceinline__ Values<T, 8> load_loose(const T* from, int count) {
@@ -145,9 +138,9 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
     }
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const uint2 parts = split(values, 2 * pair);
-      a[i / 4][i % 4][pair / 2][pair % 2 * 2] = parts.x;
-      a[i / 4][i % 4][pair / 2][pair % 2 * 2 + 1] = parts.y;
+      const SplitPair parts = split(values[2 * pair], values[2 * pair + 1]);
+      a[i / 4][i % 4][pair / 2][pair % 2 * 2] = parts.high;
+      a[i / 4][i % 4][pair / 2][pair % 2 * 2 + 1] = parts.low;
     }
   }
 
@@ -203,10 +196,10 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
         if constexpr (Row::kPaired) {
           ptx::mma(sums[k % 3], fragment, row.items[k / 3 * 2], row.items[k / 3 * 2 + 1]);
         } else {
-          const uint2 first = split(row, k / 3 * 4);
-          const uint2 second = split(row, k / 3 * 4 + 2);
-          ptx::mma(sums[k % 3], fragment, first.x, second.x);
-          ptx::mma(sums[k % 3], fragment, first.y, second.y);
+          const SplitPair first = split(row[k / 3 * 4], row[k / 3 * 4 + 1]);
+          const SplitPair second = split(row[k / 3 * 4 + 2], row[k / 3 * 4 + 3]);
+          ptx::mma(sums[k % 3], fragment, first.high, second.high);
+          ptx::mma(sums[k % 3], fragment, first.low, second.low);
         }
       }
     }
