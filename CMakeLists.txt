@@ -52,7 +52,8 @@ add_library(mxfour STATIC
   src/ops/sample.cpp
   src/ops/tensor.cpp
   src/ops/weights.cpp)
-target_include_directories(mxfour PUBLIC include PRIVATE src)
+target_include_directories(mxfour PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+target_compile_features(mxfour INTERFACE cxx_std_20)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(mxfour PRIVATE src/cpu/avx2.cpp src/cpu/avx512.cpp)
@@ -83,6 +84,8 @@ if(TARGET nlohmann_json::nlohmann_json)
 else()
   message(WARNING "Building without mxfour-ckpt: nlohmann-json is not installed, and did not download.")
 endif()
+
+include(cmake/install.cmake)
 
 if(MXFOUR_TESTS)
   enable_testing()

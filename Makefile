@@ -2,19 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD := build/editable
-SOURCES = $(shell find include src bindings tools tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find include src bindings tools tests/cpp examples/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # STRICT=ON turns compiler warnings into errors.
 STRICT ?= OFF
 INSTALL = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
 	-Cbuild-dir=$(BUILD) -Ccmake.define.MXFOUR_STRICT=$(STRICT)
 
-.PHONY: demo test build build-tests lint format
+.PHONY: demo test build build-tests example lint format
 
 demo: build
 	$(BIN)/python examples/demo.py $(MODEL)
 
-test: build-tests
+test: example
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/python -m pytest -q
 
@@ -27,12 +27,20 @@ build-tests: $(VENV)/ready
 	@echo "Building mxfour and its tests; the first time takes a few minutes."
 	$(INSTALL) -Ccmake.define.MXFOUR_TESTS=ON --editable '.[dev]'
 
-lint: build-tests
+# As a C++ user would build it: against an installed copy.
+example: build-tests
+	$(BIN)/cmake --install $(BUILD) --component library --prefix build/installed > /dev/null
+	$(BIN)/cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=$(abspath build/installed)
+	$(BIN)/cmake --build build/example
+
+lint: example
 	clang-format --dry-run --Werror $(SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p $(BUILD)
+	printf '%s\n' $(filter-out examples/%,$(filter %.cpp,$(SOURCES))) \
+		| xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p $(BUILD)
+	clang-tidy --quiet -p build/example examples/cpp/*.cpp
 
 format: $(VENV)/ready
 	clang-format -i $(SOURCES)
@@ -41,5 +49,5 @@ format: $(VENV)/ready
 $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet 'cmake>=3.25' ninja 'scikit-build-core>=0.10' 'torch>=2.10'
+	$(BIN)/pip install --quiet 'cmake>=3.25' ninja 'scikit-build-core>=0.11' 'torch>=2.10'
 	touch $@

@@ -31,7 +31,11 @@ add_library(mxfour_convert STATIC ${reader_sources}
   src/convert/to_gguf.cpp
   src/convert/tokenizer.cpp
   src/convert/tokenizer_files.cpp
+  src/io/checkpoint.cpp
   src/io/pattern.cpp)
 find_package(Threads REQUIRED)
-target_include_directories(mxfour_convert PUBLIC include src)
-target_link_libraries(mxfour_convert PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
+target_include_directories(mxfour_convert PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>")
+target_compile_features(mxfour_convert INTERFACE cxx_std_20)
+target_link_libraries(mxfour_convert PUBLIC
+  $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> Threads::Threads)

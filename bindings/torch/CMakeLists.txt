@@ -12,4 +12,4 @@ target_link_directories(mxfour_torch PRIVATE ${torch_root}/lib)
 target_link_libraries(mxfour_torch PRIVATE mxfour torch_cpu ${CMAKE_DL_LIBS})
 # Keeps our static CUDA runtime apart from PyTorch's.
 target_link_options(mxfour_torch PRIVATE -Wl,--exclude-libs,ALL)
-install(TARGETS mxfour_torch LIBRARY DESTINATION mxfour)
+install(TARGETS mxfour_torch LIBRARY DESTINATION mxfour COMPONENT python)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Any, NoReturn
 
 from mxfour import __version__, _ckpt
 from mxfour.bench import suites
@@ -26,13 +27,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (FloatingPointError, MemoryError, OSError, RuntimeError, ValueError) as error:
         if arguments.traceback:
             raise
-        print(f"mxfour: {error}", file=sys.stderr)
+        print(f"mxfour: {_in_one_line(error)}", file=sys.stderr)
         return 1
     return 0
 
 
+def _in_one_line(error: Exception) -> str:
+    text = " ".join(str(error).splitlines())
+    if type(error).__name__ == "OutOfMemoryError":  # PyTorch's, whose advice is about its allocator
+        return "the GPU is out of memory; free some, or try --experts-device cpu or fewer tokens"
+    if (isinstance(error, MemoryError) and not text) or "DefaultCPUAllocator" in text:
+        return "the host is out of memory; free some, or use fewer tokens"
+    return text
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # a new flag would break an abbreviation
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="mxfour",
         description="Run, fine-tune and convert MXFP4 mixture-of-experts models.",
     )
@@ -102,6 +120,9 @@ def _parser() -> argparse.ArgumentParser:
 
     for name, text in _ckpt.COMMANDS.items():
         commands.add_parser(name, help=text)
+
+    doctor = commands.add_parser("doctor", help="show the versions, the hardware and its kernels")
+    doctor.set_defaults(run=_doctor, traceback=False)
 
     bench = commands.add_parser(
         "bench", parents=[common], help="time the kernels beside their peers"
@@ -197,6 +218,12 @@ def _finetune(arguments: argparse.Namespace) -> None:
     )
     if not result.finished:  # by a signal that this process was started to ignore
         raise KeyboardInterrupt
+
+
+def _doctor(_arguments: argparse.Namespace) -> None:
+    from mxfour._doctor import doctor
+
+    doctor()
 
 
 def _quieten() -> None:

@@ -9,6 +9,7 @@ import sys
 import mxfour
 import pytest
 import torch
+import transformers
 from checkpoints import edit_config, stock_gpt_oss
 from mxfour.bench.shapes import DENSE, MODELS, SHAPES, Layer, Shape
 from mxfour.cli import main
@@ -216,6 +217,30 @@ def test_mistakes_get_a_message(generate, scratch_gpt_oss):
     assert "no chat template" in generate(folder).err
     (folder / "tokenizer.json").unlink()
     assert "has no tokenizer.json" in generate(folder, status=1).err
+
+
+def test_a_wrong_flag_or_too_little_memory_gets_one_line(
+    generate, small_gpt_oss, capsys, monkeypatch
+):
+    for words in (["generate", "m", "--prompt", "a", "--temp", "1"], ["finetune", "m"], ["fly"]):
+        with pytest.raises(SystemExit, match="2"):
+            main(words)
+        assert re.fullmatch(r"mxfour[ \w]*: .*; see mxfour[ \w]* --help\n", capsys.readouterr().err)
+
+    def on_the_gpu(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")
+
+    for where, load in (("GPU", on_the_gpu), ("host", lambda *_, **__: torch.empty(2**55))):
+        monkeypatch.setattr("mxfour.generation._command.load", load)
+        err = generate(small_gpt_oss, status=1).err
+        assert re.fullmatch(f"mxfour: the {where} is out of memory; free some.*\n", err)
+
+
+def test_the_doctor(device, capsys):
+    assert main(["doctor"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(rf"^  kernels +{mxfour.available_kernels(device)[0]}\b", out, re.MULTILINE)
+    assert re.search(rf"^transformers +{transformers.__version__}$", out, re.MULTILINE)
 
 
 def test_help_does_not_import_torch():

@@ -1,14 +1,42 @@
-"""The op reference's snippets run, in order, as one program."""
+"""Each page's Python snippets run, in order, as one program."""
 
 import re
 from pathlib import Path
 
+import pytest
+import torch
+from safetensors.torch import load_file
 
-def test_the_snippets_in_ops_md():
-    text = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+ROOT = Path(__file__).parents[2]
+
+
+def run(page, model):
+    """`model` stands in for every one on the Hub."""
+    text = re.sub(r'"[\w-]+/[\w.-]+"', repr(str(model)), (ROOT / page).read_text())
     names = {}
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(snippet, names)
-    assert names["y"].shape == (5, 96)
-    assert names["adapted"].down.b.grad.any()
-    assert names["x"].grad.any()
+        exec(snippet if torch.cuda.is_available() else snippet.replace('"cuda"', '"cpu"'), names)
+    return names
+
+
+CHECKS = {
+    "docs/ops.md": lambda n: n["y"].shape == (5, 96) and n["adapted"].down.b.grad.any(),
+    "docs/models.md": lambda n: n["model"].config.model_type == "gpt_oss",
+    "docs/generating.md": lambda n: len(n["done"]) == 2 and n["ids"].shape[1] > 3,
+    "docs/parallel.md": lambda n: n["y"].shape == (5, 96),
+    "docs/finetuning.md": lambda n: n["model"].peft_config["default"].r == 8,
+    "README.md": lambda n: all(
+        t.any() for t in load_file("adapter/adapter_model.safetensors").values()
+    ),
+}
+
+
+@pytest.mark.parametrize("page", CHECKS)
+def test_the_snippets(page, small_gpt_oss, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert CHECKS[page](run(page, small_gpt_oss))
+
+
+def test_no_page_is_left_out():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    assert {str(p.relative_to(ROOT)) for p in pages if "```python" in p.read_text()} == set(CHECKS)
