@@ -55,13 +55,13 @@ def _parser() -> argparse.ArgumentParser:
         description="Run, fine-tune and convert MXFP4 mixture-of-experts models.",
     )
     parser.add_argument("--version", action="version", version=f"mxfour {__version__}")
-    common = argparse.ArgumentParser(add_help=False)
+    common = _Parser(add_help=False)
     common.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     common.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     count = _number(int, 1, math.inf)
 
-    model = argparse.ArgumentParser(add_help=False, parents=[common])
+    model = _Parser(add_help=False, parents=[common])
     model.add_argument("model", metavar="MODEL", help="a folder, a Hub id or a gpt-oss GGUF")
     model.add_argument(
         "--experts-device", metavar="DEVICE", help="cpu keeps the experts in host memory"
