@@ -43,10 +43,11 @@ def bench_mhc(
             for count in tokens or (1, 8192 if device.type == "cuda" else 256):
                 row_bytes = 2 * count * HIDDEN[name]
                 floors = [ceilings.floor(row_bytes * moved, 0) * 1e6 for moved in (14, 37)]
+                copies = _copies(count, HIDDEN[name], device)
                 times = {"floor": floors} | {
-                    label: _time(site, count, HIDDEN[name], device) for label, site in sites.items()
+                    label: _time(site, copies, device) for label, site in sites.items()
                 }
-                in_model = _time_in_model(count, HIDDEN[name], device)
+                in_model = _time_in_model(copies, device)
                 cells = (f"{label} {a:,.1f} and {b:,.1f}" for label, (a, b) in times.items())
                 print(
                     f"{_STREAMS} x {HIDDEN[name]}, {count} tokens: {'; '.join(cells)}; "
@@ -71,10 +72,10 @@ def _copies(tokens: int, hidden: int, device: torch.device) -> list[list[Tensor]
     return copies + [random_site(tokens, _STREAMS, hidden, generator) for _ in range(count - 1)]
 
 
-def _time_in_model(tokens: int, hidden: int, device: torch.device) -> float:
+def _time_in_model(copies: list[list[Tensor]], device: torch.device) -> float:
     """From one sublayer's result to the next one's input."""
-    copies, gain = _copies(tokens, hidden, device), torch.ones(hidden, device=device)
     x, _, fn, scale, base = copies[0]
+    gain = torch.ones(x.shape[-1], device=device)
     _, post, comb = ops.mhc_mix(x, fn, scale, base)
 
     def forward(inputs: Sequence[Tensor]) -> Tensor:
@@ -84,9 +85,7 @@ def _time_in_model(tokens: int, hidden: int, device: torch.device) -> float:
     return measure([partial(forward, inputs) for inputs in copies], device)[0] * 1e6
 
 
-def _time(site: Site, tokens: int, hidden: int, device: torch.device) -> list[float]:
-    copies = _copies(tokens, hidden, device)
-
+def _time(site: Site, copies: list[list[Tensor]], device: torch.device) -> list[float]:
     def forward(inputs: Sequence[Tensor]) -> Tensor:
         return site(*inputs)[1]
 

@@ -16,11 +16,10 @@ from mxfour.bench.setup import save, set_up
 from mxfour.bench.whole import config_of, packed_model, peer_bytes, peer_context, peer_model
 from mxfour.models import _gpt_oss
 from mxfour.models._head import log_probs
-from mxfour.train._memory import free_bytes
+from mxfour.train._memory import GIB, free_bytes
 
 PEER = "transformers"
 
-_GIB = 2**30
 _TIMED_SECONDS = 2
 _GAP_TOKENS = 512
 
@@ -79,7 +78,7 @@ def _run(
         with peer_context(config, device) if runner == PEER else nullcontext():
             _generate(model, ids, 3)
             whole, first = (_seconds(model, ids, count) for count in (new, 1))
-        peak = torch.cuda.max_memory_allocated() / _GIB if on_gpu else None
+        peak = torch.cuda.max_memory_allocated() / GIB if on_gpu else None
         rates = batch * length / first, batch * new / whole, batch * (new - 1) / (whole - first)
         row = Row(name, runner, batch, length, new, *rates, peak)
         if is_ours and (batch, length, new) == cases[-1]:  # last, as it changes the model

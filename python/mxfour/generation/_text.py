@@ -1,6 +1,7 @@
 """Between a user's text and a model's tokens."""
 
 import sys
+from functools import lru_cache
 from typing import Any
 
 from mxfour.models._folder import blaming
@@ -75,20 +76,26 @@ class Detokenizer:
         return str(self.tokenizer.decode(tokens, **options))
 
 
+@lru_cache(1)
+def _marks(tokenizer: Any) -> dict[int, str]:
+    """The added tokens, or none if the model has no channels."""
+    marks = {key: token.content for key, token in tokenizer.added_tokens_decoder.items()}
+    return marks if "<|channel|>" in marks.values() else {}
+
+
 class Channels:
     """Sorts a reply into reasoning and answer, by gpt-oss's headers."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.text = tokenizer, Detokenizer(tokenizer, True)
-        self.marks = {key: token.content for key, token in tokenizer.added_tokens_decoder.items()}
-        self.has_channels = "<|channel|>" in self.marks.values()
+        self.marks = _marks(tokenizer)
         self.header: list[int] | None = None  # while inside one
         self.channel = ANSWER
         self.parts = {REASONING: "", ANSWER: ""}
 
     def put(self, token: int) -> tuple[str, str]:
         """The channel, and its new text."""
-        mark = self.marks.get(token) if self.has_channels else None
+        mark = self.marks.get(token)
         if self.header is None and mark in ("<|start|>", "<|channel|>"):
             self.header = []
             return self.flush()

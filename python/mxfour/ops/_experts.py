@@ -11,6 +11,7 @@ from mxfour.ops._common import (
     as_bf16,
     check_device,
     check_floats,
+    check_integers,
     check_out,
     deliver,
     wants_grad,
@@ -58,9 +59,8 @@ def experts(
         )
     if ids.dim() != 2:
         raise ValueError(f"experts: ids must have shape [tokens, top-k], got {list(ids.shape)}")
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"experts: ids must be int32 or int64, got {ids.dtype}")
-    check_device("experts", block.gate_up.device, x=x, ids=ids, weights=weights)
+    check_integers("experts", "ids", ids, block.gate_up.device)
+    check_device("experts", block.gate_up.device, x=x, weights=weights)
     if weights.dtype in (torch.float16, torch.float64):
         weights = weights.float()
     shape, dtype = _result(x, ids, per_slot)

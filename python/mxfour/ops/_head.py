@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfour.ops._common import check_device, wants_grad
+from mxfour.ops._common import check_device, check_integers, wants_grad
 from mxfour.ops._exact import frozen_linear, product
 
 IGNORE = -100
@@ -48,9 +48,7 @@ def interruptible_log_probs(
     x: Tensor, weight: Tensor, targets: Tensor, scale: float, between_chunks: Callable[[], None]
 ) -> Tensor:
     _check("log_probs", x, weight)
-    check_device("log_probs", weight.device, targets=targets)
-    if targets.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"log_probs: targets must be int32 or int64, got {targets.dtype}")
+    check_integers("log_probs", "targets", targets, weight.device)
     if targets.shape != x.shape[:-1]:
         raise ValueError(
             f"log_probs: targets must have shape {list(x.shape[:-1])}, got {list(targets.shape)}"

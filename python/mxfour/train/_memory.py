@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from mxfour.models import deepseek_v4
 from mxfour.models._sites import attention_linears, find_sites
+from mxfour.ops import _shared_kv
 from mxfour.ops._attention import CHUNK_SCORES
 from mxfour.ops._head import chunk_rows
 from mxfour.train.settings import Settings
@@ -118,7 +119,7 @@ class Job:
             kept[there] += slots * wide * (hidden + intermediate) + 4 * block
         if s.streams > 1:  # several copies of the wide heads, a dense mask, and a chunk of scores
             kept[here] += tokens * (10 * s.attention_sides // s.layers + 4 * s.streams * hidden)
-            passing[here] += 8 * tokens**2 + 16 * min(2**27, tokens**2 * 64)
+            passing[here] += 8 * tokens**2 + 16 * min(_shared_kv.CHUNK_SCORES, tokens**2 * 64)
         if "mhc" in settings.targets:
             fixed[here] += _TRAINED_BYTES * 2 * s.layers * s.streams**2 * (s.streams + 2) * hidden
         if here == HOST:

@@ -12,6 +12,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from mxfour._native import native
 from mxfour._ranks import Ranks
+from mxfour._recipes import QDQ_BLOCKS
 from mxfour.fp8 import Fp8
 from mxfour.models import _head, _modules
 from mxfour.models._peft_layers import adopt_wrappers
@@ -21,7 +22,7 @@ from mxfour.models.deepseek_v4.names import fp8_block, published
 from mxfour.nn import DenseLinear, HyperConnection
 from mxfour.packed import BLOCK, Packed
 
-_QDQ_BLOCK = 128
+_RECIPE = "deepseek-v4"
 _E8M0 = torch.float8_e8m0fnu
 _FP8 = ("wq_a", "wq_b", "wkv", "wo_a", "wo_b", "w1", "w2", "w3")
 _BF16 = ("embed.weight", "head.weight", ".gate.weight")  # all other loose tensors are held in FP32
@@ -170,7 +171,8 @@ def _linear(
         fp8 = Fp8(codes, scales, block)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
-    return _modules.FrozenLinear(DenseLinear(fp8, qdq=_QDQ_BLOCK if qdq and not groups else None))
+    rounding = QDQ_BLOCKS[_RECIPE] if qdq and not groups else None
+    return _modules.FrozenLinear(DenseLinear(fp8, qdq=rounding))
 
 
 def _in_groups(
@@ -204,7 +206,7 @@ def _experts(
         stacked("w1", intermediate, hidden),
         stacked("w3", intermediate, hidden),
         stacked("w2", hidden, intermediate),
-        "deepseek-v4" if qdq else "deepseek-no-qdq",
+        _RECIPE if qdq else "deepseek-no-qdq",
         limit=config.swiglu_limit,
         device=device,
     )
