@@ -62,7 +62,8 @@ def finetune(
         stopper = Stopper(cancel, ranks)
         home = device if experts_device is None else choose_device(experts_device)
         saved = ranks.from_first(lambda: stack.enter_context(folder.claim(resume, overwrite)))
-        cards = range(torch.cuda.device_count()) if device.index is None else [device.index]
+        # Seeding reaches every card, but a rank must not open its neighbours'.
+        cards = range(torch.cuda.device_count()) if ranks.size == 1 else [device.index or 0]
         stack.enter_context(torch.random.fork_rng(cards if device.type == "cuda" else ()))
         for path in filter(None, (data, eval_data)):
             if not Path(path).expanduser().is_file():
