@@ -16,6 +16,7 @@ set(common_kernels
   src/cuda/dense/strips.cu
   src/cuda/dense/transpose.cu
   src/cuda/experts/combine.cu
+  src/cuda/experts/direct.cu
   src/cuda/experts/factor_gradient.cu
   src/cuda/experts/gather.cu
   src/cuda/experts/order_rows.cu

@@ -73,6 +73,11 @@ Threads torch_threads() {
   }};
 }
 
+Overlap& current_overlap() {
+  thread_local Overlap overlap = Context{}.overlap;
+  return overlap;
+}
+
 Input::Input(std::string_view name, TorchTensor tensor, Need need)
     : tensor_(std::move(tensor)), view_(view(name, tensor_)) {
   if (need == kContiguous ? view_.is_contiguous() : view_.has_aligned_rows()) return;
@@ -97,6 +102,7 @@ Call::Call(const TorchTensor& like, std::string kernels, std::optional<TorchTens
     : workspace_(std::move(workspace)) {
   const Device device = device_of("weights", like);
   context_.kernels = std::move(kernels);
+  context_.overlap = current_overlap();
   if (device.is_cuda()) {
     context_.stream = current_stream(device);
   } else {

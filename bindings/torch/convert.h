@@ -23,6 +23,9 @@ std::optional<Tensor> view(std::string_view name, const std::optional<TorchTenso
 /// PyTorch's intra-op threads.
 Threads torch_threads();
 
+/// What this thread's calls run with.
+Overlap& current_overlap();
+
 /// An input's view, of a copy if the kernels cannot address the original.
 class Input {
  public:

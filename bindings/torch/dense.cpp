@@ -28,8 +28,8 @@ int64_t dense_bytes_op(In values, int64_t tokens, int64_t qdq) {
 
 void dense_op(In x, In values, Maybe scales, Maybe compressed, Maybe bias, Maybe addend, In out,
               Maybe values2, Maybe scales2, Maybe compressed2, Maybe bias2, Maybe addend2,
-              Maybe out2, int64_t block, int64_t qdq, bool invariant, bool overlap,
-              const std::string& kernels, Maybe workspace) {
+              Maybe out2, int64_t block, int64_t qdq, bool invariant, const std::string& kernels,
+              Maybe workspace) {
   Projection both[2] = {{weight_of(values, scales, compressed, block), view("out", out),
                          view("bias", bias), view("addend", addend)}};
   if (values2 && out2) {
@@ -40,7 +40,6 @@ void dense_op(In x, In values, Maybe scales, Maybe compressed, Maybe bias, Maybe
   const DenseOptions options{invariant, static_cast<int>(qdq)};
   Call call(values, kernels, workspace,
             dense_workspace_bytes(both[0].weight, input.shape[0], options));
-  (*call).overlap = overlap;
   dense_forward(std::span(both, values2 ? 2 : 1), input, options, *call);
 }
 
@@ -63,7 +62,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
       "dense(Tensor x, Tensor values, Tensor? scales, Tensor? compressed, Tensor? bias, "
       "Tensor? addend, Tensor(a!) out, Tensor? values2, Tensor? scales2, Tensor? compressed2, "
       "Tensor? bias2, Tensor? addend2, Tensor(b!)? out2, int block, int qdq, bool invariant, "
-      "bool overlap, str kernels, Tensor(c!)? workspace) -> ()");
+      "str kernels, Tensor(c!)? workspace) -> ()");
   m.def(
       "dense_backward(Tensor grad_out, Tensor values, Tensor? scales, int block, bool invariant, "
       "str kernels, Tensor(a!) grad_x) -> ()");

@@ -2,6 +2,7 @@
 // allocation and autograd are added in Python.
 #include <torch/csrc/stable/library.h>
 
+#include <utility>
 #include <vector>
 
 #include "convert.h"
@@ -53,6 +54,12 @@ Experts experts_of(In gate_up, In down, Maybe gate_up_bias, Maybe down_bias, May
 
 std::vector<std::string> kernels_op(int64_t cuda_index) {
   return available_kernels(device_at(cuda_index));
+}
+
+/// Returns the setting before.
+int64_t set_overlap_op(int64_t overlap) {
+  return static_cast<int64_t>(
+      std::exchange(current_overlap(), to_enum("overlap", overlap, Overlap::kRunAhead)));
 }
 
 int64_t prepared_bytes_op(int64_t rows, int64_t columns, bool gated, bool tiled) {
@@ -167,6 +174,7 @@ void experts_backward_op(In grad_out, In ids, In weights, In gate_up, In down, M
 
 STABLE_TORCH_LIBRARY(mxfour_native, m) {
   m.def("kernels(int cuda_index) -> str[]");
+  m.def("set_overlap(int overlap) -> int");
   m.def("prepared_bytes(int rows, int columns, bool gated, bool tiled) -> int");
   m.def(
       "experts_bytes(int cuda_index, int count, int hidden, int intermediate, int gate_up_rank, "
@@ -196,6 +204,7 @@ STABLE_TORCH_LIBRARY(mxfour_native, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("kernels", TORCH_BOX(&kernels_op));
+  m.impl("set_overlap", TORCH_BOX(&set_overlap_op));
   m.impl("prepared_bytes", TORCH_BOX(&prepared_bytes_op));
   m.impl("experts_bytes", TORCH_BOX(&experts_bytes_op));
   m.impl("linear_bytes", TORCH_BOX(&linear_bytes_op));

@@ -16,15 +16,23 @@ struct Threads {
   std::function<void(const std::function<void()>& work)> run;
 };
 
+/// How far a kernel on Hopper may get while those before it still run. Results are the same.
+enum class Overlap {
+  kNone,
+  kPrepare,  ///< It sets itself up during the one before it.
+  /// It also reads its weights, and lets the next kernel start, earlier still. The caller promises
+  /// that nothing which may still be running writes weights, or the cache or positions that this
+  /// call or the next one reads.
+  kRunAhead,
+};
+
 /// What an op runs with. The library never allocates device memory or synchronises.
 struct Context {
   std::span<std::byte> workspace;  ///< Scratch on the op's device, 16-byte aligned.
   void* stream = nullptr;          ///< A cudaStream_t.
   Threads threads;
   std::string kernels;  ///< One of available_kernels(); empty picks the fastest.
-
-  /// On Hopper, lets a kernel prepare while the one before it finishes. Results are the same.
-  bool overlap = true;
+  Overlap overlap = Overlap::kPrepare;
 };
 
 /// The kernel families that can run on `device`, fastest first. Empty for a CUDA device in a build

@@ -27,7 +27,7 @@ int64_t attend_step_workspace_bytes(const CachedAttention& attention);
 /// One token of each sequence, at int32 `positions` [B]. A negative position gives zeros, and one
 /// beyond the cache or `turns` NaN; neither is stored.
 ///
-/// With context.overlap, the kernel just before this call must not write the cache or `positions`.
+/// With any overlap, the kernel just before this call must not write the cache or `positions`.
 void attend_step(const Tensor& qkv, const CachedAttention& attention, const Tensor& positions,
                  const Tensor& out, const Context& context);
 

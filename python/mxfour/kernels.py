@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 
 import torch
 
 from mxfour._native import cuda_index, native
 
 _forced = {"cpu": "", "cuda": ""}
-_launches = {"overlap": True}
 
 
 def available_kernels(device: str | torch.device = "cpu") -> list[str]:
@@ -39,18 +39,22 @@ def forced_kernels(device: torch.device) -> str:
     return _forced.get(device.type, "")
 
 
+class Overlap(IntEnum):
+    """As in mxfour/context.h."""
+
+    NONE = 0
+    PREPARE = 1
+    RUN_AHEAD = 2
+
+
 @contextmanager
-def launches_apart() -> Iterator[None]:
-    """For timing: a dense projection's kernel then waits for the one before it to end."""
-    previous, _launches["overlap"] = _launches["overlap"], False
+def use_overlap(overlap: Overlap) -> Iterator[None]:
+    """For the kernels that this thread launches."""
+    previous = native.set_overlap(overlap)
     try:
         yield
     finally:
-        _launches["overlap"] = previous
-
-
-def launches_overlap() -> bool:
-    return _launches["overlap"]
+        native.set_overlap(previous)
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

@@ -1,7 +1,6 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/qdq.cuh"
 #include "cuda/qdq.h"
-#include "cuda/runtime.h"
 
 namespace mxfour::cuda {
 namespace {
@@ -22,12 +21,15 @@ __global__ void __launch_bounds__(kThreads) qdq_kernel(const QdqProblem p) {
 
 }  // namespace
 
-void qdq(const QdqProblem& problem, Device device, const Context& context) {
+void quantize_rows(const Stream& stream, const QdqProblem& problem) {
   const int64_t blocks = problem.rows < 65536 ? problem.rows : 65536;
-  Stream(device, context)
-      .launch(qdq_kernel,
-              {.x = blocks, .y = ceil_div(problem.columns, kColumns), .threads = kThreads},
-              problem);
+  stream.launch(qdq_kernel,
+                {.x = blocks, .y = ceil_div(problem.columns, kColumns), .threads = kThreads},
+                problem);
+}
+
+void qdq(const QdqProblem& problem, Device device, const Context& context) {
+  quantize_rows({device, context}, problem);
 }
 
 }  // namespace mxfour::cuda

@@ -71,7 +71,7 @@ Stream::Stream(Device device, const Context& context)
       card_{.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
             .sm90 = context.kernels == "sm90"},
-      overlaps_(card_.sm90 && context.overlap),
+      overlap_(card_.sm90 ? context.overlap : Overlap::kNone),
       device_(device.cuda_index) {
   check(cudaGetDevice(&previous_device_), "finding the current device");
   // Even if it is current: that gives a new thread the context which the driver's own calls need.
@@ -97,7 +97,7 @@ void Stream::launch_untyped(const void* kernel, const Grid& grid, void* paramete
         "reserving shared memory");
   cudaLaunchAttribute attributes[2]{};
   unsigned count = 0;
-  if (overlaps_ && grid.may_overlap) {
+  if (overlaps() && grid.may_overlap) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -53,14 +53,15 @@ class Stream {
   }
 
   [[nodiscard]] const Card& card() const { return card_; }
-  [[nodiscard]] bool overlaps() const { return overlaps_; }
+  [[nodiscard]] bool overlaps() const { return overlap_ != Overlap::kNone; }
+  [[nodiscard]] bool runs_ahead() const { return overlap_ == Overlap::kRunAhead; }
 
  private:
   void launch_untyped(const void* kernel, const Grid& grid, void* parameters) const;
 
   void* stream_;
   Card card_;
-  bool overlaps_;
+  Overlap overlap_;
   int device_;
   int previous_device_ = 0;
 };

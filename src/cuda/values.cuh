@@ -1,4 +1,4 @@
-// For kernels that walk along rows: a thread's few values, and sums over a block.
+// For kernels that walk along rows: a thread's few values, and its place.
 #pragma once
 
 #include <initializer_list>
@@ -6,6 +6,7 @@
 
 #include "core/row_problems.h"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/reduce.cuh"
 #include "cuda/runtime.h"
 
 namespace mxfour::cuda {
@@ -69,44 +70,6 @@ __device__ __forceinline__ Place place_of_thread(int columns) {
   const int across = ceil_div(columns, kThreads * kWidth);
   const int block = blockIdx.x;
   return {block / across, (block % across * kThreads + static_cast<int>(threadIdx.x)) * kWidth};
-}
-
-/// The same in every lane, and in a fixed order.
-__device__ __forceinline__ float sum_over_warp(float value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(~0U, value, distance);
-  return value;
-}
-
-/// A warp as the team of lanes that code shared with the host expects.
-struct Warp {
-  static constexpr int kLanes = 32;
-  int lane = threadIdx.x % 32;
-
-  static __device__ __forceinline__ void sync() { __syncwarp(); }
-  static __device__ __forceinline__ float sum(float value) { return sum_over_warp(value); }
-
-  static __device__ __forceinline__ float max(float value) {
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2)
-      value = fmaxf(value, __shfl_xor_sync(~0U, value, distance));
-    return value;
-  }
-
-  static __device__ __forceinline__ uint64_t max(uint64_t value) {
-    const uint32_t high = __reduce_max_sync(~0U, static_cast<uint32_t>(value >> 32));
-    return uint64_t{high} << 32 |
-           __reduce_max_sync(~0U, value >> 32 == high ? static_cast<uint32_t>(value) : 0);
-  }
-};
-
-/// The same in every thread, and in a fixed order. A barrier must come between two calls.
-__device__ __forceinline__ float sum_over_block(float value) {
-  __shared__ float parts[32];
-  parts[threadIdx.x / 32] = sum_over_warp(value);
-  __syncthreads();
-  return sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? parts[threadIdx.x % 32] : 0);
 }
 
 constexpr int kMaxRowThreads = 384;

@@ -224,8 +224,9 @@ void dense_backward(const DenseWeight& weight, const Tensor& grad_out, const Ten
   const Grid3 in =
       arguments.input("grad_out", grad_out, DType::kBFloat16, {kAny, groups, matrix.rows});
   const Grid3 out = arguments.output("grad_x", grad_x, tokens, arguments.columns);
-  const Context resolved =
-      arguments.resolve(context, dense_backward_workspace_bytes(weight, tokens));
+  Context resolved = arguments.resolve(context, dense_backward_workspace_bytes(weight, tokens));
+  // Here the product's weights come from the kernel just before it.
+  resolved.overlap = std::min(resolved.overlap, Overlap::kPrepare);
   Arena arena(resolved.workspace.data());
   const Slab slab(arena, weight);
   for (int64_t first = 0; tokens > 0 && first < arguments.columns; first += slab.columns) {

@@ -57,7 +57,9 @@ TEST(DensePlan, EveryLaunchIsValidAndTheSegmentsIgnoreTheBatch) {
         problem.invariant = invariant;
         ASSERT_NO_FATAL_FAILURE(check_launch(card, problem, plan_dense(card, problem))) << round;
       }
-      segments.insert(plan_dense(card, problem).segments);
+      const DenseLaunch ahead = plan_dense(card, problem, true);
+      ASSERT_NO_FATAL_FAILURE(check_launch(card, problem, ahead)) << round;
+      segments.insert({plan_dense(card, problem).segments, ahead.segments});
     }
     ASSERT_EQ(segments.size(), 1) << round;
   }

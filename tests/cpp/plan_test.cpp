@@ -74,6 +74,14 @@ TEST(Plan, TheBoundsHoldForAnyRouting) {
   }
 }
 
+TEST(Plan, OnlyAFewTokensThatRarelyShareAnExpertGoDirectly) {
+  EXPECT_TRUE(goes_directly({1, 1, 1, false}));
+  EXPECT_TRUE(goes_directly({3, 12, 32, false}));
+  EXPECT_FALSE(goes_directly({3, 12, 8, false}));
+  EXPECT_FALSE(goes_directly({16, 64, 256, false}));
+  EXPECT_FALSE(goes_directly({1, kMaxDirectTopK + 1, 256, false}));
+}
+
 TEST(Plan, FewItemsCannotCrowdOntoOneMultiprocessor) {
   const Launch launch = plan_product(kH200, {1, 4, 32, false}, {{2880, 2880, false}, false});
   EXPECT_EQ(launch.blocks, 180);

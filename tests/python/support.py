@@ -75,6 +75,7 @@ CASES = {
     "many tokens": Case(experts=3, hidden=288, intermediate=288, tokens=700),
     "a few rows each": Case(experts=12, hidden=288, intermediate=416),
     "long rows": Case(experts=2, hidden=2080, intermediate=1056, tokens=11),
+    "widest top-k": Case(experts=50, hidden=224, intermediate=544, top_k=8, tokens=5),
     "outliers": Case(hidden=256, change=lambda x, ids: x[:, 5::50].mul_(30)),
     "clamped": Case(change=lambda x, ids: x.mul_(8)),
     "beyond fp16": Case(change=lambda x, ids: x[::3, 7].fill_(280576.0)),

@@ -1,6 +1,7 @@
 """Linears on BF16, FP32 and FP8 weights, against FP64."""
 
 import copy
+import itertools
 import random
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from mxfour.generated import random_fp8, random_normal
+from mxfour.kernels import Overlap, use_overlap
 from mxfour.nn import DenseLinear
 from mxfour.ops import linear, linear_pair
 from support import TOLERANCE, relative_error, same_bits, seeded
@@ -342,3 +344,31 @@ def test_the_example_of_five_layers():
     errors = [float(line.split()[-1]) for line in lines]
     assert max(errors[:4]) < 4e-3
     assert errors[4] < ROUTER_TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 9, 32, 70])
+def test_running_ahead_changes_no_bit(tokens):
+    """In a graph, where each kernel does start before its input exists."""
+    generator = seeded(0, "cuda")
+    sides = [2880, 5120, 4096, 2880, 32, 2880]
+    weights = [random_normal((n, k), generator, k**-0.5) for k, n in itertools.pairwise(sides)]
+    weights[1] = mxfour.nn.DenseLinear(weights[1], compress=True)
+    weights[2] = random_fp8(weights[2].shape, generator)
+    x = random_normal((tokens, sides[0]), generator)
+
+    def chain():
+        rows = x
+        for weight in weights:
+            rows = weight(rows) if callable(weight) else mxfour.ops.linear(rows, weight)
+            rows = mxfour.ops.rms_norm(rows)
+        return rows
+
+    graph = torch.cuda.CUDAGraph()
+    with use_overlap(Overlap.RUN_AHEAD), torch.cuda.graph(graph):
+        out = chain()
+    for _ in range(3):
+        x.normal_(generator=generator)
+        graph.replay()
+        with use_overlap(Overlap.NONE):
+            assert same_bits(out, chain())

@@ -116,6 +116,31 @@ def test_a_row_has_the_same_bits_in_any_batch(path, recipe):
         assert all(same_bits(a, b[rows]) for a, b in zip(part, whole, strict=True)), size
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("name", CASES)
+def test_a_few_tokens_without_gradients_have_the_same_bits(path, name, recipe):
+    """On a GPU they have kernels of their own."""
+    block, inputs, _ = solved(name, recipe)
+    experts, (x, ids, weights, addend) = block.module(path), on(path, inputs)
+    whole = experts(x.detach().requires_grad_(), ids, weights, addend=addend)
+    for rows in (slice(1), slice(-3, None)):
+        part = experts(x[rows], ids[rows], weights[rows], addend=addend[rows])
+        assert same_bits(part, whole[rows])
+
+
+@pytest.mark.parametrize("shift", [12, 40], ids=["lowered", "wide"])
+def test_one_token_has_the_same_bits_under_large_scales(path, shift):
+    block, inputs = Case(hidden=352).make("silu")
+    for matrix in (block.gate, block.up, block.down):
+        matrix.scales[:, 0] += shift
+        matrix.scales[:, 1] -= 2 * shift
+    experts, (x, ids, weights, _) = block.module(path), on(path, inputs)
+    x = x / 2**shift
+    alone = experts(x[:1], ids[:1], weights[:1])
+    assert relative_error(alone, block.reference(x[:1].cpu(), *(t[:1] for t in inputs[1:3]))) < 1e-2
+    assert same_bits(alone, experts(x, ids, weights)[:1])
+
+
 def test_every_run_length_has_the_same_bits(path):
     """The GPU has a loop of its own for each multiple of eight rows."""
     block, inputs = Case(experts=1, hidden=160, top_k=1, tokens=216).make("gpt-oss")
@@ -130,7 +155,10 @@ def test_the_order_of_a_tokens_slots_does_not_matter(path):
     block, inputs = CASES["every expert"].make("deepseek-v4")
     block.down.scales[::2] += 20  # so that the order of an FP32 sum shows
     experts, (x, ids, weights, _) = block.module(path), on(path, inputs)
-    assert same_bits(experts(x, ids, weights), experts(x, ids.flip(1), weights.flip(1)))
+    flipped = experts(x, ids.flip(1), weights.flip(1))
+    assert same_bits(experts(x, ids, weights), flipped)
+    for row in range(8):
+        assert same_bits(experts(x[row, None], ids[row, None], weights[row, None])[0], flipped[row])
 
 
 @pytest.mark.parametrize("bad", [-1, 7, 2**31 + 2, 2**32, -(2**40)])
@@ -151,6 +179,9 @@ def test_an_invalid_id_spoils_its_row_alone(path, bad, per_slot):
     with pytest.raises(RuntimeError, match="invalid expert id"):
         experts.check()
     experts.check()
+    assert experts(x[4:5], spoilt_ids[4:5], weights[4:5]).isnan().all()
+    with pytest.raises(RuntimeError, match="invalid expert id"):
+        experts.check()
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -226,6 +257,7 @@ def test_published_sizes(kernels, case, recipe):
         for size in (1, 4, 16, 64, 256):
             part = with_gradients(experts, *(tensor[-size:] for tensor in inputs))
             assert all(same_bits(a, b[-size:]) for a, b in zip(part, whole, strict=True)), size
+            assert same_bits(experts(*(tensor[-size:] for tensor in inputs[:3])), part[0]), size
 
 
 def test_an_addend_joins_the_sum_before_its_rounding(device):

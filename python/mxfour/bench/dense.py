@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +13,7 @@ from mxfour.bench.shapes import Layer
 from mxfour.bench.timing import Ceilings, measure
 from mxfour.fp8 import Fp8
 from mxfour.generated import random_fp8, random_normal
-from mxfour.kernels import launches_apart
+from mxfour.kernels import Overlap, use_overlap
 from mxfour.nn import DenseLinear
 from mxfour.ops._exact import product, split
 
@@ -70,7 +69,7 @@ def run(
         times, errors = {}, []
         for mode in MODES if device.type == "cuda" else MODES[1:2]:
             calls = [partial(_in_mode(each, mode), x, rows=rows, out=out) for each in ours]
-            with nullcontext() if mode == "overlapped" else launches_apart():
+            with use_overlap(Overlap.PREPARE if mode == "overlapped" else Overlap.NONE):
                 seconds, result = measure(calls * rounds, device)
             times[mode] = seconds * 1e6
             errors.append((result[-_CHECKED_ROWS:] - expected).norm() / expected.norm())

@@ -12,7 +12,7 @@ from mxfour import ops
 from mxfour._native import native
 from mxfour.generation._sequences import Sequences
 from mxfour.generation._weights import Layer, Linear, Weights
-from mxfour.kernels import forced_kernels
+from mxfour.kernels import Overlap, forced_kernels, use_overlap
 from mxfour.ops._dense_kernels import Operands, launch
 
 CHUNK_TOKENS = 4096
@@ -113,7 +113,9 @@ class Decoder:
             site = cache, self.turns, layer.sinks, layer.window
             native.attend_step(qkv, *site, self.sequences.positions, kernels, out)
 
-        self._draw(weights, self._layers(weights, self.sequences.tokens, attend), banned)
+        # The step opens with a kernel of PyTorch's, which waits for the last step's draw to end.
+        with use_overlap(Overlap.RUN_AHEAD):
+            self._draw(weights, self._layers(weights, self.sequences.tokens, attend), banned)
 
     def _layers(self, weights: Weights, tokens: Tensor, attend: _Attend) -> Tensor:
         """Through the last norm."""

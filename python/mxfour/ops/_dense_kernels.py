@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from mxfour._native import native
-from mxfour.kernels import launches_overlap
 from mxfour.ops._exact import product, split
 
 LIBRARY_TOKENS = 128  # beyond which the fast mode leaves BF16 to cuBLAS
@@ -60,9 +59,7 @@ def launch(
         tensor for (values, *rest), out in projections for tensor in (aligned(values), *rest, out)
     ]
     arguments += [None] * (12 - len(arguments))
-    native.dense(
-        aligned(x), *arguments, block, qdq, invariant, launches_overlap(), kernels, workspace
-    )
+    native.dense(aligned(x), *arguments, block, qdq, invariant, kernels, workspace)
 
 
 def _suits_library(x: Tensor, operands: Operands, out: Tensor) -> bool:

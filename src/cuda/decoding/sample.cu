@@ -63,18 +63,10 @@ __device__ T max_over_block(T value) {
 /// The sum of `own` over the threads through this one.
 __device__ Count scan_block(Count own, Count& total) {
   __shared__ Count parts[kThreads / 32];
-  const auto scan_warp = [](Count value) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const Count other = __shfl_up_sync(~0U, value, distance);
-      if (threadIdx.x % 32 >= distance) value += other;
-    }
-    return value;
-  };
-  own = scan_warp(own);
+  own = scan_over_warp(own);
   if (threadIdx.x % 32 == 31) parts[threadIdx.x / 32] = own;
   __syncthreads();
-  const Count through = scan_warp(parts[threadIdx.x % 32]);
+  const Count through = scan_over_warp(parts[threadIdx.x % 32]);
   total = __shfl_sync(~0U, through, 31);
   return own + __shfl_sync(~0U, through, threadIdx.x / 32) - parts[threadIdx.x / 32];
 }

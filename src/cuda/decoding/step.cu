@@ -9,6 +9,7 @@ constexpr int kThreads = 32 * kSpanTiles;
 struct Parameters {
   AttentionProblem problem;
   float* spans;  // [sequence][head][span], each its sums, its largest score and its total
+  bool runs_ahead;
 };
 
 /// One column of a row's parts.
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) span_kernel(const Parameters paramet
   using Parts = float[kMaxGroup][kSize + 2];
   extern __shared__ uint4 raw[];
   auto* tiles = reinterpret_cast<KeyTile<kSize>*>(raw);
-  const auto& [p, spans] = parameters;
+  const auto& [p, spans, runs_ahead] = parameters;
   const int warp = threadIdx.x / 32;
   const int g = ptx::lane_id() / 4;
   const int group = p.group();
@@ -107,7 +108,8 @@ __global__ void __launch_bounds__(kThreads) span_kernel(const Parameters paramet
 template <int kSize>
 __global__ void __launch_bounds__(kSize) merge_kernel(const Parameters parameters) {
   constexpr int kBatch = 16;  // loads in flight
-  const auto& [p, spans] = parameters;
+  const auto& [p, spans, runs_ahead] = parameters;
+  if (runs_ahead) ptx::start_next_kernel();
   const int head = blockIdx.x;
   const int sequence = blockIdx.y;
   const int position = __ldcg(p.positions + sequence);
@@ -147,7 +149,8 @@ void attend(const AttentionProblem& problem, Device device, const Context& conte
   if (problem.positions == nullptr) return attend_prompt(stream, problem);
   (problem.size == 64
        ? launch<64>
-       : launch<32>)(stream, {problem, reinterpret_cast<float*>(context.workspace.data())});
+       : launch<32>)(stream, {problem, reinterpret_cast<float*>(context.workspace.data()),
+                              stream.runs_ahead()});
 }
 
 }  // namespace mxfour::cuda

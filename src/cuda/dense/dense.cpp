@@ -3,7 +3,7 @@
 namespace mxfour::cuda {
 
 DenseParameters DenseParameters::of(const DenseProblem& problem, const DenseLaunch& launch,
-                                    bool overlaps) {
+                                    const Stream& stream) {
   const auto has_vectors = [](const DensePart& part) {
     return !part.out_is_f32 && part.weight.rows % 4 == 0 && is_aligned(part.out, 8);
   };
@@ -13,14 +13,15 @@ DenseParameters DenseParameters::of(const DenseProblem& problem, const DenseLaun
           .segment_length = ceil_div(chunks << 8, launch.segments),
           .chunks = chunks,
           .has_vectors = has_vectors(problem.parts[0]) && has_vectors(problem.parts[1]),
-          .prefetches = overlaps && launch.may_overlap,
+          .prefetches = stream.overlaps() && launch.may_overlap,
+          .runs_ahead = stream.runs_ahead(),
           .problem = problem};
 }
 
 void dense(const DenseProblem& problem, Device device, const Context& context) {
   const Stream stream(device, context);
   const auto run = [&](const DenseProblem& each) {
-    const DenseLaunch launch = plan_dense(stream.card(), each);
+    const DenseLaunch launch = plan_dense(stream.card(), each, stream.runs_ahead());
     (launch.strips == 1 ? launch_strips : launch_tiles)(stream, launch, each);
   };
   if (problem.parts[1].weight.rows == 0 || !problem.invariant ||

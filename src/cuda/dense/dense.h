@@ -14,9 +14,11 @@ struct DenseParameters {
   int chunks;          // of kSegmentUnit, in a row
   bool has_vectors;    // the outputs are BF16, and every four make one
   bool prefetches;     // the previous kernel may still be running
+  bool runs_ahead;     // and does not write the weights
   DenseProblem problem;
 
-  static DenseParameters of(const DenseProblem& problem, const DenseLaunch& launch, bool overlaps);
+  static DenseParameters of(const DenseProblem& problem, const DenseLaunch& launch,
+                            const Stream& stream);
 
   /// Where a segment begins, in chunks of this depth.
   [[nodiscard]] MXFOUR_INLINE int start_of(int segment, int depth) const {

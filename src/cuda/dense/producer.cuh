@@ -15,6 +15,8 @@ struct TileProducer {
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kCellsBytes = kStrips * compressed::kPairBytes;
 
+  static constexpr int kWeightBytes = kStrips * kShape.strip_bytes();
+
   /// An item's operands.
   struct Sources {
     const uint8_t* cells;
@@ -36,17 +38,29 @@ struct TileProducer {
     const int last = p.dense.start_of(share.first_segment + p.own_segments, kDepth);
     uint32_t item = share.first_item;
     Sources sources = sources_of(item);
-    if (p.dense.prefetches) {
+
+    // Before the input exists, the first weights go into the ring, or else as far as L2.
+    const int ahead = min(last, first + p.stages);
+    const int copied = kOctets <= kFewOctets && p.dense.runs_ahead ? ahead : first;
+    Ring early = ring;
 #pragma unroll 1
-      for (int chunk = first; chunk < min(last, first + p.stages); ++chunk)
-        prefetch(sources, chunk);
+    for (int chunk = first; chunk < copied; ++chunk) {
+      auto copier = early.acquire<ptx::BulkCopier>();
+      copy_weights(copier, early.address(), sources, chunk);
+      early.leave();
     }
+#pragma unroll 1
+    for (int chunk = copied; p.dense.prefetches && chunk < ahead; ++chunk) prefetch(sources, chunk);
     ptx::follow_previous_kernel();
     while (true) {
 #pragma unroll 1
       for (int chunk = first; chunk < last; ++chunk) {
         auto copier = ring.acquire<ptx::BulkCopier>();
-        copy_weights(copier, sources, chunk);
+        if (chunk < copied) {
+          copier.count(kWeightBytes);
+        } else {
+          copy_weights(copier, ring.address(), sources, chunk);
+        }
         copy_activations(copier, sources, chunk);
         ring.publish(copier);
       }
@@ -68,9 +82,9 @@ struct TileProducer {
     for (int i = 0; i < kPanels; ++i) ptx::prefetch_box(from.map, from.box(chunk, i));
   }
 
-  __device__ __forceinline__ void copy_weights(ptx::BulkCopier& copier, const Sources& from,
-                                               int chunk) const {
-    const uint32_t to = Stage<kFormat, kStrips, kOctets>{ring.address(), 0}.weights(0);
+  __device__ __forceinline__ void copy_weights(ptx::BulkCopier& copier, uint32_t stage,
+                                               const Sources& from, int chunk) const {
+    const uint32_t to = Stage<kFormat, kStrips, kOctets>{stage, 0}.weights(0);
     if (kPanels == 0) copier.copy(to, from.cells + chunk * kCellsBytes, kCellsBytes);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)

@@ -4,16 +4,9 @@
 
 #include "cuda/dense/decoders.cuh"
 #include "cuda/dense/dense.h"
+#include "cuda/reduce.cuh"
 
 namespace mxfour::cuda {
-
-__device__ __forceinline__ void operator+=(float4& a, const float4& b) {
-  a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
-
-__device__ __forceinline__ float4 four_of(const float (&sums)[4]) {
-  return {sums[0], sums[1], sums[2], sums[3]};
-}
 
 /// Of the two outputs that a lane sums.
 __device__ __forceinline__ float2 bias_of(const Strip& strip) {

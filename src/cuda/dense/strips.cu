@@ -112,6 +112,8 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
   const auto ring_of = [&](int warp) { return memory + warp * kStages * kStageBytes; };
   const uint32_t ring = ptx::uniform(ptx::shared_address(ring_of(segment)));
 
+  if (p.runs_ahead) ptx::start_next_kernel();
+
   // Fill the ring.
   const auto weights = weight_copier<kFormat>(p, strip);
   const RowCopier<kOctets * kOctet, kShape.x_panels(), true> x(
@@ -182,7 +184,7 @@ void launch_strips(const Stream& stream, const DenseLaunch& launch, const DenseP
                         {.x = launch.clusters,
                          .threads = 32 * launch.segments,
                          .shared_bytes = launch.shared_bytes},
-                        DenseParameters::of(problem, launch, stream.overlaps()));
+                        DenseParameters::of(problem, launch, stream));
           return true;
         });
       });

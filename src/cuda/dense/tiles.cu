@@ -101,7 +101,7 @@ HeadStart head_start(const Card& card, const DenseLaunch& launch, const DensePar
 TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
                              const DenseProblem& problem) {
   const Geometry shape = geometry_of(launch.format, launch.octets);
-  const DenseParameters dense = DenseParameters::of(problem, launch, stream.overlaps());
+  const DenseParameters dense = DenseParameters::of(problem, launch, stream);
   TileParameters p{
       .head = head_start(stream.card(), launch, dense),
       .teams = launch.teams,

@@ -2,6 +2,7 @@
 
 #include "core/fail.h"
 #include "cuda/experts/combine.h"
+#include "cuda/experts/direct.h"
 #include "cuda/experts/product.h"
 #include "cuda/experts/routing_gradient.h"
 
@@ -19,6 +20,11 @@ Panel take_panel(Arena& arena, const Schedule& schedule, int columns, int64_t at
 
 Panel take_low(Arena& arena, const Schedule& schedule, int rank) {
   return take_panel(arena, schedule, low_rank_columns(rank));
+}
+
+/// A panel's memory, put to another use.
+Rows<Bf16> as_rows(const Panel& panel) {
+  return {reinterpret_cast<Bf16*>(panel.words), panel.columns};
 }
 
 /// The rows of both adapters between their factors.
@@ -61,7 +67,7 @@ struct ForwardWorkspace {
         x(take_panel(arena, schedule, padded(shape.hidden))),
         activations(take_panel(arena, schedule, padded(shape.intermediate))),
         low(arena, schedule, shape),
-        slot_out{reinterpret_cast<Bf16*>(x.words), shape.hidden} {}
+        slot_out(as_rows(x)) {}
 
   /// Has the kernels write what the backward pass needs straight to where it is kept.
   void keep_in(const Saved& saved) {
@@ -167,6 +173,10 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
   Arena scratch(context.workspace.data());
   Arena kept(problem.saved);
   ForwardWorkspace workspace(scratch, block.shape, slots.count());
+  if (problem.saved == nullptr && problem.out.data != nullptr && !block.shape.is_adapted() &&
+      goes_directly(load)) {
+    return forward_directly(stream, problem, as_rows(workspace.x), as_rows(workspace.activations));
+  }
   const Saved saved(kept, block.shape, slots.count());
   if (problem.saved != nullptr) workspace.keep_in(saved);
   const Schedule& schedule = workspace.schedule;

@@ -4,6 +4,7 @@
 // for rows 2c and 2c + 1, then output g + 8 for the same two.
 #pragma once
 
+#include "cuda/experts/bias.cuh"
 #include "cuda/experts/product.h"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -45,20 +46,12 @@ __device__ __forceinline__ void for_each_octet(const Strip& strip, Load load, Us
   }
 }
 
-// The bias is loaded before the sums are formed: it is rarely in any cache.
-
 __device__ __forceinline__ float2 load_bias(const GateUp& e, int expert, int strip) {
-  const int output = strip * 8 + ptx::lane_id() / 4;
-  if (e.bias == nullptr || output >= e.intermediate) return {};
-  return __ldcg(reinterpret_cast<const float2*>(e.bias) + int64_t{expert} * e.intermediate +
-                output);
+  return load_gated_bias(e.bias, e.intermediate, expert, strip);
 }
 
 __device__ __forceinline__ float2 load_bias(const Scatter<false>& e, int expert, int strip) {
-  const int output = strip * 16 + ptx::lane_id() / 4;
-  if (e.bias == nullptr || output >= e.columns) return {};
-  const float* bias = e.bias + int64_t{expert} * e.columns + output;
-  return {__ldcg(bias), __ldcg(bias + 8)};
+  return load_plain_bias(e.bias, e.columns, expert, strip);
 }
 
 template <class Backward>

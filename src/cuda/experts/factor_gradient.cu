@@ -6,6 +6,7 @@
 #include "cuda/experts/lora.h"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/reduce.cuh"
 
 namespace mxfour::cuda {
 namespace {
@@ -72,7 +73,6 @@ __device__ __forceinline__ void take_turn(const FactorGradient& p, const Run& ru
 template <int kSlabs>
 __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1)
     factor_gradient_kernel(const FactorGradient p) {
-  __shared__ float4 parts[kWarps][kMatrices][32];
   const int blocks = p.low.columns / (8 * kSlabGroups * kSlabs);  // for one set of columns
   const int slices = p.wide.columns / kColumns;
   const int first_slab = blockIdx.x % blocks * kSlabs;
@@ -95,17 +95,8 @@ __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1)
 #pragma unroll
   for (int s = 0; s < kSlabs; ++s) {
     if (s > 0) __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kMatrices; ++i) {
-      parts[warp][i][lane] = {sums[s][i][0], sums[s][i][1], sums[s][i][2], sums[s][i][3]};
-    }
-    __syncthreads();
-    float total[4] = {};
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      const float4 part = parts[w][warp][lane];
-      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
-    }
+    const auto [x, y, z, w] = sum_across_warps(sums[s]);
+    const float total[] = {x, y, z, w};
     const int pair = first_column + warp / 4 * 32 + lane % 4 * 8 + warp % 4 * 2;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {

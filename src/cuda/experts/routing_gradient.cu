@@ -1,6 +1,7 @@
 // A block for each octet, a warp for each of its rows.
 #include "cuda/experts/routing_gradient.h"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/reduce.cuh"
 
 namespace mxfour::cuda {
 namespace {
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) routing_gradient_kernel(const Routin
       sum = fmaf(low_bf16(g.y), b.z, fmaf(high_bf16(g.y), b.w, sum));
     }
   }
-  for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+  sum = sum_over_warp(sum);
   if (ptx::lane_id() == 0) p.out[slot] = sum;
 }
 

@@ -4,6 +4,7 @@
 // place its own share of them.
 #include "cuda/experts/schedule.h"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/reduce.cuh"
 
 namespace mxfour::cuda {
 namespace {
@@ -36,17 +37,6 @@ __device__ Totals totals_of(uint32_t rows, uint32_t run_octets) {
           static_cast<int>(octets)};
 }
 
-/// The sum of `own` over the lanes up to and including this one.
-__device__ Totals scan_warp(Totals own) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int runs = __shfl_up_sync(~0U, own.runs, distance);
-    const int octets = __shfl_up_sync(~0U, own.octets, distance);
-    if (ptx::lane_id() >= distance) own = {own.runs + runs, own.octets + octets};
-  }
-  return own;
-}
-
 /// Gives each expert its first run and octet, a block's worth of experts at a time.
 __device__ void scan(const Parameters& p, const Tallies& tallies) {
   __shared__ Totals warp_totals[32];
@@ -57,7 +47,7 @@ __device__ void scan(const Parameters& p, const Tallies& tallies) {
     const bool exists = expert < p.slots.experts;
     const Totals own =
         totals_of(exists ? tallies.rows[expert] += tallies.placed[expert] : 0, p.run_octets);
-    const Totals through = scan_warp(own);
+    const Totals through{scan_over_warp(own.runs), scan_over_warp(own.octets)};
     if (ptx::lane_id() == 31) warp_totals[warp] = through;
     __syncthreads();
     const Totals other = ptx::lane_id() < blockDim.x / 32 ? warp_totals[ptx::lane_id()] : Totals{};

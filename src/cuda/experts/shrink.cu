@@ -4,6 +4,7 @@
 #include "cuda/experts/lora.h"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/reduce.cuh"
 
 namespace mxfour::cuda {
 namespace {
@@ -36,7 +37,6 @@ __device__ __forceinline__ void load_factor(const Factor& factor, int expert, in
 
 template <int kSlabs>
 __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1) shrink_kernel(const Shrink p) {
-  __shared__ float4 parts[kWarps][kOctets][32];
   ptx::follow_previous_kernel();
   const int blocks = p.low.columns / (8 * kSlabGroups * kSlabs);  // for one set of rows
   const int octet = blockIdx.x / blocks;
@@ -90,18 +90,8 @@ __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1) shrink_kerne
 #pragma unroll
   for (int s = 0; s < kSlabs; ++s) {
     if (s > 0) __syncthreads();
-#pragma unroll
-    for (int j = 0; j < kOctets; ++j) {
-      parts[warp][j][lane] = {sums[s][j][0], sums[s][j][1], sums[s][j][2], sums[s][j][3]};
-    }
-    __syncthreads();
+    const float4 total = sum_across_warps(sums[s]);
     if (warp >= octets) continue;
-    float4 total{};
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      const float4 part = parts[w][warp][lane];
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    }
     const SplitPair top = split(total.x, total.y);
     const SplitPair bottom = split(total.z, total.w);
     const uint32_t groups[kSlabGroups] = {top.high, bottom.high, top.low, bottom.low};

@@ -97,7 +97,7 @@ DenseLaunch sized(const Card& card, const DenseProblem& problem, DenseLaunch lau
 
 /// Reading the weights is all that counts.
 DenseLaunch plan_few(const Card& card, const DenseProblem& problem, DenseFormat format,
-                     int segments) {
+                     int segments, bool runs_ahead) {
   const Geometry shape = geometry_of(format, 1);
   const int64_t strip_bytes = int64_t{shape.strip_bytes()} * chunks_of(problem);
   if (problem.tokens <= kOctet && weight_bytes(problem, format) <= kBytesInFlight &&
@@ -109,6 +109,12 @@ DenseLaunch plan_few(const Card& card, const DenseProblem& problem, DenseFormat 
   const bool splits_fit = splits_for(card, items, segments) == segments;
   launch.teams = segments % kMaxTeams != 0 || splits_fit ? 1 : kMaxTeams;
   launch.splits = segments / launch.teams;
+  if (runs_ahead && items * launch.splits <= card.multiprocessors) {
+    // Whatever the ring holds has arrived by the time that the input does.
+    launch = sized(card, problem, launch, kMaxStages);
+    launch.may_overlap = true;
+    return launch;
+  }
   const double rings = std::min<double>(items * segments, 4.0 * card.multiprocessors);
   const auto stages = std::lround(kBytesInFlight / (rings * launch.strips * shape.strip_bytes()));
   launch = sized(card, problem, launch, std::clamp<int>(stages, 2, 5));
@@ -194,11 +200,12 @@ int segments_of(const Card& card, const DenseProblem& problem, int part) {
   return doubles ? splits * kMaxTeams : splits;
 }
 
-DenseLaunch plan_dense(const Card& card, const DenseProblem& problem) {
+DenseLaunch plan_dense(const Card& card, const DenseProblem& problem, bool runs_ahead) {
   const int segments = segments_of(card, problem, 0);
   const DenseFormat smallest = has_compressed(problem) ? DenseFormat::kCompressed : problem.format;
   if (!card.sm90) return plan_strips(problem, smallest, segments);
-  if (problem.tokens <= kFewOctets * kOctet) return plan_few(card, problem, smallest, segments);
+  if (problem.tokens <= kFewOctets * kOctet)
+    return plan_few(card, problem, smallest, segments, runs_ahead);
   return plan_many(card, problem, problem.invariant ? segments : 0);
 }
 

@@ -117,7 +117,8 @@ struct Items {
 /// In the invariant mode, the number of segments for one of the problem's weights.
 int segments_of(const Card& card, const DenseProblem& problem, int part);
 
-/// In the invariant mode, both weights must have the same number of segments.
-DenseLaunch plan_dense(const Card& card, const DenseProblem& problem);
+/// In the invariant mode, both weights must have the same number of segments. `runs_ahead` is
+/// Overlap::kRunAhead.
+DenseLaunch plan_dense(const Card& card, const DenseProblem& problem, bool runs_ahead = false);
 
 }  // namespace mxfour::cuda

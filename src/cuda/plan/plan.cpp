@@ -10,6 +10,9 @@ constexpr int64_t kFewFrom = 4;
 constexpr int64_t kMidFrom = 11;
 constexpr int64_t kManyFrom = 96;
 
+// Beyond this, or with few experts, reading an expert once for each of its rows costs too much.
+constexpr int kMaxDirectTokens = 3;
+
 constexpr int kDriverSharedBytes = 1024;  // for each resident block
 constexpr int kEnoughStages = 3;
 
@@ -28,6 +31,11 @@ Kernel choose_kernel(const Card& card, const Load& load, const ProductShape& pro
 }
 
 }  // namespace
+
+bool goes_directly(const Load& load) {
+  const bool shares_little = load.tokens <= kMaxDirectTokens && 2 * load.slots <= load.experts;
+  return load.slots <= kMaxDirectTopK * load.tokens && (load.tokens == 1 || shares_little);
+}
 
 int64_t max_octets(int64_t slots, int experts) {
   return (slots + (kOctet - 1) * std::min<int64_t>(slots, experts)) / kOctet;

@@ -29,6 +29,11 @@ struct Load {
   bool spans_128;  // whether activations are quantised 128 at a time
 };
 
+constexpr int kMaxDirectTopK = 8;
+
+/// Whether a forward pass that keeps nothing is faster without a schedule (experts/direct.h).
+bool goes_directly(const Load& load);
+
 /// The most octets that a schedule can have, each expert's rows being padded to a whole one.
 int64_t max_octets(int64_t slots, int experts);
 

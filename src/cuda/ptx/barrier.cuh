@@ -86,4 +86,12 @@ __device__ __forceinline__ void follow_previous_kernel() {
 #endif
 }
 
+/// Before follow_previous_kernel(), in a kernel too short for the next one to get ready in. That
+/// breaks the rule above, so it is only for Overlap::kRunAhead.
+__device__ __forceinline__ void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 }  // namespace mxfour::cuda::ptx

@@ -57,6 +57,9 @@ class BulkCopier {
         : "memory");
   }
 
+  /// For copies that an earlier copier started into the same stage.
+  __device__ __forceinline__ void count(int bytes) { bytes_ += bytes; }
+
   /// Completes the barrier's phase once the copies have landed. Publishes lane 0's own stores too.
   __device__ __forceinline__ void commit() const {
     if (lane_id() == 0) arrive_expecting(barrier_, bytes_);

@@ -6,11 +6,16 @@
 namespace mxfour::cuda {
 namespace {
 
+struct Parameters : NormProblem {
+  bool runs_ahead;
+};
+
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(const NormProblem p) {
+__global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(const Parameters p) {
   using Row = Values<T, kWidth>;
   const int64_t first = int64_t{blockIdx.x} * p.columns;
   T* x = static_cast<T*>(p.x) + first;
+  if (p.runs_ahead) ptx::start_next_kernel();
   if (blockIdx.x == 0 && p.gain != nullptr)
     for_own_columns<kWidth>(p.columns, [&](int column) { ptx::prefetch_line(p.gain + column); });
   ptx::follow_previous_kernel();
@@ -31,7 +36,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(const NormProblem 
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kMaxRowThreads) norm_backward_kernel(const NormProblem p) {
+__global__ void __launch_bounds__(kMaxRowThreads) norm_backward_kernel(const Parameters p) {
   using Row = Values<T, kWidth>;
   using Floats = Values<float, kWidth>;
   const int64_t first = int64_t{blockIdx.x} * p.columns;
@@ -66,13 +71,14 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_backward_kernel(const Nor
 }  // namespace
 
 void norm(const NormProblem& p, Device device, const Context& context) {
-  with_width(
-      p.is_f32, p.columns, {p.x, p.gain, p.branch, p.grad_out, p.out}, [&]<class T, int kWidth> {
-        Stream(device, context)
-            .launch(
-                p.grad_out == nullptr ? norm_kernel<T, kWidth> : norm_backward_kernel<T, kWidth>,
-                {.x = p.rows, .threads = row_threads(p.columns, kWidth)}, p);
-      });
+  with_width(p.is_f32, p.columns, {p.x, p.gain, p.branch, p.grad_out, p.out},
+             [&]<class T, int kWidth> {
+               const Stream stream(device, context);
+               stream.launch(
+                   p.grad_out == nullptr ? norm_kernel<T, kWidth> : norm_backward_kernel<T, kWidth>,
+                   {.x = p.rows, .threads = row_threads(p.columns, kWidth)},
+                   Parameters{p, stream.runs_ahead()});
+             });
 }
 
 }  // namespace mxfour::cuda

@@ -1,0 +1,273 @@
+// A block takes one strip of outputs for one token, and a warp one of that token's slots.
+//
+// Tokens that share an expert each read it, so nothing has to be sorted or gathered, and the block
+// that multiplies by down can sum the slots too. Every warp keeps its own copies in flight.
+#include "cuda/experts/bias.cuh"
+#include "cuda/experts/decode.cuh"
+#include "cuda/experts/direct.h"
+#include "cuda/qdq.h"
+
+namespace mxfour::cuda {
+namespace {
+
+// A stage has four chunks: the strip's codes, their tiles' scales, and the row's values. Every copy
+// into it is 16 bytes for each lane.
+constexpr int kStageChunks = 4;
+constexpr int kStageColumns = kStageChunks * tiles::kSide;
+constexpr int kCopyBytes = 32 * 16;
+constexpr int kScalesAt = kStageChunks * kCopyBytes;
+constexpr int kRowAt = kScalesAt + kCopyBytes;
+constexpr int kStageBytes = kRowAt + kCopyBytes;
+
+// Small enough that an SM holds its share of both kernels at once. Otherwise blocks that start
+// early crowd onto the SMs that have room.
+constexpr int kStages = 2;
+constexpr int kRingBytes = kStages * kStageBytes;
+constexpr int kRegisters = 96;
+
+/// The start of a block's shared memory, in the order of the token's sum. The warps' rings follow.
+struct alignas(128) Terms {
+  float outputs[kMaxDirectTopK][16];
+  float weights[kMaxDirectTopK];
+};
+
+__device__ __forceinline__ Terms& terms_of_block() {
+  extern __shared__ Terms terms[];
+  return *terms;
+}
+
+struct Parameters {
+  ForwardProblem problem;
+  Rows<Bf16> activations;
+  int chunks;
+  int64_t scaling_offset;
+};
+
+/// One warp's strip of one expert's matrix, times one row.
+///
+/// A warp has few others to hide behind, so each instruction in its loop counts. That is why a
+/// stage with fewer chunks comes first, as if the matrix began with some that are skipped.
+class StripProduct {
+ public:
+  __device__ __forceinline__ StripProduct(const Parameters& p, const Matrices& weights, int expert,
+                                          const Bf16* row)
+      : skipped_(-p.chunks & (kStageChunks - 1)), stages_((p.chunks + skipped_) / kStageChunks) {
+    const int lane = ptx::lane_id();
+    const uint8_t* matrix = weights.data + expert * weights.stride;
+    const uint8_t* first =
+        matrix + (int64_t{blockIdx.x / tiles::kStrips} * p.chunks - skipped_) * tiles::kBytes;
+    const int column = lane * 8 - skipped_ * tiles::kSide;
+    ring_ =
+        ptx::uniform(ptx::shared_address(&terms_of_block() + 1) + threadIdx.x / 32 * kRingBytes);
+    codes_ = first + strip() * kCopyBytes + lane * 16;
+    scales_ = first + lane / 8 * tiles::kBytes + tiles::kCodeBytes + lane % 8 * 16;
+    row_ = row + column;
+    row_stages_ = ceil_div(static_cast<int>(weights.shape.columns) - column, kStageColumns);
+    scaling_ = *reinterpret_cast<const tiles::Scaling*>(matrix + p.scaling_offset);
+  }
+
+  /// Asks for the first stages' weights, their part of the row, or both.
+  template <bool kWeights, bool kRow>
+  __device__ __forceinline__ void start() {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      if constexpr (kWeights)
+        fetch_weights(stage, ring_ + stage * kStageBytes, stage == 0 ? skipped_ : 0);
+      if constexpr (kRow) fetch_row(stage, ring_ + stage * kStageBytes, stage == 0 ? skipped_ : 0);
+    }
+  }
+
+  /// Outputs g and g + 8, in lanes 4g to 4g + 3, as the recipe rounds them.
+  __device__ __forceinline__ float2 finish(Recipe recipe, float2 bias) {
+    float sums[4] = {};
+    scaling_.wide != 0 ? sum<true>(sums) : sum<false>(sums);
+    return {round_bf16(add_bias(sums[0] * scaling_.gain, bias.x, rounds_before_bias(recipe))),
+            round_bf16(add_bias(sums[2] * scaling_.gain, bias.y, rounds_before_bias(recipe)))};
+  }
+
+ private:
+  /// A stage in registers. All eight columns of the B operand are the one row.
+  struct Operands {
+    Decoder<false>::Packed weights[kStageChunks];
+    uint32_t row[kStageChunks * 2][4];
+  };
+
+  static __device__ __forceinline__ int strip() { return blockIdx.x % tiles::kStrips; }
+
+  __device__ __forceinline__ void fetch_weights(int stage, uint32_t to, int skipped) {
+    to += ptx::lane_id() * 16;
+    if (stage < stages_) {
+#pragma unroll
+      for (int i = 0; i < kStageChunks; ++i) {
+        if (i >= skipped) ptx::copy_own<false>(to + i * kCopyBytes, codes_ + i * tiles::kBytes, 16);
+      }
+      if (ptx::lane_id() / 8 >= skipped) ptx::copy_own<false>(to + kScalesAt, scales_, 16);
+    }
+    codes_ += kStageChunks * tiles::kBytes;
+    scales_ += kStageChunks * tiles::kBytes;
+  }
+
+  /// Completes the stage's group of copies. Past the row's end it writes zeros.
+  __device__ __forceinline__ void fetch_row(int stage, uint32_t to, int skipped) {
+    if (ptx::lane_id() / 8 >= skipped)
+      ptx::copy_own<true>(to + kRowAt + ptx::lane_id() * 16, row_, stage < row_stages_ ? 16 : 0);
+    ptx::close_group();
+    row_ += kStageColumns;
+  }
+
+  /// Waits for a stage, and refills its place.
+  __device__ __forceinline__ Operands take(int stage, uint32_t at) {
+    const int lane = ptx::lane_id();
+    ptx::wait_for_groups<kStages - 1>();
+    __syncwarp();
+    Operands taken;
+#pragma unroll
+    for (int i = 0; i < kStageChunks; ++i) {
+      ptx::load_matrices<false>(at + i * kCopyBytes + lane * 16, taken.weights[i].words);
+      taken.weights[i].scales[0] =
+          ptx::load_shared(at + kScalesAt + i * 128 + lane / 4 * 16 + strip() * 4);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kStageChunks; ++i)
+      ptx::load_matrices<false>(at + kRowAt + i * 64 + lane / 8 * 16, taken.row[i]);
+    __syncwarp();
+    fetch_weights(stage + kStages, at, 0);
+    fetch_row(stage + kStages, at, 0);
+    return taken;
+  }
+
+  template <bool kWide>
+  static __device__ __forceinline__ void multiply(const Operands& operands, int skipped,
+                                                  float (&sums)[4]) {
+#pragma unroll
+    for (int i = 0; i < kStageChunks; ++i) {
+      if (i < skipped) continue;
+      Fragments a;
+      Decoder<false>(0, kWide).decode(operands.weights[i], a);
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        const uint32_t* b = operands.row[2 * i + step / 2] + step % 2 * 2;
+        ptx::mma(sums, a[step], b[0], b[1]);
+      }
+    }
+  }
+
+  template <bool kWide>
+  __device__ __forceinline__ void sum(float (&sums)[4]) {
+    multiply<kWide>(take(0, ring_), skipped_, sums);
+    uint32_t at = ring_;
+#pragma unroll 1
+    for (int stage = 1; stage < stages_; ++stage) {
+      at = at == ring_ + kRingBytes - kStageBytes ? ring_ : at + kStageBytes;
+      multiply<kWide>(take(stage, at), 0, sums);
+    }
+    ptx::wait_for_groups<0>();
+  }
+
+  int skipped_;
+  int stages_;
+  int row_stages_;  // in which this lane has values
+  uint32_t ring_;
+  const uint8_t* codes_;  // where this lane's next copies come from
+  const uint8_t* scales_;
+  const Bf16* row_;
+  tiles::Scaling scaling_;
+};
+
+__global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ Parameters p) {
+  const Block& block = p.problem.block;
+  const Slots& slots = p.problem.slots;
+  const int token = blockIdx.y;
+  const int slot = token * slots.top_k + threadIdx.x / 32;
+  ptx::follow_previous_kernel();
+  const int expert = slots.expert(slot);
+  if (expert == Slots::kInvalid) *p.problem.status = 1;
+  if (!slots.is_local(expert)) return;
+
+  StripProduct product(p, block.gate_up, expert, p.problem.x[token]);
+  product.start<true, true>();
+  const float2 bias =
+      load_gated_bias(block.gate_up_bias, block.shape.intermediate, expert, blockIdx.x);
+  const float weight = slots.weight(slot);
+  const auto [gate, up] = product.finish(block.recipe, bias);
+  if (ptx::lane_id() % 4 != 0) return;
+  p.activations[slot][blockIdx.x * 8 + ptx::lane_id() / 4] =
+      to_bf16(activate(block.recipe, gate, up, block.limit, weight));
+}
+
+/// The routing is two kernels old, so the first weights arrive while gate and up still run.
+__global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Parameters p) {
+  Terms& terms = terms_of_block();
+  const Block& block = p.problem.block;
+  const Slots& slots = p.problem.slots;
+  const int token = blockIdx.y;
+  const int slot = token * slots.top_k + threadIdx.x / 32;
+  const int expert = slots.expert(slot);
+  const int rank = slots.rank(slot);
+
+  // Multiply.
+  float2 outputs{};
+  float weight = Slots::filler(expert);
+  if (slots.is_local(expert)) {
+    StripProduct product(p, block.down, expert, p.activations[slot]);
+    product.start<true, false>();
+    const float2 bias = load_plain_bias(block.down_bias, block.shape.hidden, expert, blockIdx.x);
+    weight = weighs_activation(block.recipe) ? 1 : slots.weight(slot);
+    ptx::follow_previous_kernel();
+    product.start<false, true>();
+    outputs = product.finish(block.recipe, bias);
+  } else {
+    ptx::follow_previous_kernel();
+  }
+  if (ptx::lane_id() == 0) terms.weights[rank] = weight;
+  if (ptx::lane_id() % 4 == 0) {
+    terms.outputs[rank][ptx::lane_id() / 4] = outputs.x;
+    terms.outputs[rank][ptx::lane_id() / 4 + 8] = outputs.y;
+  }
+  __syncthreads();
+
+  // Sum the slots, as combine() does.
+  if (threadIdx.x >= 16) return;
+  const int column = blockIdx.x * 16 + threadIdx.x;
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kMaxDirectTopK; ++i) {
+    if (i < slots.top_k) sum = fmaf(terms.weights[i], terms.outputs[i][threadIdx.x], sum);
+  }
+  if (p.problem.addend.data != nullptr) sum += to_float(p.problem.addend[token][column]);
+  p.problem.out[token][column] = to_bf16(sum);
+}
+
+}  // namespace
+
+void forward_directly(const Stream& stream, ForwardProblem problem, Rows<Bf16> x,
+                      Rows<Bf16> activations) {
+  const Block& block = problem.block;
+  const Slots& slots = problem.slots;
+  const auto launch = [&](void (*kernel)(Parameters), const MatrixShape& shape) {
+    const tiles::Grid grid = tiles::grid_of(shape);
+    stream.launch(kernel,
+                  {.x = shape.rows / 16,
+                   .y = slots.tokens,
+                   .threads = 32 * slots.top_k,
+                   .shared_bytes = int{sizeof(Terms)} + slots.top_k * kRingBytes},
+                  Parameters{problem, activations, static_cast<int>(grid.columns),
+                             grid.rows * grid.columns * tiles::kBytes});
+  };
+  const int qdq = qdq_block(block.recipe);
+  if (qdq != 0) {
+    quantize_rows(stream, {problem.x, x, slots.tokens, block.shape.hidden, qdq});
+    problem.x = {x.data, x.stride};
+  }
+  launch(gate_up_kernel, block.gate_up.shape);
+  if (qdq != 0) {
+    quantize_rows(stream, {{activations.data, activations.stride},
+                           activations,
+                           slots.count(),
+                           block.shape.intermediate,
+                           qdq});
+  }
+  launch(down_kernel, block.down.shape);
+}
+
+}  // namespace mxfour::cuda
