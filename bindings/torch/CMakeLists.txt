@@ -4,7 +4,8 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(mxfour_torch MODULE convert.cpp decoding.cpp dense.cpp mhc.cpp ops.cpp rows.cpp)
+add_library(mxfour_torch MODULE
+  convert.cpp decoding.cpp dense.cpp experts.cpp library.cpp mhc.cpp rows.cpp weights.cpp)
 target_include_directories(mxfour_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(mxfour_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(mxfour_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

@@ -5,8 +5,6 @@
 
 #include <utility>
 
-#include "core/fail.h"
-
 namespace mxfour::binding {
 namespace {
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/fail.h"
 #include "mxfour/context.h"
 #include "mxfour/tensor.h"
 
@@ -15,6 +16,15 @@ namespace mxfour::binding {
 using TorchTensor = torch::stable::Tensor;
 using In = const TorchTensor&;
 using Maybe = const std::optional<TorchTensor>&;
+
+/// Python passes an enum as its index.
+template <class Enum>
+Enum to_enum(std::string_view name, int64_t index, Enum last) {
+  if (index < 0 || index > static_cast<int64_t>(last)) fail(name, "there is no choice ", index);
+  return static_cast<Enum>(index);
+}
+
+inline Device device_at(int64_t cuda_index) { return {static_cast<int>(cuda_index)}; }
 
 /// `name` is for errors.
 Tensor view(std::string_view name, const TorchTensor& tensor);

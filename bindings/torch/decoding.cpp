@@ -23,7 +23,6 @@ void step_op(In qkv, In cache, In turns, In sinks, int64_t window, In positions,
              const std::string& kernels, In out) {
   const CachedAttention attention = attention_of(cache, turns, sinks, window);
   attend_step(view("qkv", qkv), attention, view("positions", positions), view("out", out),
-
               *Call(qkv, kernels, std::nullopt, attend_step_workspace_bytes(attention)));
 }
 

@@ -22,7 +22,7 @@ MhcGates gates_of(In pre, Maybe post, Maybe comb) {
 }
 
 int64_t slices_op(int64_t cuda_index, int64_t columns) {
-  return mhc_slices({static_cast<int>(cuda_index)}, columns);
+  return mhc_slices(device_at(cuda_index), columns);
 }
 
 void project_op(In x, In fn, In sums) {

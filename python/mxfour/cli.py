@@ -153,11 +153,10 @@ def _parser() -> argparse.ArgumentParser:
         "--expert-ranks",
         nargs="+",
         type=_number(int, 0, 128),
-        default=[0, 8],
         metavar="R",
         help="for train; 0 leaves the experts without adapters (default: 0 8)",
     )
-    bench.add_argument("--no-peers", action="store_true")
+    bench.add_argument("--no-peers", action="store_true", help="time mxfour alone")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     return parser
 

@@ -7,21 +7,17 @@ namespace {
 
 class MhcArguments : public Arguments {
  public:
-  MhcArguments(std::string_view op, Device device, int64_t tokens, int64_t count, int64_t hidden,
-               DType type)
-      : Arguments(op, device),
-        streams{static_cast<int>(tokens), static_cast<int>(count), static_cast<int>(hidden),
-                type == DType::kFloat32},
-        type_(type) {
+  MhcArguments(std::string_view op, const Tensor& x)
+      : Arguments(op, x.device),
+        streams{static_cast<int>(x.shape[0]), static_cast<int>(x.shape[1]),
+                static_cast<int>(x.shape[2]), x.dtype == DType::kFloat32},
+        type_(x.dtype) {
+    const auto [tokens, count, hidden, unused] = x.shape;
     at_most("the number of tokens", tokens, kMaxSlots);
     if (count < 1 || count > MhcSite::kMaxStreams || hidden < 1 || count * hidden > kMaxSide) {
       fail(op, "there must be 1 to ", MhcSite::kMaxStreams, " streams, with 1 to ", kMaxSide,
            " values in all, got ", count, " of ", hidden);
     }
-  }
-
-  MhcArguments(std::string_view op, const Tensor& x)
-      : MhcArguments(op, x.device, x.shape[0], x.shape[1], x.shape[2], x.dtype) {
     expect("x", x, {DType::kBFloat16, DType::kFloat32}, {kAny, kAny, kAny});
   }
 

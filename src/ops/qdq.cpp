@@ -15,8 +15,7 @@ void qdq(const Tensor& x, int64_t block, const Tensor& out, const Context& conte
   if (columns % 32 != 0) fail("qdq", "a row of x must be a multiple of 32 long, got ", columns);
   const QdqProblem problem{in, arguments.rows<Bf16>("out", out, DType::kBFloat16, {rows, columns}),
                            rows, static_cast<int>(columns), static_cast<int>(block)};
-  const Context resolved = arguments.resolve(context, 0);
-  if (x.size() > 0) arguments.backend().qdq(problem, x.device, resolved);
+  arguments.run(arguments.backend().qdq, problem, x.size(), context);
 }
 
 }  // namespace mxfour

@@ -271,6 +271,15 @@ def test_bench_reports_time_floor_and_error(device, tmp_path, capsys, monkeypatc
             assert f"{row['timings'][name]['microseconds']:.1f}" in out
 
 
+@pytest.mark.parametrize(
+    "words", ["moe --expert-ranks 0", "dense --no-peers", "convert --device cpu", "mhc --backward"]
+)
+def test_bench_refuses_the_flags_of_another_suite(words, capsys):
+    suite, flag, *_ = words.split()
+    assert main(["bench", *words.split()]) == 1
+    assert capsys.readouterr().err == f"mxfour: {flag} is not for bench {suite}\n"
+
+
 def test_bench_dense_scores_summed_times(device, tmp_path, capsys, monkeypatch):
     layers = {
         "plain": Layer(128, 256, few_rows=64),

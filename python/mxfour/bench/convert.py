@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,25 +16,24 @@ import torch
 from transformers import GptOssConfig
 
 from mxfour._ckpt import find_program
-from mxfour.bench.setup import save
+from mxfour.bench.setup import Results
+from mxfour.bench.shapes import MODELS
 from mxfour.models.generated import write_gpt_oss_weights, write_small_gpt_oss
 
 
-def bench_convert(models: dict[str, dict[str, int]], json_path: Path | None) -> None:
+def bench(arguments: Namespace) -> None:
     """Works in the temporary folder, which needs room for 5.2 times the packed model."""
-    print(f"weights: generated; cores: {os.cpu_count()}; cold page cache, and a final sync")
-    rows = []
-    for name, sizes in models.items():
+    results = Results(arguments.json, cores=os.cpu_count(), method="cold page cache, final sync")
+    for name in arguments.shapes or ["gpt-oss-20b"]:
         print(f"\n{name:<28}{'seconds':>9}{'GB read':>9}{'written':>9}{'peak MB':>9}")
         with tempfile.TemporaryDirectory(prefix="mxfour-") as scratch:
-            for job, row in _jobs(Path(scratch), sizes):
+            for job, row in _jobs(Path(scratch), MODELS[name]):
                 print(
                     f"{job:<28}{row['seconds']:>9.1f}{row['read'] / 1e9:>9.1f}"
                     f"{row['written'] / 1e9:>9.1f}{row['resident'] / 1e6:>9.0f}",
                     flush=True,
                 )
-                rows.append({"model": name, "job": job, **row})
-                save(json_path, {"weights": "generated"}, rows)
+                results.add({"model": name, "job": job, **row})
 
 
 def _jobs(scratch: Path, sizes: dict[str, int]) -> Iterator[tuple[str, dict[str, Any]]]:

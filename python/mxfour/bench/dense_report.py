@@ -1,34 +1,24 @@
 """Runs the dense suite and prints it."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from statistics import geometric_mean
 
-import torch
-
 from mxfour.bench import dense
-from mxfour.bench.setup import save, set_up
+from mxfour.bench.setup import set_up
 from mxfour.bench.shapes import DENSE
 
 SCORED = (1, 8, 16, 32, 128, 256)
 _TOKENS = {"muse-spark": (*SCORED, 1024, 4096), "deepseek-v4-flash": (1, 8, 16, 20, 128, 1024)}
 
 
-def bench_dense(
-    device: torch.device,
-    *,
-    shapes: list[str] | None,
-    tokens: list[int] | None,
-    kernels: str | None,
-    json_path: Path | None,
-) -> None:
-    on_gpu = device.type == "cuda"
-    with set_up(device, kernels) as (setup, ceilings):
+def bench(arguments: Namespace) -> None:
+    with set_up(arguments) as (device, ceilings, results):
+        on_gpu = device.type == "cuda"
         print("microseconds, on cold weights; launches overlap only in the column that says so")
-        results = []
-        for model in shapes or (DENSE if on_gpu else ["muse-spark"]):
-            counts = tokens or (_TOKENS.get(model, SCORED) if on_gpu else (1, 16, 256))
+        for model in arguments.shapes or (DENSE if on_gpu else ["muse-spark"]):
+            counts = arguments.tokens or (_TOKENS.get(model, SCORED) if on_gpu else (1, 16, 256))
             rows: list[dense.Row] = []
             for name, layer in DENSE[model].items():
                 for row in dense.run(name, layer, counts, device, ceilings):
@@ -37,8 +27,7 @@ def bench_dense(
                         print(f"\n{model:<18}tokens" + "".join(f"{t:>11}" for t in titles))
                     print(f"{_line(name, [row])}  error {row.error:.1e}", flush=True)
                     rows.append(row)
-                    results.append({"model": model, **asdict(row)})
-                    save(json_path, setup, results)
+                    results.add({"model": model, **asdict(row)})
             _summarise([[row for row in rows if row.tokens == count] for count in counts])
 
 

@@ -1,15 +1,15 @@
 """One hyper-connection site of four streams, beside torch.compile and Liger."""
 
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from mxfour import ops, reference
-from mxfour.bench.setup import save, set_up
+from mxfour.bench.setup import set_up
 from mxfour.bench.shapes import HIDDEN
 from mxfour.bench.timing import measure
 from mxfour.generated import random_site
@@ -17,52 +17,41 @@ from mxfour.generated import random_site
 Site = Callable[..., tuple[Tensor, Tensor]]
 
 _STREAMS = 4
+_MOVED = (14, 37)  # rows that a token must read or write: forward, and with the backward pass
 _COLD_BYTES = 100 * 2**20
 _MOST_COPIES = 64
 
 
-def bench_mhc(
-    device: torch.device,
-    *,
-    shapes: list[str] | None,
-    tokens: list[int] | None,
-    with_peers: bool,
-    json_path: Path | None,
-) -> None:
-    sites: dict[str, Site] = {"mxfour": _ours}
-    if with_peers:
-        sites["torch.compile"] = torch.compile(_plain, dynamic=False)
-        if device.type == "cuda" and find_spec("liger_kernel"):
-            sites["Liger"] = _liger
-        else:
-            print("Liger is left out: it needs a GPU and `pip install liger-kernel`")
-    with set_up(device, None) as (setup, ceilings):
+def bench(arguments: Namespace) -> None:
+    with set_up(arguments) as (device, ceilings, results):
+        sites = {"mxfour": _ours} | ({} if arguments.no_peers else _peers(device))
         print("microseconds for mix + collapse, then expand: forward, and with the backward pass")
-        rows = []
-        for name in shapes or HIDDEN:
-            for count in tokens or (1, 8192 if device.type == "cuda" else 256):
-                row_bytes = 2 * count * HIDDEN[name]
-                floors = [ceilings.floor(row_bytes * moved, 0) * 1e6 for moved in (14, 37)]
-                copies = _copies(count, HIDDEN[name], device)
+        for hidden in (HIDDEN[name] for name in arguments.shapes or HIDDEN):
+            for count in arguments.tokens or (1, 8192 if device.type == "cuda" else 256):
+                torch.compiler.reset()  # or after a few shapes it would stop compiling
+                copies = _copies(count, hidden, device)
+                floors = [ceilings.floor(2 * count * hidden * rows, 0) * 1e6 for rows in _MOVED]
                 times = {"floor": floors} | {
                     label: _time(site, copies, device) for label, site in sites.items()
                 }
-                in_model = _time_in_model(copies, device)
+                fused = _time_in_model(copies, device)
                 cells = (f"{label} {a:,.1f} and {b:,.1f}" for label, (a, b) in times.items())
                 print(
-                    f"{_STREAMS} x {HIDDEN[name]}, {count} tokens: {'; '.join(cells)}; "
-                    f"expand + mix + collapse + norm, fused: {in_model:,.1f}",
+                    f"{_STREAMS} x {hidden}, {count} tokens: {'; '.join(cells)}; "
+                    f"expand + mix + collapse + norm, fused: {fused:,.1f}",
                     flush=True,
                 )
-                rows.append(
-                    {
-                        "hidden": HIDDEN[name],
-                        "tokens": count,
-                        "microseconds": times,
-                        "fused": in_model,
-                    }
+                results.add(
+                    {"hidden": hidden, "tokens": count, "microseconds": times, "fused": fused}
                 )
-                save(json_path, setup, rows)
+
+
+def _peers(device: torch.device) -> dict[str, Site]:
+    compiled: dict[str, Site] = {"torch.compile": torch.compile(_plain, dynamic=False)}
+    if device.type == "cuda" and find_spec("liger_kernel"):
+        return compiled | {"Liger": _liger}
+    print("Liger is left out: it needs a GPU and `pip install liger-kernel`")
+    return compiled
 
 
 def _copies(tokens: int, hidden: int, device: torch.device) -> list[list[Tensor]]:

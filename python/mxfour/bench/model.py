@@ -1,18 +1,18 @@
 """`model.generate` by the wall clock, beside transformers on BF16 weights."""
 
 import gc
-import statistics
-import time
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
 import mxfour
-from mxfour.bench.setup import save, set_up
+from mxfour.bench.setup import set_up
+from mxfour.bench.timing import wall_clock
 from mxfour.bench.whole import config_of, packed_model, peer_bytes, peer_context, peer_model
 from mxfour.models import _gpt_oss
 from mxfour.models._head import log_probs
@@ -38,29 +38,22 @@ class Row:
     log_prob_gaps: tuple[float, float] | None = None  # from the training pass: median and largest
 
 
-def bench_model(
-    device: torch.device,
-    *,
-    models: list[str] | None,
-    tokens: list[int] | None,
-    batches: list[int] | None,
-    new_tokens: int | None,
-    with_peers: bool,
-    json_path: Path | None,
-) -> None:
-    cases = [(b, t, new_tokens or 256) for t in tokens or [512] for b in batches or [1]]
-    rows: list[Row] = []
-    with set_up(device, None) as (setup, _):
-        for name in models or ["gpt-oss-20b"]:
-            for runner in ("mxfour", PEER) if with_peers else ("mxfour",):
+def bench(arguments: Namespace) -> None:
+    cases = [
+        (batch, length, arguments.new_tokens or 256)
+        for length in arguments.tokens or [512]
+        for batch in arguments.batches or [1]
+    ]
+    with set_up(arguments) as (device, _, results):
+        for name in arguments.shapes or ["gpt-oss-20b"]:
+            for runner in ("mxfour",) if arguments.no_peers else ("mxfour", PEER):
                 gc.collect()
                 if runner == PEER and peer_bytes(config_of(name)) > free_bytes(device):
                     print(f"{name}, {runner}: does not fit")
                     continue
                 for row in _run(name, runner, cases, device):
                     print(_line(row), flush=True)
-                    rows.append(row)
-                    save(json_path, setup, rows)
+                    results.add(row)
 
 
 def _run(
@@ -77,7 +70,10 @@ def _run(
             torch.cuda.reset_peak_memory_stats()
         with peer_context(config, device) if runner == PEER else nullcontext():
             _generate(model, ids, 3)
-            whole, first = (_seconds(model, ids, count) for count in (new, 1))
+            whole, first = (
+                wall_clock(partial(_generate, model, ids, count), 5, _TIMED_SECONDS)
+                for count in (new, 1)
+            )
         peak = torch.cuda.max_memory_allocated() / GIB if on_gpu else None
         rates = batch * length / first, batch * new / whole, batch * (new - 1) / (whole - first)
         row = Row(name, runner, batch, length, new, *rates, peak)
@@ -103,15 +99,6 @@ def _generate(model: Any, ids: torch.Tensor, count: int) -> None:
     out = model.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
     if out.shape[1] != ids.shape[1] + count:
         raise RuntimeError("the timed call stopped early")
-
-
-def _seconds(model: Any, ids: torch.Tensor, count: int) -> float:
-    times: list[float] = []
-    while len(times) < 5 and sum(times) < _TIMED_SECONDS:
-        start = time.perf_counter()
-        _generate(model, ids, count)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def _line(row: Row) -> str:

@@ -2,53 +2,63 @@
 
 import json
 import platform
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import mxfour
 from mxfour.bench.timing import Ceilings
-from mxfour.kernels import available_kernels, use_kernels
+from mxfour.kernels import available_kernels, choose_device, use_kernels
 
 
-def save(path: Path | None, setup: dict[str, Any], rows: list[Any], **more: Any) -> None:
-    """Called after each row, so that a run that is cut short leaves what it has measured."""
-    if path:
-        path.write_text(
-            json.dumps({**setup, **more, "rows": rows}, indent=1, default=asdict) + "\n"
-        )
+class Results:
+    """Prints what they are `about`. The file is written after each row, so that a run that is cut
+    short leaves what it has measured."""
+
+    def __init__(self, path: Path | None, **about: Any) -> None:
+        self.path, self.rows = path, list[Any]()
+        self.about = {"mxfour": mxfour.__version__, "weights": "generated", **about}
+        print("; ".join(f"{key}: {value}" for key, value in self.about.items()))
+
+    def add(self, row: Any) -> None:
+        self.rows.append(row)
+        if self.path:
+            text = json.dumps({**self.about, "rows": self.rows}, indent=1, default=asdict)
+            self.path.write_text(text + "\n")
+
+
+class Setup(NamedTuple):
+    device: torch.device
+    ceilings: Ceilings
+    results: Results
 
 
 @contextmanager
-def set_up(device: torch.device, kernels: str | None) -> Iterator[tuple[dict[str, Any], Ceilings]]:
-    """Selects the device and the kernels, and prints and gives a description of both."""
-    on_gpu = device.type == "cuda"
-    if kernels and kernels not in available_kernels(device):
+def set_up(arguments: Namespace, **about: Any) -> Iterator[Setup]:
+    """Selects the device and the kernels."""
+    device, kernels = choose_device(arguments.device), arguments.kernels
+    on_gpu, available = device.type == "cuda", available_kernels(device)
+    if kernels and kernels not in available:
         raise ValueError(
-            f"kernels on {device} must be one of {', '.join(available_kernels(device))}, "
-            f"got {kernels!r}"
+            f"kernels on {device} must be one of {', '.join(available)}, got {kernels!r}"
         )
     with (
         torch.cuda.device(device) if on_gpu else nullcontext(),
         use_kernels(kernels) if kernels else nullcontext(),
     ):
+        host = f"{platform.machine()}, {torch.get_num_threads()} threads"
         ceilings = Ceilings.of(device)
-        setup = {
-            "device": torch.cuda.get_device_name()
-            if on_gpu
-            else f"{platform.machine()}, {torch.get_num_threads()} threads",
-            "kernels": kernels or next(iter(available_kernels(device)), None),
-            "mxfour": mxfour.__version__,
-            "torch": str(torch.__version__),
-            "weights": "generated",
-        }
-        print("; ".join(f"{key}: {value}" for key, value in setup.items()))
-        print(
-            f"floor: {ceilings.bytes_per_second / 1e9:,.0f} GB/s and "
-            f"{ceilings.operations_per_second / 1e9:,.0f} GFLOP/s ({ceilings.source})"
+        results = Results(
+            arguments.json,
+            device=torch.cuda.get_device_name() if on_gpu else host,
+            kernels=kernels or available[0],
+            torch=str(torch.__version__),
+            ceilings=ceilings,
+            **about,
         )
-        yield {**setup, "ceilings": asdict(ceilings)}, ceilings
+        yield Setup(device, ceilings, results)

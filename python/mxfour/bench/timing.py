@@ -1,5 +1,6 @@
-"""One way to time a call, and the machine's ceilings."""
+"""How calls are timed, and the machine's ceilings."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -32,6 +33,16 @@ def measure(
         seconds, result = run()
         rounds.append(seconds)
     return statistics.median(rounds) / len(calls), result
+
+
+def wall_clock(call: Callable[[], object], rounds: int, enough_seconds: float = math.inf) -> float:
+    """The median seconds of a long call that waits for its own result."""
+    times: list[float] = []
+    while len(times) < rounds and sum(times) < enough_seconds:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def _eager(calls: Sequence[Call]) -> Callable[[], tuple[float, Tensor]]:
@@ -69,6 +80,12 @@ class Ceilings:
     bytes_per_second: float
     operations_per_second: float
     source: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.bytes_per_second / 1e9:,.0f} GB/s and "
+            f"{self.operations_per_second / 1e9:,.0f} GFLOP/s ({self.source})"
+        )
 
     @classmethod
     def of(cls, device: torch.device) -> "Ceilings":

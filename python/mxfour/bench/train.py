@@ -1,20 +1,18 @@
 """A whole LoRA step, beside transformers and PEFT on BF16 weights."""
 
 import gc
-import statistics
-import time
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 
-import mxfour
-from mxfour.bench.setup import save
+from mxfour.bench.setup import set_up
 from mxfour.bench.shapes import MODELS
+from mxfour.bench.timing import wall_clock
 from mxfour.bench.whole import config_of, packed_model, peer_context, peer_model
 from mxfour.models import deepseek_v4
 from mxfour.train import _memory
@@ -44,51 +42,34 @@ class Row:
     losses: tuple[float, float] | None = None  # of the first and the last step
 
 
-def bench_train(
-    device: torch.device,
-    *,
-    models: list[str] | None,
-    tokens: list[int] | None,
-    expert_ranks: list[int],
-    with_peers: bool,
-    json_path: Path | None,
-) -> None:
-    if device.type != "cuda":
-        raise ValueError("bench train needs a GPU")
-    setup = {
-        "device": torch.cuda.get_device_name(device),
-        "mxfour": mxfour.__version__,
-        "torch": str(torch.__version__),
-        "weights": "generated",
-        "step": f"one sequence, rank {RANK} on attention, checkpointing, AdamW",
-    }
-    print("; ".join(f"{key}: {value}" for key, value in setup.items()))
-    rows: list[Row] = []
-    with torch.cuda.device(device) if device.index is not None else nullcontext():
-        for name in models or MODELS:
-            for row in _run(name, tokens or [4096], expert_ranks, with_peers, device):
+def bench(arguments: Namespace) -> None:
+    step = f"one sequence, rank {RANK} on attention, checkpointing, AdamW"
+    cases = arguments.tokens or [4096], arguments.expert_ranks or [0, 8], not arguments.no_peers
+    with set_up(arguments, step=step) as (device, _, results):
+        if device.type != "cuda":
+            raise ValueError("bench train needs a GPU")
+        for name in arguments.shapes or MODELS:
+            for row in _run(name, *cases, device):
                 print(_line(row), flush=True)
-                rows.append(row)
-                save(json_path, setup, rows)
+                results.add(row)
 
 
 def _run(
     name: str, lengths: list[int], expert_ranks: list[int], with_peers: bool, device: torch.device
 ) -> Iterator[Row]:
-    def config() -> Any:
-        return config_of(name)
-
     for expert_rank in expert_ranks:
         targets = ("attention", "experts") if expert_rank else ("attention",)
         settings = Settings(rank=RANK, expert_rank=expert_rank or None, targets=targets)
         rows = [Row(name, "mxfour", expert_rank, tokens) for tokens in lengths]
         for row in rows:
-            job = _memory.Job(_memory.Sizes.of(config()), settings, row.tokens, device, device)
+            job = _memory.Job(
+                _memory.Sizes.of(config_of(name)), settings, row.tokens, device, device
+            )
             row.estimated_gib = job.needs()[device] / _memory.GIB
-        yield from _measure(rows, _ours, config(), settings, device)
+        yield from _measure(rows, _ours, config_of(name), settings, device)
     if with_peers:
         rows = [Row(name, PEER, 0, tokens) for tokens in lengths]
-        yield from _measure(rows, _peer, config(), Settings(), device)
+        yield from _measure(rows, _peer, config_of(name), Settings(), device)
 
 
 def _ours(config: Any, settings: Settings, generator: torch.Generator) -> Step:
@@ -142,22 +123,23 @@ def _measure(
             step = step or build(config, settings, torch.Generator(device).manual_seed(0))
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()  # now: a graph allocates only as it is captured
-            losses = [step(batch) for _ in range(_UNTIMED_STEPS)]
-            torch.cuda.synchronize()
-            times = []
-            for _ in range(_TIMED_STEPS):
-                start = time.perf_counter()
-                losses.append(step(batch))
-                torch.cuda.synchronize()
-                times.append(time.perf_counter() - start)
+            losses: list[float] = []
+            for _ in range(_UNTIMED_STEPS):
+                _take_step(step, batch, losses)
+            seconds = wall_clock(partial(_take_step, step, batch, losses), _TIMED_STEPS)
         except torch.OutOfMemoryError:
             pass
         else:
-            row.tokens_per_second = row.tokens / statistics.median(times)
+            row.tokens_per_second = row.tokens / seconds
             row.peak_gib = torch.cuda.max_memory_allocated() / _memory.GIB
             row.reserved_gib = torch.cuda.max_memory_reserved() / _memory.GIB
             row.losses = losses[0], losses[-1]
         yield row
+
+
+def _take_step(step: Step, batch: Batch, losses: list[float]) -> None:
+    losses.append(step(batch))
+    torch.cuda.synchronize()
 
 
 def _line(row: Row) -> str:

@@ -12,12 +12,12 @@ from typing import Any
 
 from mxfour._hub import locate, opened
 from mxfour._ranks import Ranks, joined
+from mxfour.data._records import Message, read_prompts
 from mxfour.generation._generate import complete, context_of, jobs_of, sampling_of, unwrapped
 from mxfour.generation._sequences import Completion
 from mxfour.generation._text import ANSWER, REASONING, Channels, Detokenizer, Prompter
 from mxfour.models import _gpt_oss, load
 from mxfour.models._tokenizer import load_tokenizer
-from mxfour.train._records import Message, read_prompts
 
 
 def run(arguments: Namespace) -> None:

@@ -4,9 +4,9 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from mxfour.data._records import Message
 from mxfour.models._folder import blaming
 from mxfour.models._tokenizer import Quoting
-from mxfour.train._records import Message
 
 REASONING, ANSWER = "reasoning", "answer"
 

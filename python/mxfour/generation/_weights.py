@@ -151,6 +151,8 @@ class Weights:
 
 def _joined(parameters: Sequence[Tensor]) -> Tensor:
     """Their rows as one tensor. They are first moved side by side, unless they lie so already."""
+    if len(parameters) == 1 and parameters[0].is_contiguous():
+        return parameters[0]
     first, lengths = parameters[0], [len(each) for each in parameters]
     start = int(first.storage_offset()) * first.element_size()
     room, at = first.untyped_storage().nbytes() - start, 0

@@ -12,7 +12,7 @@ from mxfour._lora_limits import USUAL_TARGETS, check_targets
 from mxfour.models import _attention, _gpt_oss_training, _head, deepseek_v4
 from mxfour.models._modules import FrozenLinear, GatedMlp, RoutedExperts
 from mxfour.models._peft_layers import adopt_linears
-from mxfour.models._sharded import keep_own_factors
+from mxfour.models._sharded_factors import keep_own_factors
 from mxfour.models._sites import attention_linears
 from mxfour.nn._lora import check_rank
 

@@ -24,7 +24,7 @@ class _AbsentWeight(torch.nn.Parameter):
         )
 
 
-class _FrozenLinear(torch.nn.Linear):
+class _WidenedLinear(torch.nn.Linear):
     """On a CPU without BF16 instructions, PyTorch's backward pass is tens of times as slow."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def adopt_linears(model: torch.nn.Module) -> None:
         if type(layer) is Linear and type(layer.base_layer) is torch.nn.Linear:
             layer.__class__ = _linear_layer()
         elif type(layer) is torch.nn.Linear and not layer.weight.requires_grad:
-            layer.__class__ = _FrozenLinear
+            layer.__class__ = _WidenedLinear
 
 
 def apply_together(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:

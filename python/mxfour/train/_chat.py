@@ -6,8 +6,8 @@ from datetime import datetime
 from os.path import commonprefix
 from typing import Any
 
+from mxfour.data._records import Message
 from mxfour.models._folder import blaming
-from mxfour.train._records import Message
 
 Span = tuple[int, int]
 

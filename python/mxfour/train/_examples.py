@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mxfour.data._records import Record, read_records
 from mxfour.models._tokenizer import Quoting
 from mxfour.train._chat import Chat
-from mxfour.train._records import Record, read_records
 
 
 class Example(NamedTuple):

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mxfour._ranks import Ranks
-from mxfour.models import _sharded
 from mxfour.models._head import log_probs, select
 from mxfour.models._lora import add_lora
+from mxfour.models._sharded import sharded
+from mxfour.models._sharded_factors import Factor, factors
 from mxfour.train._batches import Batch, derive_seed
 from mxfour.train._graphs import Graphs, can_capture
 from mxfour.train.settings import Settings
@@ -32,7 +33,7 @@ class Learner:
     ) -> None:
         self.settings, self.check, self.device = settings, check, model.device
         self.ranks = ranks or Ranks(alone=True)
-        self.sharded = _sharded.sharded(model)
+        self.sharded = sharded(model)
         for experts in self.sharded:
             experts.has_own_tokens = True
         torch.manual_seed(settings.seed)
@@ -41,7 +42,7 @@ class Learner:
             settings.rank,
             settings.targets,
             alpha=settings.alpha,
-            expert_rank=settings.experts_rank,
+            expert_rank=settings.chosen_expert_rank,
         )
         self.graphs = Graphs(self.device) if can_capture(model) and not self.sharded else None
         if settings.checkpointing:
@@ -50,7 +51,7 @@ class Learner:
         # With or without checkpointing, the first layer then takes the same path as the others.
         model.enable_input_require_grads()
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self.factors = dict(_sharded.factors(model))  # of which other ranks have the rest
+        self.factors = dict(factors(model))  # of which other ranks have the rest
         self.optimizer = torch.optim.AdamW(
             self.parameters.values(), weight_decay=settings.weight_decay, fused=True
         )
@@ -108,7 +109,7 @@ class Learner:
         for state in self.optimizer.state.values():
             state["step"].fill_(steps)
 
-    def _state(self) -> Iterator[tuple[str, Tensor, _sharded.Factor | None]]:
+    def _state(self) -> Iterator[tuple[str, Tensor, Factor | None]]:
         for name, parameter in self.parameters.items():
             moments = {each: self.optimizer.state[parameter][each] for each in _MOMENTS}
             for kind, tensor in ({"adapter": parameter.detach()} | moments).items():

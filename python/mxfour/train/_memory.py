@@ -114,7 +114,7 @@ class Job:
         if "attention" in settings.targets:
             fixed[here] += _TRAINED_BYTES * settings.rank * s.attention_sides
         if "experts" in settings.targets:
-            block = s.experts * settings.experts_rank * (2 * hidden + 3 * intermediate)
+            block = s.experts * settings.chosen_expert_rank * (2 * hidden + 3 * intermediate)
             fixed[there] += _TRAINED_BYTES * s.blocks * block
             kept[there] += slots * wide * (hidden + intermediate) + 4 * block
         if s.streams > 1:  # several copies of the wide heads, a dense mask, and a chunk of scores
@@ -176,7 +176,7 @@ class Job:
             [(f"--max-length {n}", replace(self, tokens=n)) for n in halves(self.tokens, 64)],
             [
                 (f"--expert-rank {n}", having(expert_rank=n))
-                for n in halves(self.settings.experts_rank, 1)
+                for n in halves(self.settings.chosen_expert_rank, 1)
             ],
             [(f"--rank {n}", having(rank=n)) for n in halves(self.settings.rank, 1)],
             [("--targets attention", having(targets=("attention",)))],

@@ -89,7 +89,7 @@ class Settings:
             raise ValueError("give --steps or --epochs, not both")
 
     @property
-    def experts_rank(self) -> int:
+    def chosen_expert_rank(self) -> int:
         """`expert_rank`, or its default. Experts are so many that a high rank takes gigabytes."""
         return self.expert_rank or min(self.rank, 8)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mxfour.train._tables import column_name, parse_json, read_rows
+from mxfour.data._tables import column_name, parse_json, read_rows
 
 MAX_NESTING = 32
 ROLES = ("system", "developer", "user", "assistant", "tool")

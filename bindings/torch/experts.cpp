@@ -1,29 +1,14 @@
-// The library's ops as torch.ops.mxfour_native. Each writes into tensors that it is given;
-// allocation and autograd are added in Python.
+// The expert block and the MXFP4 linear as torch.ops.mxfour_native.
 #include <torch/csrc/stable/library.h>
 
-#include <utility>
 #include <vector>
 
 #include "convert.h"
-#include "core/fail.h"
 #include "mxfour/experts.h"
 #include "mxfour/linear.h"
-#include "mxfour/quantize.h"
 
 namespace mxfour::binding {
 namespace {
-
-/// Python passes an enum as its index.
-template <class Enum>
-Enum to_enum(std::string_view name, int64_t index, Enum last) {
-  if (index < 0 || index > static_cast<int64_t>(last)) fail(name, "there is no choice ", index);
-  return static_cast<Enum>(index);
-}
-
-Layout layout_of(bool tiled) { return tiled ? Layout::kTiles : Layout::kRows; }
-
-Device device_at(int64_t cuda_index) { return {static_cast<int>(cuda_index)}; }
 
 std::optional<Lora> lora_of(const std::string& name, Maybe a, Maybe b) {
   if (!a && !b) return std::nullopt;
@@ -52,20 +37,6 @@ Experts experts_of(In gate_up, In down, Maybe gate_up_bias, Maybe down_bias, May
   return experts;
 }
 
-std::vector<std::string> kernels_op(int64_t cuda_index) {
-  return available_kernels(device_at(cuda_index));
-}
-
-/// Returns the setting before.
-int64_t set_overlap_op(int64_t overlap) {
-  return static_cast<int64_t>(
-      std::exchange(current_overlap(), to_enum("overlap", overlap, Overlap::kRunAhead)));
-}
-
-int64_t prepared_bytes_op(int64_t rows, int64_t columns, bool gated, bool tiled) {
-  return prepared_bytes({rows, columns, gated}, layout_of(tiled));
-}
-
 /// {forward workspace, saved} bytes.
 std::vector<int64_t> experts_bytes_op(int64_t cuda_index, int64_t count, int64_t hidden,
                                       int64_t intermediate, int64_t gate_up_rank, int64_t down_rank,
@@ -83,35 +54,6 @@ std::vector<int64_t> experts_bytes_op(int64_t cuda_index, int64_t count, int64_t
 
 int64_t linear_bytes_op(In weight, int64_t rows, int64_t columns, int64_t rank, int64_t tokens) {
   return linear_workspace_bytes({view("weight", weight), {rows, columns, false}}, tokens, rank);
-}
-
-void validate_op(const std::string& name, In codes, In scales) {
-  validate(name, view(name, codes), view(name, scales));
-}
-
-void prepare_op(const std::string& name, In codes, In scales, bool gated, bool tiled, In prepared) {
-  prepare(name, view(name, codes), view(name, scales), gated, layout_of(tiled),
-          view(name, prepared), torch_threads());
-}
-
-void restore_op(In prepared, bool gated, bool tiled, In codes, In scales) {
-  restore(view("prepared", prepared), gated, layout_of(tiled), view("codes", codes),
-          view("scales", scales), torch_threads());
-}
-
-void quantize_op(In values, int64_t rule, In codes, In scales) {
-  quantize(view("values", values), to_enum("rule", rule, ScaleRule::kCeiling), view("codes", codes),
-           view("scales", scales), torch_threads());
-}
-
-void dequantize_op(In codes, In scales, In values) {
-  dequantize(view("codes", codes), view("scales", scales), view("values", values), torch_threads());
-}
-
-void qdq_op(In x, int64_t block, In out) {
-  Output output("out", out);
-  qdq(*Input("x", x), block, *output, *Call(x));
-  output.finish();
 }
 
 void linear_op(In x, In weight, Maybe bias, Maybe a, Maybe b, int64_t rows, int64_t columns,
@@ -172,24 +114,11 @@ void experts_backward_op(In grad_out, In ids, In weights, In gate_up, In down, M
   "Tensor? down_bias, Tensor? gate_up_a, Tensor? gate_up_b, Tensor? down_a, Tensor? down_b, " \
   "int hidden, int intermediate, int recipe, float limit, str kernels, "
 
-STABLE_TORCH_LIBRARY(mxfour_native, m) {
-  m.def("kernels(int cuda_index) -> str[]");
-  m.def("set_overlap(int overlap) -> int");
-  m.def("prepared_bytes(int rows, int columns, bool gated, bool tiled) -> int");
+STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def(
       "experts_bytes(int cuda_index, int count, int hidden, int intermediate, int gate_up_rank, "
       "int down_rank, int slots) -> int[]");
   m.def("linear_bytes(Tensor weight, int rows, int columns, int rank, int tokens) -> int");
-  m.def("validate(str name, Tensor codes, Tensor scales) -> ()");
-  m.def(
-      "prepare(str name, Tensor codes, Tensor scales, bool gated, bool tiled, Tensor(a!) prepared) "
-      "-> ()");
-  m.def(
-      "restore(Tensor prepared, bool gated, bool tiled, Tensor(a!) codes, Tensor(b!) scales) -> "
-      "()");
-  m.def("quantize(Tensor values, int rule, Tensor(a!) codes, Tensor(b!) scales) -> ()");
-  m.def("dequantize(Tensor codes, Tensor scales, Tensor(a!) values) -> ()");
-  m.def("qdq(Tensor x, int block, Tensor(a!) out) -> ()");
   m.def(
       "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? a, Tensor? b, int rows, int columns, "
       "bool backward, str kernels, Tensor(a!) out, Tensor(b!)? workspace) -> ()");
@@ -203,17 +132,8 @@ STABLE_TORCH_LIBRARY(mxfour_native, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
-  m.impl("kernels", TORCH_BOX(&kernels_op));
-  m.impl("set_overlap", TORCH_BOX(&set_overlap_op));
-  m.impl("prepared_bytes", TORCH_BOX(&prepared_bytes_op));
   m.impl("experts_bytes", TORCH_BOX(&experts_bytes_op));
   m.impl("linear_bytes", TORCH_BOX(&linear_bytes_op));
-  m.impl("validate", TORCH_BOX(&validate_op));
-  m.impl("prepare", TORCH_BOX(&prepare_op));
-  m.impl("restore", TORCH_BOX(&restore_op));
-  m.impl("quantize", TORCH_BOX(&quantize_op));
-  m.impl("dequantize", TORCH_BOX(&dequantize_op));
-  m.impl("qdq", TORCH_BOX(&qdq_op));
   m.impl("linear", TORCH_BOX(&linear_op));
   m.impl("experts", TORCH_BOX(&experts_op));
   m.impl("experts_backward", TORCH_BOX(&experts_backward_op));

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Runs every GPU benchmark of docs/performance.md, and leaves a JSON file for each in a folder.
+set -uo pipefail
+folder=${1:?usage: measure.sh FOLDER}
+mkdir -p "$folder"
+status=0
+
+run() {
+  echo "== mxfour bench ${*:2}"
+  python -m mxfour bench "${@:2}" --json "$folder/$1.json" || status=1
+}
+
+run experts moe --backward
+run experts-sm80 moe --shapes gpt-oss-20b --kernels sm80 --no-peers
+run experts-skewed moe --shapes gpt-oss-20b --skew 1 --tokens 4 64 256 1024 4096
+run decoding model --shapes gpt-oss-20b gpt-oss-120b --tokens 512 4096
+run decoding-long model --no-peers --tokens 32768
+run decoding-batches model --no-peers --batches 8 64
+run mhc mhc
+run dense dense
+run training train --shapes gpt-oss-20b --expert-ranks 0 8 16 32 64
+run training-120b train --shapes gpt-oss-120b --no-peers
+run training-long train --no-peers --expert-ranks 0 --tokens 16384 32768
+run v4-decoding model --shapes deepseek-v4-flash-4-layers --new-tokens 64
+run v4-training train --shapes deepseek-v4-flash-4-layers --tokens 2048 4096
+exit $status

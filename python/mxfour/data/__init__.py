@@ -1,0 +1,1 @@
+"""Users' files of examples and prompts, for fine-tuning and generating."""
