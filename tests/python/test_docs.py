@@ -1,7 +1,10 @@
-"""Each page's Python snippets run, in order, as one program."""
+"""Each page's Python snippets run, in order, as one program, and the chart shows its data."""
 
+import json
 import re
+import runpy
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -40,3 +43,14 @@ def test_the_snippets(page, small_gpt_oss, tmp_path, monkeypatch):
 def test_no_page_is_left_out():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     assert {str(p.relative_to(ROOT)) for p in pages if "```python" in p.read_text()} == set(CHECKS)
+
+
+def test_the_chart_shows_the_benchmarks_rows(tmp_path):
+    figures = ROOT / "docs/figures"
+    runpy.run_path(figures / "chart.py")["draw"](figures / "experts.json", tmp_path / "drawn.svg")
+    rows = json.loads((figures / "experts.json").read_text())["rows"]
+    times = [row["timings"] for row in rows if "drafter" not in row["shape"]]
+    gains = [t["triton_kernels"]["microseconds"] / t["mxfour"]["microseconds"] for t in times]
+    for chart in (figures / "experts.svg", tmp_path / "drawn.svg"):
+        labels = " ".join(text.text for text in ElementTree.parse(chart).iterfind(".//{*}text"))
+        assert " ".join(f"{gain:.1f}" for gain in gains) in labels
