@@ -16,6 +16,7 @@ struct Avx2 {
   static constexpr int kSteps = 4;
   static constexpr int kRows = 2;
   static constexpr int kTokens = 4;
+  static constexpr int kPanelsFrom = 5;
 
   static constexpr int column(int i) { return i / 16 * 16 + i % 4 * 4 + i / 8 % 2 * 2 + i / 4 % 2; }
 

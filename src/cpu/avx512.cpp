@@ -21,6 +21,7 @@ struct Avx512 {
   static constexpr int kSteps = 2;
   static constexpr int kRows = 4;
   static constexpr int kTokens = 6;
+  static constexpr int kPanelsFrom = kNever;
 
   static constexpr int column(int i) { return i % 4 * 8 + i / 4; }
 

@@ -1,6 +1,6 @@
 // The CPU's products, once for each instruction set.
 //
-// The two with packed weights read the checkpoint's own layout and decode in registers. A sum's
+// The two with packed weights read the checkpoint's own layout and decode as they go. A sum's
 // order depends on the instruction set alone, never on how many rows are multiplied together.
 #pragma once
 
@@ -15,6 +15,9 @@
 namespace mxfour::cpu {
 
 using Matrix = mxfp4::View<const uint8_t>;
+
+/// The most rows of activations in one call of a packed product.
+constexpr int kRunRows = 48;
 
 constexpr int kDenseRows = 4;
 constexpr int kDenseColumns = 1024;

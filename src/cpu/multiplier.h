@@ -67,8 +67,6 @@ class Multiplier {
   [[nodiscard]] std::span<const int> slots_of(int expert) const;
 
  private:
-  static constexpr int kRunRows = 48;
-
   struct Run {
     int expert;
     int first;

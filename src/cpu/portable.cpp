@@ -11,6 +11,7 @@ struct Portable {
   static constexpr int kSteps = 8;
   static constexpr int kRows = 2;
   static constexpr int kTokens = 5;
+  static constexpr int kPanelsFrom = 1;
 
   static constexpr int column(int i) { return i; }
 

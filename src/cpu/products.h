@@ -1,18 +1,9 @@
-// The products of kernels.h over a small vector type.
-//
-// An instruction set provides:
-//   Element, Operand, Sums   an activation, a vector of them, and a vector of FP32 sums
-//   kSteps                   vectors in a block of 32
-//   kRows, kTokens           the register tile
-//   column(i)                which of a block's columns decode() puts at position i
-//   decode(tables, codes, scale, step), load(elements), dot(sums, a, b), total(sums)
-// and, for the products of FP32 rows, where Operand is Sums: broadcast(x), store(floats, sums).
-//
-// Every function here depends on that type, which has internal linkage, so code for one
-// instruction set cannot be linked into another's. For the same reason nothing here uses std::.
+// The products of kernels.h, for an instruction set as isa.h describes it.
 #pragma once
 
+#include "cpu/isa.h"
 #include "cpu/kernels.h"
+#include "cpu/panels.h"
 
 namespace mxfour::cpu {
 
@@ -36,6 +27,9 @@ class Products {
   }
 
   static void multiply(const Matrix& matrix, const void* const* operands, int count, float* sums) {
+    if constexpr (Isa::kPanelsFrom != kNever) {
+      if (count >= Isa::kPanelsFrom) return Panels<Isa>::multiply(matrix, operands, count, sums);
+    }
     for_each_group<Isa::kTokens>(count, [&]<int kTokens>(int64_t first) {
       constexpr int kRows = kTokens <= 2 ? 4 : Isa::kRows;  // enough sums to hide their latency
       for (int64_t row = 0; row < matrix.rows; row += kRows) {
@@ -47,20 +41,9 @@ class Products {
 
   static void multiply_transposed(const Matrix& matrix, int first_block, int blocks,
                                   const float* const* rows, int count, float* sums) {
-    // Few enough rows of the matrix that their cache lines last from one block to the next.
-    constexpr int64_t kDepth = 32;
     const int64_t stride = blocks * kBlock;
     memset(sums, 0, count * stride * sizeof(float));
-    for (int64_t row = 0; row < matrix.rows; row += kDepth) {
-      for_each_group<Isa::kTokens * Isa::kRows / Isa::kSteps>(
-          count, [&]<int kTokens>(int64_t first) {
-            for (int64_t block = 0; block < blocks; ++block) {
-              add_block<kTokens, kDepth>(matrix, row, first_block + block, rows + first,
-                                         sums + first * stride + block * kBlock, stride,
-                                         first == 0 && (block % 4 == 0 || block == blocks - 1));
-            }
-          });
-    }
+    add_transposed(matrix, first_block, blocks, rows, count, sums);
     for (float* block = sums; block < sums + count * stride; block += kBlock) {
       float ordered[kBlock];
 #pragma GCC unroll 32
@@ -151,13 +134,6 @@ class Products {
   static void convert(Bf16 from, Bf16& to) { to = from; }
   static void convert(Bf16 from, float& to) { to = to_float(from); }
 
-  /// Covers `count` with groups of kMost and one smaller, calling visit<size>(first) for each.
-  template <int kMost, class Visit>
-  static void for_each_group(int count, const Visit& visit, int first = 0) {
-    for (; first + kMost <= count; first += kMost) visit.template operator()<kMost>(first);
-    if constexpr (kMost > 1) for_each_group<kMost - 1>(count, visit, first);
-  }
-
   /// `cold` says that the weights still come from memory.
   template <int kTokens, int kRows>
   static void multiply_tile(const Matrix& matrix, int64_t row, const void* const* operands,
@@ -207,6 +183,27 @@ class Products {
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) sums[r][t] = Isa::dot(sums[r][t], weights[r], x);
       }
+    }
+  }
+
+  static void add_transposed(const Matrix& matrix, int first_block, int blocks,
+                             const float* const* rows, int count, float* sums) {
+    if constexpr (Isa::kPanelsFrom != kNever) {
+      if (count >= Isa::kPanelsFrom)
+        return Panels<Isa>::add_transposed(matrix, first_block, blocks, rows, count, sums);
+    }
+    // Few enough rows of the matrix that their cache lines last from one block to the next.
+    constexpr int64_t kDepth = 32;
+    const int64_t stride = blocks * kBlock;
+    for (int64_t row = 0; row < matrix.rows; row += kDepth) {
+      for_each_group<Isa::kTokens * Isa::kRows / Isa::kSteps>(
+          count, [&]<int kTokens>(int64_t first) {
+            for (int64_t block = 0; block < blocks; ++block) {
+              add_block<kTokens, kDepth>(matrix, row, first_block + block, rows + first,
+                                         sums + first * stride + block * kBlock, stride,
+                                         first == 0 && (block % 4 == 0 || block == blocks - 1));
+            }
+          });
     }
   }
 

@@ -151,6 +151,21 @@ def test_every_run_length_has_the_same_bits(path):
         assert all(same_bits(a, b[:size]) for a, b in zip(part, whole, strict=True)), size
 
 
+@pytest.mark.parametrize("path", ["avx2", "portable"], indirect=True)
+@pytest.mark.parametrize(("hidden", "intermediate"), [(1568, 96), (768, 800)])
+def test_panels_give_the_bits_of_single_rows(path, hidden, intermediate):
+    """Whole and partial panels, in both products and directions, for each length of a run."""
+    case = Case(experts=1, hidden=hidden, intermediate=intermediate, top_k=1, tokens=49)
+    block, inputs = case.make("gpt-oss")
+    experts = block.module(path)
+    rows = [with_gradients(experts, *(t[row, None] for t in inputs)) for row in range(49)]
+    alone = [torch.cat(parts) for parts in zip(*rows, strict=True)]
+    assert_close(alone, reference_results(block, *inputs))
+    for size in range(2, 50):
+        part = with_gradients(experts, *(tensor[:size] for tensor in inputs))
+        assert all(same_bits(a, b[:size]) for a, b in zip(part, alone, strict=True)), size
+
+
 def test_the_order_of_a_tokens_slots_does_not_matter(path):
     block, inputs = CASES["every expert"].make("deepseek-v4")
     block.down.scales[::2] += 20  # so that the order of an FP32 sum shows
