@@ -71,9 +71,11 @@ inline Grid grid_of(const MatrixShape& shape) {
           ceil_div(shape.columns, kSide)};
 }
 
+/// Where a matrix's Scaling lies.
+inline int64_t scaling_offset(const Grid& grid) { return grid.rows * grid.columns * kBytes; }
+
 inline int64_t matrix_bytes(const MatrixShape& shape) {
-  const Grid grid = grid_of(shape);
-  return grid.rows * grid.columns * kBytes + kTrailerBytes;
+  return scaling_offset(grid_of(shape)) + kTrailerBytes;
 }
 
 Scaling choose_scaling(const mxfp4::View<const uint8_t>& matrix);

@@ -280,6 +280,11 @@ def test_bench_refuses_the_flags_of_another_suite(words, capsys):
     assert capsys.readouterr().err == f"mxfour: {flag} is not for bench {suite}\n"
 
 
+def test_bench_train_refuses_a_cpu_before_it_measures_anything(capsys):
+    assert main(["bench", "train", "--device", "cpu"]) == 1
+    assert capsys.readouterr() == ("", "mxfour: bench train needs a GPU\n")
+
+
 def test_bench_dense_scores_summed_times(device, tmp_path, capsys, monkeypatch):
     layers = {
         "plain": Layer(128, 256, few_rows=64),

@@ -23,7 +23,9 @@ def run(page, model):
 
 
 CHECKS = {
-    "docs/ops.md": lambda n: n["y"].shape == (5, 96) and n["adapted"].down.b.grad.any(),
+    "docs/ops.md": lambda n: (
+        n["y"].shape == (5, 96) and n["adapted"].down.b.grad.any() and n["x"].grad.any()
+    ),
     "docs/models.md": lambda n: n["model"].config.model_type == "gpt_oss",
     "docs/generating.md": lambda n: len(n["done"]) == 2 and n["ids"].shape[1] > 3,
     "docs/parallel.md": lambda n: n["y"].shape == (5, 96),

@@ -14,6 +14,7 @@ from mxfour.bench.setup import set_up
 from mxfour.bench.shapes import MODELS
 from mxfour.bench.timing import wall_clock
 from mxfour.bench.whole import config_of, packed_model, peer_context, peer_model
+from mxfour.kernels import choose_device
 from mxfour.models import deepseek_v4
 from mxfour.train import _memory
 from mxfour.train._batches import Batch
@@ -43,11 +44,11 @@ class Row:
 
 
 def bench(arguments: Namespace) -> None:
+    if choose_device(arguments.device).type != "cuda":
+        raise ValueError("bench train needs a GPU")
     step = f"one sequence, rank {RANK} on attention, checkpointing, AdamW"
     cases = arguments.tokens or [4096], arguments.expert_ranks or [0, 8], not arguments.no_peers
     with set_up(arguments, step=step) as (device, _, results):
-        if device.type != "cuda":
-            raise ValueError("bench train needs a GPU")
         for name in arguments.shapes or MODELS:
             for row in _run(name, *cases, device):
                 print(_line(row), flush=True)

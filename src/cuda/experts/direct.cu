@@ -252,7 +252,7 @@ void forward_directly(const Stream& stream, ForwardProblem problem, Rows<Bf16> x
                    .threads = 32 * slots.top_k,
                    .shared_bytes = int{sizeof(Terms)} + slots.top_k * kRingBytes},
                   Parameters{problem, activations, static_cast<int>(grid.columns),
-                             grid.rows * grid.columns * tiles::kBytes});
+                             tiles::scaling_offset(grid)});
   };
   const int qdq = qdq_block(block.recipe);
   if (qdq != 0) {

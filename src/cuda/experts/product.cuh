@@ -49,7 +49,7 @@ void launch_product(const Stream& stream, const Launch& launch, const Product& p
           .epilogue = e,
           .out_tiles = static_cast<int>(E::kBackward ? grid.columns : grid.rows),
           .chunks = static_cast<int>(E::kBackward ? grid.rows : grid.columns),
-          .scaling_offset = grid.rows * grid.columns * tiles::kBytes,
+          .scaling_offset = tiles::scaling_offset(grid),
           .stages = launch.stages};
       stream.launch(product_kernel<kKernel, E>,
                     {.x = launch.blocks,
