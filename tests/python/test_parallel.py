@@ -146,19 +146,28 @@ def test_a_rank_that_dies_ends_the_job_and_leaves_a_save(root, tmp_path):
     words = ["finetune", root / "gpt-oss", "--data", root / "data.jsonl", "--out", out]
     words += ["--device", "cpu", "--steps", "5000", "--max-length", "48", "--save-every", "2"]
     command = torchrun(2, "-m", "mxfour", *words, "--expert-parallel")
-    with (tmp_path / "err").open("w") as err, subprocess.Popen(command, stderr=err) as launcher:
-        try:
+    message, errors = "mxfour: another rank has ended", tmp_path / "err"
+    with errors.open("w") as err, psutil.Popen(command, stderr=err) as launcher:
+
+        def wait_until(has_happened):
             deadline = time.monotonic() + 300
-            while not AfterSteps(out, 3).is_set():
+            while not has_happened():
                 assert launcher.poll() is None
                 assert time.monotonic() < deadline
                 time.sleep(0.05)
-            workers = psutil.Process(launcher.pid).children()
-            next(each for each in workers if each.environ().get("RANK") == "1").kill()
+
+        try:
+            wait_until(AfterSteps(out, 3).is_set)
+            launcher.suspend()  # or it might end the other rank before that has noticed
+            next(each for each in launcher.children() if each.environ().get("RANK") == "1").kill()
+            wait_until(lambda: message in errors.read_text())
+            launcher.resume()
             assert launcher.wait(120) != 0
         finally:
-            launcher.terminate()
-    assert "mxfour: another rank has ended" in (tmp_path / "err").read_text()
+            if launcher.is_running():
+                launcher.terminate()
+                launcher.resume()
+    assert message in errors.read_text()
     steps = len(log_of(out))
     options = {"steps": 5000, "max_length": 48, "cancel": AfterSteps(out, steps + 1)}
     log = mxfour.finetune(
