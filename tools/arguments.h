@@ -1,10 +1,10 @@
 // A command's flags and paths.
 #pragma once
 
-#include <getopt.h>
-
 #include <charconv>
+#include <cstdint>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -56,23 +56,34 @@ struct Arguments {
 };
 
 /// `words` begins with the command. A flag's name that ends in '=' takes a value.
-inline Arguments parse(std::span<char*> words, size_t paths, std::vector<std::string> names) {
-  std::vector<option> options;
-  for (std::string& name : names) {
-    const bool has_value = name.ends_with('=');
-    if (has_value) name.pop_back();
-    options.push_back({name.c_str(), has_value ? required_argument : no_argument, nullptr, 0});
-  }
-  options.emplace_back();
+///
+/// Unlike getopt, this takes no abbreviation, which a new flag would break, and never takes the
+/// next flag for a value that was left out.
+inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std::string>& names) {
   Arguments arguments;
-  for (int index = 0, found = 0; (found = getopt_long(static_cast<int>(words.size()), words.data(),
-                                                      ":", options.data(), &index)) != -1;) {
-    if (found != 0)
-      throw UsageError(std::string(words[optind - 1]) +
-                       (found == ':' ? " needs a value" : " is not an option here"));
-    arguments.flags[names[index]] = optarg == nullptr ? "" : optarg;
+  auto next = words.begin() + 1;
+  while (next != words.end()) {
+    const std::string word = *next++;
+    if (word == "--") break;
+    if (!word.starts_with('-')) {
+      arguments.paths.push_back(word);
+      continue;
+    }
+    const std::string flag = word.substr(0, word.find('='));
+    const std::string name = flag.starts_with("--") ? flag.substr(2) : "";
+    const bool takes_value = names.contains(name + '=');
+    if (!takes_value && !names.contains(name)) throw UsageError(flag + " is not an option here");
+    std::string value;
+    if (flag != word) {
+      if (!takes_value) throw UsageError(flag + " takes no value");
+      value = word.substr(flag.size() + 1);
+    } else if (takes_value && next != words.end() && !std::string_view(*next).starts_with("--")) {
+      value = *next++;
+    }
+    if (takes_value && value.empty()) throw UsageError(flag + " needs a value");
+    arguments.flags[name] = value;
   }
-  arguments.paths.assign(words.begin() + optind, words.end());
+  arguments.paths.insert(arguments.paths.end(), next, words.end());
   if (arguments.paths.size() != paths)
     throw UsageError(std::string(words[0]) + (paths == 1 ? " takes one path" : " takes two paths"));
   return arguments;

@@ -16,6 +16,7 @@ namespace {
 
 constexpr std::string_view kUsage =
     R"(usage: mxfour-ckpt convert SOURCE [options]       a model or an adapter, to another form
+       mxfour-ckpt convert --print-supported-models
        mxfour-ckpt merge MODEL ADAPTER [options]  a model with an adapter folded in
        mxfour-ckpt inspect PATH [--json]          tensors, types, sizes and validity
        mxfour-ckpt diff A B                       decoded values; exit status 1 if they differ
@@ -59,16 +60,17 @@ void print_tensor(const std::string& name, const io::Type& type, const io::Shape
             << type.bytes_of(io::elements_of(shape)) << '\n';
 }
 
-Arguments parse_conversion(std::span<char*> words, size_t paths) {
-  std::vector<std::string> names{
+Arguments parse_conversion(std::span<char*> words) {
+  const bool merges = std::string_view(words[0]) == "merge";
+  std::set<std::string> names{
       "outfile=", "to=", "outtype=", "experts=", "tokenizer=", "chat-template=", "model-name=",
       "metadata=", "split-max-size=", "split-max-tensors=", "no-tensor-first-split", "dry-run",
       "verbose",
       // These ask for what is done anyway, or for a way of doing it that makes no difference.
       "use-temp-file", "no-lazy", "no-mtp", "no-nextn"};
-  if (paths == 1) names.insert(names.end(), {"base=", "vocab-only"});
-  for (const auto& explained : kExplained) names.emplace_back(explained.first);
-  Arguments arguments = parse(words, paths, names);
+  if (!merges) names.insert({"base=", "vocab-only"});
+  for (const auto& explained : kExplained) names.insert(explained.first);
+  Arguments arguments = parse(words, merges ? 2 : 1, names);
   for (const auto& [flag, reason] : kExplained) {
     if (arguments.has(flag)) throw UsageError(std::string("--") + flag + ": " + reason);
   }
@@ -122,7 +124,7 @@ int run_convert(std::span<char*> words) {
     std::cout << "GptOssForCausalLM\nDeepseekV4ForCausalLM\n";
     return 0;
   }
-  const Arguments arguments = parse_conversion(words, 1);
+  const Arguments arguments = parse_conversion(words);
   carry_out(plan_conversion(arguments.paths[0], options_of(arguments), Console().reporter()),
             arguments);
   return 0;
@@ -145,12 +147,24 @@ void print_survival(const std::string& group, const convert::Tally& tally) {
 }
 
 int run_merge(std::span<char*> words) {
-  const Arguments arguments = parse_conversion(words, 2);
+  const Arguments arguments = parse_conversion(words);
   convert::Survival survival;
   carry_out(plan_merge(arguments.paths[0], arguments.paths[1], options_of(arguments), survival,
                        Console().reporter()),
             arguments);
   for (const auto& [group, tally] : survival.groups) print_survival(group, tally);
+  return 0;
+}
+
+/// For the `mxfour` command, which downloads nothing until the flags are known to be good. Prints
+/// each flag as one word, then "--" and the paths, with a zero byte after each.
+int run_parse(std::span<char*> words) {
+  const Arguments arguments = parse_conversion(words);
+  options_of(arguments);
+  for (const auto& [name, value] : arguments.flags)
+    std::cout << "--" << name << (value.empty() ? "" : "=") << value << '\0';
+  std::cout << "--" << '\0';
+  for (const std::string& path : arguments.paths) std::cout << path << '\0';
   return 0;
 }
 
@@ -217,6 +231,7 @@ int run(std::span<char*> words) {
   if (command == "merge") return run_merge(words);
   if (command == "inspect") return run_inspect(words);
   if (command == "diff") return run_diff(words);
+  if (command == "--parse" && words.size() > 1) return run_parse(words.subspan(1));
   throw UsageError("the command must be convert, merge, inspect or diff");
 }
 

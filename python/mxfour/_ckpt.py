@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -17,6 +18,7 @@ COMMANDS = {
     "inspect": "list and check a checkpoint's tensors",
     "diff": "compare two checkpoints' values",
 }
+_ONLY_PRINTING = {"-h", "--help", "--print-supported-models"}
 
 
 def find_program() -> str:
@@ -32,8 +34,12 @@ def find_program() -> str:
 def run(words: Sequence[str]) -> int:
     """`words` begins with one of `COMMANDS`."""
     program = find_program()
-    if words[0] in ("convert", "merge") and not {"-h", "--help"} & set(words):
-        words = _with_local_folders(words)
+    if words[0] in ("convert", "merge") and _ONLY_PRINTING.isdisjoint(words):
+        asked = [program, "--parse", *(_renamed(word) for word in words if word != "--remote")]
+        parsed = subprocess.run(asked, stdout=subprocess.PIPE, check=False)
+        if parsed.returncode != 0:
+            return parsed.returncode
+        words = _with_local_folders(words[0], os.fsdecode(parsed.stdout).split("\0")[:-1])
     status = subprocess.run([program, *words], check=False).returncode
     return status if status >= 0 else 128 - status
 
@@ -53,28 +59,25 @@ def as_folder(gguf: Path) -> Iterator[Path]:
         yield folder
 
 
-def _with_local_folders(given: Sequence[str]) -> list[str]:
-    """Downloads the Hub ids that directly follow the command, --base or --tokenizer."""
-    command, *rest = (word for word in given if word != "--remote")
-    paths = []
-    while rest and not rest[0].startswith("-"):
-        paths.append(rest.pop(0))
-    weights = "--vocab-only" not in rest
-    words = [_local(path, weights=weights) for path in paths]
-    if command == "convert" and words != paths:
-        words += ["--outfile", "."]  # not into the cache; a later one wins
-    has_base = False
-    while rest:
-        word = rest.pop(0)
-        flag, equals, value = word.replace("--base-model-id", "--base").partition("=")
-        if flag in ("--base", "--tokenizer") and (equals or rest):
-            words += [flag, _local(value if equals else rest.pop(0), weights=False)]
-            has_base |= flag == "--base"
-        else:
-            words.append(word)
-    if command == "convert" and paths and not has_base and (base := _base_of(Path(words[0]))):
-        words += ["--base", _local(base, weights=False)]
-    return [command, *words]
+def _renamed(word: str) -> str:
+    """llama.cpp's script has a flag of its own for a base on the Hub."""
+    return re.sub(r"^--base-model-id(?==|$)", "--base", word)
+
+
+def _with_local_folders(command: str, parsed: list[str]) -> list[str]:
+    """Downloads the Hub ids among the words that `mxfour-ckpt --parse` gave."""
+    end = parsed.index("--")
+    flags, given = dict(word.partition("=")[::2] for word in parsed[:end]), parsed[end + 1 :]
+    paths = [_local(path, weights="--vocab-only" not in flags) for path in given]
+    if command == "convert":
+        if paths != given:
+            flags.setdefault("--outfile", ".")  # not into the cache
+        if "--base" not in flags and (base := _base_of(Path(paths[0]))):
+            flags["--base"] = base
+    for flag in flags.keys() & {"--base", "--tokenizer"}:
+        flags[flag] = _local(flags[flag], weights=False)
+    words = (f"{flag}={value}" if value else flag for flag, value in flags.items())
+    return [command, *words, "--", *paths]
 
 
 def _local(source: str, weights: bool) -> str:

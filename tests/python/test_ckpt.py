@@ -237,7 +237,26 @@ def test_outputs_that_cannot_be_written(ckpt, scratch_gpt_oss, out):
         "convert", scratch_gpt_oss, "--outfile", out, status=1, **limit
     )
     assert [path.read_text() for path in out.parent.iterdir()] == ["earlier"]
-    assert "--outtyp3 is not an option" in ckpt("convert", scratch_gpt_oss, "--outtyp3", status=2)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--outtyp3"], "--outtyp3 is not an option"),
+        (["--outf=a.gguf"], "--outf is not an option"),
+        (["-outfile", "a.gguf"], "-outfile is not an option"),
+        (["--outfile"], "--outfile needs a value"),
+        (["--outfile", "--dry-run"], "--outfile needs a value"),
+        (["--outfile", ""], "--outfile needs a value"),
+        (["--outfile="], "--outfile needs a value"),
+        (["--dry-run=no"], "--dry-run takes no value"),
+        (["--", "--dry-run"], "convert takes one path"),
+    ],
+)
+def test_a_wrong_flag_writes_nothing(ckpt, scratch_gpt_oss, words, message):
+    before = set(scratch_gpt_oss.iterdir())
+    assert message in ckpt("convert", ".", *words, status=2, cwd=scratch_gpt_oss)
+    assert set(scratch_gpt_oss.iterdir()) == before
 
 
 def test_free_space_is_checked_first(ckpt, scratch_gpt_oss, out):

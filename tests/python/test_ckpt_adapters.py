@@ -202,10 +202,14 @@ def test_hub_ids_become_folders(ckpt, small_gpt_oss, tmp_path, monkeypatch):
 
     monkeypatch.setattr("mxfour._hub.snapshot_download", download)
     monkeypatch.chdir(tmp_path)
+    for wrong in (["--outtyp", "f16"], ["--outtype", "f17"], ["maker/lora"]):
+        assert main(["convert", "maker/model", *wrong]) == 2
+    assert not with_weights
     assert main(["convert", "--remote", "maker/model"]) == 0
     assert main(["convert", "maker/lora"]) == 0
     assert main(["convert", "lora", "--base-model-id=maker/model", "--outfile", "a.gguf"]) == 0
-    assert main(["merge", "maker/model", "maker/lora", "--outfile", "merged.gguf"]) == 0
-    assert with_weights == [True, True, False, False, True, True]
-    written = {f"{small_gpt_oss.name}-BF16", "lora-F32", "a", "merged"}
+    assert main(["merge", "maker/model", "--outfile", "merged.gguf", "maker/lora"]) == 0
+    assert main(["convert", "--outfile", "b=\udcff.gguf", "--vocab-only", "maker/model"]) == 0
+    assert with_weights == [True, True, False, False, True, True, False]
+    written = {f"{small_gpt_oss.name}-BF16", "lora-F32", "a", "merged", "b=\udcff"}
     assert {path.stem for path in tmp_path.glob("*.gguf")} == written
