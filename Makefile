@@ -35,6 +35,8 @@ example: build-tests
 
 lint: example
 	clang-format --dry-run --Werror $(SOURCES)
+	@# nvcc 12.6 loses the template parameters of a lambda that has no parentheses.
+	! grep -nE '\]<[^()]*> *\{' $(filter src/cuda/%,$(SOURCES))
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace mxfour::binding {

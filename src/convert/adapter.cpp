@@ -1,5 +1,6 @@
 #include "convert/adapter.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "convert/config.h"

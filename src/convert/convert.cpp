@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cctype>
 
 #include "convert/retype.h"
 #include "convert/targets.h"

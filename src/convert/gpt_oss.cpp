@@ -1,4 +1,6 @@
 // gpt-oss: its settings as keys, and its tensors in each layout that they come in.
+#include <algorithm>
+
 #include "convert/arrange.h"
 #include "convert/config.h"
 #include "convert/family.h"

@@ -18,7 +18,7 @@ Placement place(const Named& named) {
   const auto& [name, view] = named;
   if (view.type != io::kMxfp4) return {view, {name, view.type, view.shape, {}, 0}};
   io::Shape scales = view.shape;
-  scales.back() /= mxfp4::kBlock;
+  scales.at(scales.size() - 1) /= mxfp4::kBlock;
   io::Shape codes = scales;
   codes.push_back(mxfp4::kBlockBytes);
   return {view,

@@ -1,6 +1,8 @@
 // A folder's tokenizer and chat template as GGUF keys.
 #include "convert/tokenizer.h"
 
+#include <algorithm>
+
 #include "convert/config.h"
 #include "core/fail.h"
 #include "io/text.h"

@@ -1,5 +1,7 @@
 #include "io/json.h"
 
+#include <vector>
+
 #include "core/fail.h"
 #include "io/text.h"
 
@@ -105,7 +107,7 @@ Json read_json(const Path& path, const JsonTaker& take) {
   return parse_json(path.native(), read_text(path), take);
 }
 
-const Json& member(const Json& object, const std::string& key) {
+const Json& member(const Json& object, std::string_view key) {
   static const Json kNull;
   const auto found = object.find(key);
   return found == object.end() ? kNull : *found;

@@ -25,7 +25,7 @@ Json parse_json(std::string_view where, std::string_view text, const JsonTaker& 
 Json read_json(const Path& path, const JsonTaker& take = {});
 
 /// A member, or null if it is absent or `object` is something else.
-const Json& member(const Json& object, const std::string& key);
+const Json& member(const Json& object, std::string_view key);
 
 /// As a file holds it.
 std::string pretty(const Json& value);

@@ -1,6 +1,8 @@
 #include "io/safetensors.h"
 
+#include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "core/fail.h"
 #include "format/bits.h"

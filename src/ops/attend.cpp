@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "mxfour/decoding.h"
 #include "ops/arguments.h"
 

@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
       problem.x.row(strip.group, strip.first_token), problem.x.row_stride,
       problem.tokens - strip.first_token, problem.columns * sizeof(Bf16));
   const auto fetch = [&](int chunk, int stage) {
-    const auto copy = [&]<bool kIsWhole> {
+    const auto copy = [&]<bool kIsWhole>() {
       const uint32_t to = ring + stage * kStageBytes;
       weights.template copy<kIsWhole>(Stage{to, 0}.weights(0), chunk);
       x.template copy<kIsWhole>(to, chunk);
@@ -178,8 +178,8 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
 void launch_strips(const Stream& stream, const DenseLaunch& launch, const DenseProblem& problem) {
   using enum DenseFormat;
   const bool found = dispatch<kBf16, kF32, kFp8, kCompressed>(
-      launch.format, [&]<auto kFormat> {
-        return dispatch<1, 2, 4>(launch.octets, [&]<int kOctets> {
+      launch.format, [&]<auto kFormat>() {
+        return dispatch<1, 2, 4>(launch.octets, [&]<int kOctets>() {
           stream.launch(strip_kernel<kFormat, kOctets>,
                         {.x = launch.clusters,
                          .threads = 32 * launch.segments,

@@ -2,6 +2,8 @@
 //
 // With few tokens, every segment of an item has such a team to itself, in one block or across a
 // cluster. With many, a block sums all segments one after another, or a cluster shares them out.
+#include <algorithm>
+
 #include "core/fail.h"
 #include "cuda/dense/consumer.cuh"
 #include "cuda/dense/producer.cuh"
@@ -140,9 +142,9 @@ void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DensePr
                           .shared_bytes = launch.shared_bytes,
                           .cluster = launch.splits,
                           .may_overlap = launch.may_overlap};
-  const auto in_format = [&]<DenseFormat kFormat> {
-    return dispatch<4, 8>(launch.strips, [&]<int kStrips> {
-      return dispatch<1, 2, 3, 4, 8, 16, 20, 24>(launch.octets, [&]<int kOctets> {
+  const auto in_format = [&]<DenseFormat kFormat>() {
+    return dispatch<4, 8>(launch.strips, [&]<int kStrips>() {
+      return dispatch<1, 2, 3, 4, 8, 16, 20, 24>(launch.octets, [&]<int kOctets>() {
         constexpr bool kExists = has_tile_kernel(kFormat, kStrips, kOctets);
         if constexpr (kExists) {
           stream.launch(tile_kernel<kFormat, kStrips, kOctets>, grid,

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) transpose_kernel(const TransposeProb
 void transpose(const TransposeProblem& problem, Device device, const Context& context) {
   using enum DenseFormat;
   dispatch<kBf16, kF32, kFp8>(
-      problem.format, [&]<auto kFormat> {
+      problem.format, [&]<auto kFormat>() {
         Stream(device, context)
             .launch(transpose_kernel<kFormat>,
                     {.x = int64_t{problem.groups} * ceil_div(problem.count, kSide),

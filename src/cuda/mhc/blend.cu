@@ -128,7 +128,7 @@ void blend(const BlendProblem& p, Device device, const Context& context) {
   if (projects && expand_and_project(p, device, context)) return;
   const Stream stream(device, context);
   with_layout(p.streams, {p.in.x, p.in.y, p.out, p.gradients.x, p.gradients.y},
-              [&]<class T, int kWidth, int kStreams> {
+              [&]<class T, int kWidth, int kStreams>() {
                 if (p.targets == 1) return launch<T, kWidth, kStreams, true>(p, stream);
                 launch<T, kWidth, kStreams, false>(p, stream);
               });

@@ -168,7 +168,7 @@ void input_gradient(const InputGradientProblem& p, Device device, const Context&
   const int columns = p.streams.count * p.streams.hidden;
   with_width(
       p.streams.are_f32, p.streams.hidden, {p.x, p.fn, p.grad_collapsed, p.addend, p.grad_x},
-      [&]<class T, int kWidth> {
+      [&]<class T, int kWidth>() {
         if constexpr (kWidth > 1) {
           if (p.mixes <= kTileMixes) {
             return stream.launch(

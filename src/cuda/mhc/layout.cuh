@@ -9,7 +9,7 @@ namespace mxfour::cuda {
 template <class Visit>
 void with_layout(const Streams& streams, std::initializer_list<const void*> rows,
                  const Visit& visit) {
-  with_width(streams.are_f32, streams.hidden, rows, [&]<class T, int kWidth> {
+  with_width(streams.are_f32, streams.hidden, rows, [&]<class T, int kWidth>() {
     if constexpr (kWidth > 1) {
       if (streams.count == 4) return visit.template operator()<T, kWidth, 4>();
     }

@@ -102,7 +102,7 @@ void mix(const MixProblem& p, Device device, const Context& context) {
   }
   const int blocks = ceil_div(tokens, kGateTokens) + (p.collapsed == nullptr ? 0 : tokens);
   with_layout(p.streams, {p.x, p.collapsed, p.gain, p.normed},
-              [&]<class T, int kWidth, int kStreams> {
+              [&]<class T, int kWidth, int kStreams>() {
                 stream.launch(mix_kernel<T, kWidth, kStreams>,
                               {.x = blocks, .threads = row_threads(p.streams.hidden, kWidth)}, p);
               });

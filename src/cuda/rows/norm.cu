@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_backward_kernel(const Par
 
 void norm(const NormProblem& p, Device device, const Context& context) {
   with_width(p.is_f32, p.columns, {p.x, p.gain, p.branch, p.grad_out, p.out},
-             [&]<class T, int kWidth> {
+             [&]<class T, int kWidth>() {
                const Stream stream(device, context);
                stream.launch(
                    p.grad_out == nullptr ? norm_kernel<T, kWidth> : norm_backward_kernel<T, kWidth>,

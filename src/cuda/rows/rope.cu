@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) rope_kernel(const RopeProblem 
 }  // namespace
 
 void rope(const RopeProblem& p, Device device, const Context& context) {
-  with_width(p.is_f32, p.size, {p.x, p.out}, [&]<class T, int kWidth> {
+  with_width(p.is_f32, p.size, {p.x, p.out}, [&]<class T, int kWidth>() {
     Stream(device, context)
         .launch(rope_kernel<T, kWidth>,
                 {.x = p.tokens,
