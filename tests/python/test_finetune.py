@@ -37,6 +37,8 @@ SETTINGS = {
 }
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
 
+pytestmark = pytest.mark.filterwarnings("error::FutureWarning:transformers")
+
 
 @pytest.fixture(scope="module")
 def squares(tmp_path_factory):

@@ -18,7 +18,7 @@ from mxfour.kernels import choose_device
 from mxfour.models import deepseek_v4
 from mxfour.train import _memory
 from mxfour.train._batches import Batch
-from mxfour.train._learner import Learner
+from mxfour.train._learner import Learner, enable_checkpointing
 from mxfour.train.settings import Settings
 
 RANK = 32
@@ -85,7 +85,7 @@ def _peer(config: Any, settings: Settings, generator: torch.Generator) -> Step:
     else:
         targets = [f"{letter}_proj" for letter in "qkvo"]
         base.set_attn_implementation("flex_attention")
-    base.gradient_checkpointing_enable({"use_reentrant": False})
+    enable_checkpointing(base)
     lora = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=targets)
     model = get_peft_model(base, lora).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

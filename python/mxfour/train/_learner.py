@@ -20,6 +20,12 @@ from mxfour.train.settings import Settings
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def enable_checkpointing(model: Any, **options: bool) -> None:
+    """transformers has renamed the method since 5.17, and will drop its old name."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False, **options})
+
+
 class Learner:
     """`check` is called between ops, and abandons a step by raising. All `ranks` are given all
     batches, and each works on its own."""
@@ -46,8 +52,7 @@ class Learner:
         )
         self.graphs = Graphs(self.device) if can_capture(model) and not self.sharded else None
         if settings.checkpointing:
-            options = {"use_reentrant": False, "preserve_rng_state": self.graphs is None}
-            model.gradient_checkpointing_enable(options)
+            enable_checkpointing(model, preserve_rng_state=self.graphs is None)
         # With or without checkpointing, the first layer then takes the same path as the others.
         model.enable_input_require_grads()
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
