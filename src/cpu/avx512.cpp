@@ -1,6 +1,7 @@
 // Compiled with BF16 instructions allowed; only Avx512Bf16 asks for one.
 #include <immintrin.h>
 
+#include "cpu/amx_product.h"
 #include "cpu/products.h"
 
 namespace mxfour::cpu {
@@ -60,5 +61,7 @@ struct Avx512Bf16 : Avx512 {
 
 constinit const Kernels kAvx512 = make_kernels<Avx512>("avx512");
 constinit const Kernels kAvx512Bf16 = make_kernels<Avx512Bf16, Avx512>("avx512bf16");
+constinit const Kernels kAmx =
+    make_kernels<Avx512Bf16, Avx512>("amx", AmxProduct<Avx512Bf16>::multiply);
 
 }  // namespace mxfour::cpu

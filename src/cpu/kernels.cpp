@@ -2,18 +2,44 @@
 
 #include <algorithm>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "format/e2m1.h"
 #include "format/e8m0.h"
 
 namespace mxfour::cpu {
+namespace {
+
+#ifdef __x86_64__
+/// Linux gives a process the tile registers only if it asks.
+bool has_amx() {
+  constexpr unsigned kAmxBf16 = 1U << 22;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kAmxBf16) != 0 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+}  // namespace
 
 const std::vector<const Kernels*>& supported_kernels() {
   static const auto kSupported = [] {
     std::vector<const Kernels*> supported;
 #ifdef __x86_64__
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
-    if (avx512 && __builtin_cpu_supports("avx512bf16")) supported.push_back(&kAvx512Bf16);
+    if (avx512 && has_amx()) supported.push_back(&kAmx);
     if (avx512) supported.push_back(&kAvx512);
+    if (avx512 && __builtin_cpu_supports("avx512bf16")) {
+      // Intel's BF16 vector product is slower than the two FP32 products that it replaces.
+      supported.insert(supported.end() - (__builtin_cpu_is("intel") ? 0 : 1), &kAvx512Bf16);
+    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       supported.push_back(&kAvx2);
     }
@@ -45,6 +71,15 @@ const Tables& tables() {
     return tables;
   }();
   return kTables;
+}
+
+void* thread_scratch(int64_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max(std::ssize(lines), ceil_div(bytes, sizeof(Line))));
+  return lines.data();
 }
 
 }  // namespace mxfour::cpu

@@ -58,6 +58,7 @@ struct Kernels {
                          float* sums);
 };
 
+extern const Kernels kAmx;
 extern const Kernels kAvx512Bf16;
 extern const Kernels kAvx512;
 extern const Kernels kAvx2;
@@ -77,5 +78,9 @@ struct alignas(64) Tables {
 };
 
 const Tables& tables();
+
+/// At least so many bytes that only this thread uses, on a cache line. They last until its next
+/// call.
+void* thread_scratch(int64_t bytes);
 
 }  // namespace mxfour::cpu

@@ -243,11 +243,12 @@ class Products {
 };
 
 template <class Forward, class Backward = Forward>
-constexpr Kernels make_kernels(const char* name) {
+constexpr Kernels make_kernels(const char* name,
+                               decltype(Kernels::multiply) multiply = Products<Forward>::multiply) {
   return {name,
           sizeof(typename Forward::Element),
           Products<Forward>::arrange,
-          Products<Forward>::multiply,
+          multiply,
           Products<Backward>::multiply_transposed,
           Products<Backward>::dot,
           Products<Backward>::add_rows,

@@ -24,6 +24,7 @@ def device(request):
 
 @pytest.fixture(
     params=[
+        "amx",
         "avx512bf16",
         "avx512",
         "avx2",
