@@ -10,7 +10,7 @@ constexpr int kSplits[] = {1, 2, 3, 4, 8};
 constexpr int kMinChunks = 2;  // in a segment
 
 // What an H200 was measured to do, in bytes and microseconds. Only their ratios matter.
-constexpr double kBytesInFlight = 9.5e6;  // that keep memory busy; more delay the first of them
+constexpr double kBytesInFlight = 9e6;  // that keep memory busy; more delay the first of them
 constexpr double kMemoryRate = 3.9e6;
 constexpr double kCacheRate = 12.5e6;
 constexpr double kClusterRate = 20e3;  // from one block to another
@@ -160,10 +160,11 @@ DenseLaunch plan_many(const Card& card, const DenseProblem& problem, int segment
       best = launch;
     }
   };
+  const bool may_decode = has_compressed(problem) && problem.tokens <= kCompressedOctets * kOctet;
   for (const auto& [strips, octets] : {std::pair{4, 8}, {4, 16}, {8, 16}, {8, 20}, {8, 24}}) {
     for (const int splits : kSplits) {
       consider(problem.format, strips, octets, splits);
-      if (has_compressed(problem)) consider(DenseFormat::kCompressed, strips, octets, splits);
+      if (may_decode) consider(DenseFormat::kCompressed, strips, octets, splits);
     }
   }
   return best;

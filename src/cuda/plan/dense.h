@@ -39,6 +39,7 @@ struct Geometry {
 constexpr int kSegmentUnit = 128;
 constexpr int kMaxSegments = 8;
 constexpr int kFewOctets = 4;
+constexpr int kCompressedOctets = 8;  // beyond, decoding costs more than the bytes that it saves
 constexpr int kMaxTeams = 2;
 constexpr int kStripStages = 2;
 constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which keeps those aligned
@@ -54,8 +55,9 @@ MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format, int octets) {
 
 /// The tile kernels that there are.
 constexpr bool has_tile_kernel(DenseFormat format, int strips, int octets) {
+  if (format == DenseFormat::kCompressed && octets > kCompressedOctets) return false;
   if (strips == 4) return octets <= kFewOctets || octets == 8 || octets == 16;
-  if (strips != 8 || format == DenseFormat::kCompressed) return false;
+  if (strips != 8) return false;
   return octets == 16 || (format == DenseFormat::kBf16 && (octets == 20 || octets == 24));
 }
 
