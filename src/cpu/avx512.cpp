@@ -20,6 +20,7 @@ struct Avx512 {
   using Operand = __m512;
   using Sums = __m512;
   static constexpr int kSteps = 2;
+  static constexpr int kRegisters = 32;
   static constexpr int kRows = 4;
   static constexpr int kTokens = 6;
   static constexpr int kPanelsFrom = kNever;
@@ -35,6 +36,11 @@ struct Avx512 {
   static void store(float* to, Sums sums) { _mm512_storeu_ps(to, sums); }
   static Sums dot(Sums sums, Operand a, Operand b) { return _mm512_fmadd_ps(a, b, sums); }
   static float total(Sums sums) { return _mm512_reduce_add_ps(sums); }
+};
+
+/// Decoding takes a quarter of the forward tile's arithmetic, but a seventh of the backward tile's.
+struct Avx512Forward : Avx512 {
+  static constexpr int kPanelsFrom = 8;
 };
 
 /// Products of BF16 are exact here too, but the instruction takes subnormals as zero.
@@ -59,7 +65,7 @@ struct Avx512Bf16 : Avx512 {
 
 }  // namespace
 
-constinit const Kernels kAvx512 = make_kernels<Avx512>("avx512");
+constinit const Kernels kAvx512 = make_kernels<Avx512Forward, Avx512>("avx512");
 constinit const Kernels kAvx512Bf16 = make_kernels<Avx512Bf16, Avx512>("avx512bf16");
 constinit const Kernels kAmx =
     make_kernels<Avx512Bf16, Avx512>("amx", AmxProduct<Avx512Bf16>::multiply);

@@ -3,6 +3,7 @@
 // It is a type that provides:
 //   Element, Operand, Sums   an activation, a vector of them, and a vector of FP32 sums
 //   kSteps                   vectors in a block of 32
+//   kRegisters               how many vectors it can hold
 //   kRows, kTokens           the register tile
 //   kPanelsFrom              the fewest tokens for which panels.h is faster, or kNever
 //   column(i)                which of a block's columns decode() puts at position i

@@ -1,7 +1,7 @@
-// The packed products for many tokens, on instruction sets with sixteen registers.
+// The packed FP32 products for many tokens.
 //
-// Too few sums fit those to pay for decoding a weight. So weights are decoded once, into a panel
-// that stays in L1, and twelve sums at a time pass over it. Every sum has the order that products.h
+// Too few sums fit the registers to pay for decoding a weight. So weights are decoded once, into a
+// panel that stays in L1, and the tokens pass over it. Every sum has the order that products.h
 // gives it, so the bits are the same.
 #pragma once
 
@@ -16,11 +16,11 @@ class Panels {
   static constexpr int64_t kBlock = mxfp4::kBlock;
   static constexpr int64_t kSteps = Isa::kSteps;
   static constexpr int64_t kWidth = kBlock / kSteps;
-  static constexpr int kSums = 12;
+  static constexpr int kSums = Isa::kRegisters * 3 / 4;
 
-  // The forward product's panel: 12 KiB.
-  static constexpr int64_t kRows = 4;
-  static constexpr int64_t kRowBlocks = 24;
+  // The forward product's panel, which three tokens pass over at a time: 12 or 18 KiB.
+  static constexpr int64_t kRows = kSums / 3;
+  static constexpr int64_t kRowBlocks = Isa::kRegisters > 16 ? 18 : 24;
 
   /// What a panel's rows have summed so far, for each token.
   using Partials = float[kRunRows][kRows][kWidth];
@@ -123,7 +123,7 @@ class Panels {
   MXFOUR_INLINE static void accumulate(int64_t depth, auto held, auto passing, auto sum) {
     Vector sums[kPassing][kHeld];
     const auto for_each_sum = [&](auto visit) {
-#pragma GCC unroll 12
+#pragma GCC unroll 24
       for (int n = 0; n < kHeld * kPassing; ++n) visit(n % kHeld, n / kHeld);
     };
     for_each_sum([&](int i, int j) { sums[j][i] = Isa::load(sum(i, j)); });

@@ -9,6 +9,7 @@ struct Portable {
   using Operand = float __attribute__((vector_size(16)));
   using Sums = Operand;
   static constexpr int kSteps = 8;
+  static constexpr int kRegisters = 16;
   static constexpr int kRows = 2;
   static constexpr int kTokens = 5;
   static constexpr int kPanelsFrom = 1;

@@ -151,8 +151,8 @@ def test_every_run_length_has_the_same_bits(path):
         assert all(same_bits(a, b[:size]) for a, b in zip(part, whole, strict=True)), size
 
 
-@pytest.mark.parametrize("path", ["avx2", "portable"], indirect=True)
-@pytest.mark.parametrize(("hidden", "intermediate"), [(1568, 96), (768, 800)])
+@pytest.mark.parametrize("path", ["avx512", "avx2", "portable"], indirect=True)
+@pytest.mark.parametrize(("hidden", "intermediate"), [(1568, 96), (768, 800), (576, 32)])
 def test_panels_give_the_bits_of_single_rows(path, hidden, intermediate):
     """Whole and partial panels, in both products and directions, for each length of a run."""
     case = Case(experts=1, hidden=hidden, intermediate=intermediate, top_k=1, tokens=49)
