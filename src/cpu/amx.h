@@ -8,7 +8,6 @@
 
 namespace mxfour::cpu::amx {
 
-constexpr int kRegisters = 8;
 constexpr int kRows = 16;
 constexpr int kRowBytes = 64;  // at most
 
