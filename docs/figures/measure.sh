@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every GPU benchmark of docs/performance.md, and leaves a JSON file for each in a folder.
+# Runs every GPU benchmark of docs/performance.md, and leaves each one's JSON and text in a folder.
 set -uo pipefail
 folder=${1:?usage: measure.sh FOLDER}
 mkdir -p "$folder"
@@ -7,7 +7,16 @@ status=0
 
 run() {
   echo "== mxfour bench ${*:2}"
-  python -m mxfour bench "${@:2}" --json "$folder/$1.json" || status=1
+  python -m mxfour bench "${@:2}" --json "$folder/$1.json" 2>&1 | tee "$folder/$1.txt" || status=1
+}
+
+# torch.compile takes one to three minutes for each case of mhc's peer, so all of them fill a cache
+# at once. What they tuned while they shared the card is dropped, or the peer might be slower.
+compile_mhc_peers() {
+  echo "== compiling the peers of mhc"
+  printf '%s\n' "--shapes deepseek-"{v4-flash,v4.1-flash,v4-pro}" --tokens "{1,8192} |
+    xargs -P 6 -L 1 python -m mxfour bench mhc > /dev/null
+  find "$TORCHINDUCTOR_CACHE_DIR" -name '*.best_config' -delete
 }
 
 run experts moe --backward
@@ -16,11 +25,16 @@ run experts-skewed moe --shapes gpt-oss-20b --skew 1 --tokens 4 64 256 1024 4096
 run decoding model --shapes gpt-oss-20b gpt-oss-120b --tokens 512 4096
 run decoding-long model --no-peers --tokens 32768
 run decoding-batches model --no-peers --batches 8 64
-run mhc mhc
 run dense dense
 run training train --shapes gpt-oss-20b --expert-ranks 0 8 16 32 64
 run training-120b train --shapes gpt-oss-120b --no-peers
 run training-long train --no-peers --expert-ranks 0 --tokens 16384 32768
 run v4-decoding model --shapes deepseek-v4-flash-4-layers --new-tokens 64
 run v4-training train --shapes deepseek-v4-flash-4-layers --tokens 2048 4096
+
+TORCHINDUCTOR_CACHE_DIR=$(mktemp -d) || exit
+export TORCHINDUCTOR_CACHE_DIR
+trap 'rm -rf "$TORCHINDUCTOR_CACHE_DIR"' EXIT
+compile_mhc_peers
+run mhc mhc
 exit $status
