@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 BUILD := build/editable
 SOURCES = $(shell find include src bindings tools tests/cpp examples/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
+# Version 22 skips the system's headers, and takes a third of 14's time.
+CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
+
 # STRICT=ON turns compiler warnings into errors.
 STRICT ?= OFF
 INSTALL = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
@@ -41,8 +44,8 @@ lint: example
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	printf '%s\n' $(filter-out examples/%,$(filter %.cpp,$(SOURCES))) \
-		| xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p $(BUILD)
-	clang-tidy --quiet -p build/example examples/cpp/*.cpp
+		| xargs -P "$$(nproc)" -n 1 nice $(CLANG_TIDY) --quiet -p $(BUILD)
+	$(CLANG_TIDY) --quiet -p build/example examples/cpp/*.cpp
 
 format: $(VENV)/ready
 	clang-format -i $(SOURCES)

@@ -62,6 +62,7 @@ std::vector<Token> read_tokens(const Reader& reader) {
   });
   size_t id = 0;
   reader.for_each("token_type", Kind::kI32, [&](const Value& use) {
+    // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): GGUF has more uses than we name
     if (id < tokens.size()) tokens[id].use = static_cast<TokenUse>(use.integer().value_or(0));
     ++id;
   });

@@ -34,6 +34,7 @@ Window in_bytes(Window window, const io::Type& type) {
 void check_scales(const io::Stored& tensor, Window window, const uint8_t* scales, int step) {
   const int64_t blocks = window.columns / ggml::kBlock;
   for (int64_t at = 0; at < window.rows * blocks; ++at) {
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the caller read them all
     if (scales[at * step] != e8m0::kNan) continue;
     fail(tensor.label(), "has scale byte 255 (NaN) in row ", window.row + at / blocks, ", block ",
          window.column / ggml::kBlock + at % blocks);
@@ -87,6 +88,7 @@ View packed_view(const io::Stored& codes, const io::Stored& scales) {
     read_bytes(scales, pitch, in_bytes(window, kScales), bytes.get());
     check_scales(scales, window, bytes.get(), 1);
     for (int64_t at = 0; at < blocks; ++at)
+      // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): read_bytes has filled every block
       ggml::pack_mxfp4(&pairs[at * mxfp4::kBlockBytes], bytes[at], out + at * ggml::kMxfp4Bytes);
   };
   return {codes.label(), times(mxfp4::kBlock), io::kMxfp4, read};

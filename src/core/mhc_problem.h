@@ -88,7 +88,7 @@ struct MixProblem {
       if (gate >= scales) break;
       float grad_scale = 0;
       for (int m = gate * n; m < (gate == 2 ? 2 + n : gate + 1) * n; ++m) {
-        shares[m] = logits[m];
+        shares[m] = logits[m];  // NOLINT(clang-analyzer-security.ArrayBound): n is positive
         grads[m] = logits[m] * settings.scale[gate] * factor;
         grad_scale += logits[m] * own[m] * factor;
       }

@@ -15,6 +15,7 @@ struct Rows {
   T* data;
   int64_t stride;
 
+  // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): an arena that only measures gives null
   MXFOUR_INLINE T* operator[](int64_t row) const { return data + row * stride; }
 };
 

@@ -35,7 +35,7 @@ void check_launch(const Card& card, const Load& load, const ProductShape& produc
 }
 
 TEST(Plan, EveryLaunchFitsItsCardAndItsSchedule) {
-  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): the test must repeat
+  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp,*-generator-seed): it must repeat
   const auto draw = [&](int bits) {
     return 1 + static_cast<int>(random() % (2U << random() % bits));
   };
@@ -54,7 +54,7 @@ TEST(Plan, EveryLaunchFitsItsCardAndItsSchedule) {
 }
 
 TEST(Plan, TheBoundsHoldForAnyRouting) {
-  std::mt19937 random(2);  // NOLINT(cert-msc51-cpp): the test must repeat
+  std::mt19937 random(2);  // NOLINT(cert-msc51-cpp,*-generator-seed): it must repeat
   for (int trial = 0; trial < 2000; ++trial) {
     std::vector<int> rows(1 + random() % 20);
     Load load{0, 0, static_cast<int>(rows.size()), false};

@@ -22,7 +22,7 @@ struct Case {
 class Tiles : public testing::TestWithParam<Case> {
  protected:
   void SetUp() override {
-    std::mt19937 random(7);  // NOLINT(cert-msc51-cpp): the test must repeat
+    std::mt19937 random(7);  // NOLINT(cert-msc51-cpp,*-generator-seed): it must repeat
     std::uniform_int_distribution<int> scale(GetParam().lowest_scale, GetParam().highest_scale);
     for (uint8_t& byte : codes_) byte = random();
     for (uint8_t& byte : scales_) byte = scale(random);
