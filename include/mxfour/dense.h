@@ -7,6 +7,7 @@
 #include "mxfour/context.h"
 #include "mxfour/tensor.h"
 
+// NOLINTBEGIN(readability-redundant-member-init): `{}` lets a caller omit a field with no warning
 namespace mxfour {
 
 /// G matrices of N outputs and K inputs; a plain weight has G = 1.
@@ -66,3 +67,4 @@ int64_t compressed_bytes(int64_t rows, int64_t columns);
 bool compress(const Tensor& values, const Tensor& compressed, const Threads& threads = {});
 
 }  // namespace mxfour
+// NOLINTEND(readability-redundant-member-init)

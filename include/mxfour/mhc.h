@@ -9,6 +9,7 @@
 #include "mxfour/context.h"
 #include "mxfour/tensor.h"
 
+// NOLINTBEGIN(readability-redundant-member-init): `{}` lets a caller omit a field with no warning
 namespace mxfour {
 
 /// In how many parts a device sums a token's n H values.
@@ -86,3 +87,4 @@ void mhc_blend_backward(const MhcBlend& in, const Tensor& grad_out, const MhcBle
                         const Context& context);
 
 }  // namespace mxfour
+// NOLINTEND(readability-redundant-member-init)

@@ -7,6 +7,7 @@
 #include "mxfour/context.h"
 #include "mxfour/tensor.h"
 
+// NOLINTBEGIN(readability-redundant-member-init): `{}` lets a caller omit a field with no warning
 namespace mxfour {
 
 struct Norm {
@@ -56,3 +57,4 @@ void route_backward(const Tensor& logits, const Router& router, const Tensor& id
                     const Tensor& grad_weights, const Tensor& grad_logits, const Context& context);
 
 }  // namespace mxfour
+// NOLINTEND(readability-redundant-member-init)

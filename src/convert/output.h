@@ -3,6 +3,7 @@
 
 #include "convert/family.h"
 
+// NOLINTBEGIN(readability-redundant-member-init): `{}` lets a caller omit a field with no warning
 namespace mxfour::convert {
 
 /// Where a view goes.
@@ -39,3 +40,4 @@ void check_not_input(const Plan& plan, std::span<const io::Path> inputs);
 void write(const Plan& plan, const Reporter& reporter);
 
 }  // namespace mxfour::convert
+// NOLINTEND(readability-redundant-member-init)
