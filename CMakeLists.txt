@@ -32,14 +32,25 @@ add_library(mxfour STATIC
   src/cpu/kernels.cpp
   src/cpu/low_rank.cpp
   src/cpu/mhc.cpp
+  src/cpu/model_ops.cpp
   src/cpu/multiplier.cpp
   src/cpu/portable.cpp
   src/cpu/rows.cpp
   src/cpu/sample.cpp
   src/cuda/plan/dense.cpp
   src/cuda/plan/plan.cpp
+  src/engine/choices.cpp
+  src/engine/engine.cpp
+  src/engine/pages.cpp
+  src/engine/runner.cpp
+  src/engine/scheduler.cpp
+  src/model/batch.cpp
+  src/model/layer.cpp
+  src/model/model.cpp
   src/ops/arguments.cpp
   src/ops/attend.cpp
+  src/ops/attention_plan.cpp
+  src/ops/checksum.cpp
   src/ops/dense.cpp
   src/ops/experts.cpp
   src/ops/linear.cpp
@@ -73,16 +84,18 @@ else()
   message(WARNING "Building for the CPU only: nvcc was not found, or MXFOUR_CUDA is off.")
 endif()
 
-if(MXFOUR_TORCH)
-  add_subdirectory(bindings/torch)
-endif()
-
 include(cmake/json.cmake)
 if(TARGET nlohmann_json::nlohmann_json)
   include(cmake/convert.cmake)
   add_subdirectory(tools)
+elseif(MXFOUR_TORCH)
+  message(FATAL_ERROR "The Python package needs nlohmann-json, which is not installed and did not download.")
 else()
-  message(WARNING "Building without mxfour-ckpt: nlohmann-json is not installed, and did not download.")
+  message(WARNING "Building without the readers and mxfour-ckpt: nlohmann-json is not installed, and did not download.")
+endif()
+
+if(MXFOUR_TORCH)
+  add_subdirectory(bindings/torch)
 endif()
 
 include(cmake/install.cmake)

@@ -39,3 +39,7 @@ target_include_directories(mxfour_convert PUBLIC
 target_compile_features(mxfour_convert INTERFACE cxx_std_20)
 target_link_libraries(mxfour_convert PUBLIC
   $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> Threads::Threads)
+
+# From files to a model.
+add_library(mxfour_loading STATIC src/model/families.cpp src/model/load.cpp src/model/rotation.cpp)
+target_link_libraries(mxfour_loading PUBLIC mxfour_convert mxfour)

@@ -10,13 +10,13 @@ set(others -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=com
 set(others_on_hopper -gencode=arch=compute_80,code=sm_90)
 
 set(common_kernels
-  src/cuda/decoding/prompt.cu
-  src/cuda/decoding/sample.cu
-  src/cuda/decoding/step.cu
+  src/cuda/attention/steps.cu
+  src/cuda/attention/store.cu
   src/cuda/dense/strips.cu
   src/cuda/dense/transpose.cu
   src/cuda/experts/combine.cu
   src/cuda/experts/direct.cu
+  src/cuda/experts/direct_shrink.cu
   src/cuda/experts/factor_gradient.cu
   src/cuda/experts/gather.cu
   src/cuda/experts/order_rows.cu
@@ -28,11 +28,15 @@ set(common_kernels
   src/cuda/mhc/mix.cu
   src/cuda/mhc/project.cu
   src/cuda/qdq.cu
+  src/cuda/rows/checksum.cu
+  src/cuda/rows/expand.cu
+  src/cuda/rows/look_up.cu
   src/cuda/rows/norm.cu
   src/cuda/rows/rope.cu
-  src/cuda/rows/route.cu)
-set(sm90_kernels src/cuda/dense/tiles.cu src/cuda/experts/product_sm90.cu)
-set(sm80_kernels src/cuda/experts/product_sm80.cu)
+  src/cuda/rows/route.cu
+  src/cuda/sampling/sample.cu)
+set(sm90_kernels src/cuda/attention/chunks_sm90.cu src/cuda/dense/tiles.cu src/cuda/experts/product_sm90.cu)
+set(sm80_kernels src/cuda/attention/chunks_sm80.cu src/cuda/experts/product_sm80.cu)
 set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
 set_source_files_properties(${sm80_kernels} PROPERTIES COMPILE_OPTIONS "${others};${others_on_hopper}")
@@ -44,6 +48,7 @@ target_sources(mxfour PRIVATE
   src/cuda/backend.cpp
   src/cuda/dense/dense.cpp
   src/cuda/experts/block.cpp
+  src/cuda/resources.cpp
   src/cuda/runtime.cpp)
 set_target_properties(mxfour PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
 target_compile_definitions(mxfour PRIVATE MXFOUR_WITH_CUDA)

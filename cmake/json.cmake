@@ -1,5 +1,5 @@
-# Provides nlohmann_json::nlohmann_json if it is installed or can be downloaded. Failing that, only
-# mxfour-ckpt is lost, so it is no error.
+# Provides nlohmann_json::nlohmann_json if it is installed or can be downloaded. The kernels, the
+# model and the engine build without it.
 find_package(nlohmann_json 3.10 QUIET)
 if(nlohmann_json_FOUND)
   return()

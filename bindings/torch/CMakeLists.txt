@@ -5,12 +5,13 @@ execute_process(
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(mxfour_torch MODULE
-  convert.cpp decoding.cpp dense.cpp experts.cpp library.cpp mhc.cpp rows.cpp weights.cpp)
+  attention.cpp convert.cpp dense.cpp engine.cpp experts.cpp files.cpp library.cpp mhc.cpp model.cpp
+  rows.cpp sampling.cpp weights.cpp)
 target_include_directories(mxfour_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(mxfour_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(mxfour_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_directories(mxfour_torch PRIVATE ${torch_root}/lib)
-target_link_libraries(mxfour_torch PRIVATE mxfour torch_cpu ${CMAKE_DL_LIBS})
+target_link_libraries(mxfour_torch PRIVATE mxfour_loading torch_cpu ${CMAKE_DL_LIBS})
 # Keeps our static CUDA runtime apart from PyTorch's.
 target_link_options(mxfour_torch PRIVATE -Wl,--exclude-libs,ALL)
 install(TARGETS mxfour_torch LIBRARY DESTINATION mxfour COMPONENT python)

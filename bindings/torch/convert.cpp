@@ -11,16 +11,15 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
+/// In the order of DType.
+constexpr ScalarType kTypes[] = {ScalarType::Byte, ScalarType::Int, ScalarType::Long,
+                                 ScalarType::BFloat16, ScalarType::Float};
+
 DType dtype_of(std::string_view name, const TorchTensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::Byte: return DType::kUInt8;
-    case ScalarType::Int: return DType::kInt32;
-    case ScalarType::Long: return DType::kInt64;
-    case ScalarType::BFloat16: return DType::kBFloat16;
-    case ScalarType::Float: return DType::kFloat32;
-    default:
-      fail(name, "no kernel takes the type ", torch::headeronly::toString(tensor.scalar_type()));
-  }
+  const ScalarType* found = std::ranges::find(kTypes, tensor.scalar_type());
+  if (found == std::end(kTypes))
+    fail(name, "no kernel takes the type ", torch::headeronly::toString(tensor.scalar_type()));
+  return static_cast<DType>(found - kTypes);
 }
 
 Device device_of(std::string_view name, const TorchTensor& tensor) {
@@ -63,6 +62,27 @@ Tensor view(std::string_view name, const TorchTensor& tensor) {
 
 std::optional<Tensor> view(std::string_view name, const std::optional<TorchTensor>& tensor) {
   return tensor ? std::optional(view(name, *tensor)) : std::nullopt;
+}
+
+TorchTensor borrowed(const Tensor& view) {
+  using torch::headeronly::DeviceType;
+  const auto rank = static_cast<size_t>(view.rank);
+  return torch::stable::from_blob(
+      view.data, {view.shape.data(), rank}, {view.strides.data(), rank},
+      {view.device.is_cuda() ? DeviceType::CUDA : DeviceType::CPU, view.device.cuda_index},
+      kTypes[static_cast<int>(view.dtype)]);
+}
+
+std::span<const int32_t> host_words(std::string_view name, const TorchTensor& tensor) {
+  const Tensor words = view(name, tensor);
+  if (words.device.is_cuda() || words.dtype != DType::kInt32 || !words.is_contiguous())
+    fail(name, "must be contiguous int32 on the host");
+  return {words.as<int32_t>(), static_cast<size_t>(words.size())};
+}
+
+TorchTensor words_like(const TorchTensor& like, std::vector<int32_t> words) {
+  TorchTensor copy = torch::stable::new_empty(like, {std::ssize(words)}, ScalarType::Int);
+  return torch::stable::copy_(copy, borrowed(Tensor::dense(words.data(), DType::kInt32, {std::ssize(words)})));
 }
 
 Threads torch_threads() {

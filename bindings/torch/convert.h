@@ -3,12 +3,14 @@
 
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "core/fail.h"
 #include "mxfour/context.h"
+#include "mxfour/sampling.h"
 #include "mxfour/tensor.h"
 
 namespace mxfour::binding {
@@ -26,9 +28,28 @@ Enum to_enum(std::string_view name, int64_t index, Enum last) {
 
 inline Device device_at(int64_t cuda_index) { return {static_cast<int>(cuda_index)}; }
 
+/// A value too large stays too large, so that the library's own check refuses it.
+inline int saturated(int64_t value) {
+  return static_cast<int>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
+}
+
+inline Sampling sampling_of(double temperature, int64_t top_k, double top_p, double min_p, int64_t seed) {
+  return {static_cast<float>(temperature), saturated(top_k), static_cast<float>(top_p),
+          static_cast<float>(min_p), static_cast<uint64_t>(seed)};
+}
+
 /// `name` is for errors.
 Tensor view(std::string_view name, const TorchTensor& tensor);
 std::optional<Tensor> view(std::string_view name, const std::optional<TorchTensor>& tensor);
+
+/// The way back, for as long as the memory lasts.
+TorchTensor borrowed(const Tensor& view);
+
+/// Of a contiguous int32 tensor on the host.
+std::span<const int32_t> host_words(std::string_view name, const TorchTensor& tensor);
+
+/// A copy on the device of `like`.
+TorchTensor words_like(const TorchTensor& like, std::vector<int32_t> words);
 
 /// PyTorch's intra-op threads.
 Threads torch_threads();

@@ -10,11 +10,9 @@ namespace {
 
 Norm norm_of(Maybe gain, double eps) { return {view("gain", gain), static_cast<float>(eps)}; }
 
-void add_and_norm_op(In x, Maybe branch, Maybe gain, double eps, In out) {
-  rms_norm(view("x", x), norm_of(gain, eps), view("out", out), *Call(x), view("branch", branch));
+void norm_op(In x, Maybe gain, double eps, In out) {
+  rms_norm(view("x", x), norm_of(gain, eps), view("out", out), *Call(x));
 }
-
-void norm_op(In x, Maybe gain, double eps, In out) { add_and_norm_op(x, {}, gain, eps, out); }
 
 void norm_backward_op(In x, Maybe gain, double eps, In grad_out, In grad_x) {
   rms_norm_backward(view("x", x), norm_of(gain, eps), view("grad_out", grad_out),
@@ -52,8 +50,6 @@ void route_backward_op(In logits, bool softmax, double scale, In ids, In grad_we
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("rms_norm(Tensor x, Tensor? gain, float eps, Tensor(a!) out) -> ()");
   m.def(
-      "add_and_norm(Tensor(a!) x, Tensor? branch, Tensor? gain, float eps, Tensor(b!) out) -> ()");
-  m.def(
       "rms_norm_backward(Tensor x, Tensor? gain, float eps, Tensor grad_out, Tensor(a!) grad_x) "
       "-> ()");
   m.def(
@@ -69,7 +65,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("rms_norm", TORCH_BOX(&norm_op));
-  m.impl("add_and_norm", TORCH_BOX(&add_and_norm_op));
   m.impl("rms_norm_backward", TORCH_BOX(&norm_backward_op));
   m.impl("rope", TORCH_BOX(&rope_op));
   m.impl("route", TORCH_BOX(&route_op));

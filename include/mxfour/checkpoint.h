@@ -18,6 +18,7 @@ class Checkpoint {
     std::string type;  ///< As safetensors spells it, such as "BF16"
     std::vector<int64_t> shape;
     int64_t bytes = 0;
+    std::filesystem::path file;
   };
 
   /// One file, or a model's folder with or without shards.

@@ -42,6 +42,10 @@ struct DenseOptions {
 
   /// 32, 64 or 128 to pass `x` through qdq() first.
   int qdq_block = 0;
+
+  /// A second projection is summed in the first one's order, so they always share a launch.
+  /// Otherwise it has the bits that it has alone.
+  bool second_rides = false;
 };
 
 /// Scratch for `tokens` rows of G x K inputs.

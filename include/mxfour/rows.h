@@ -11,8 +11,10 @@
 namespace mxfour {
 
 struct Norm {
-  std::optional<Tensor> gain{};  ///< FP32 [H]
+  std::optional<Tensor> gain{};  ///< BF16 or FP32 [H]
   float eps = 1e-6F;
+  bool rounds_first = false;  ///< Also before the gain, as Llama does.
+  float branch_scale = 1;     ///< A branch is multiplied by this, and rounded.
 };
 
 /// out [T, H] = gain x / sqrt(mean x^2 + eps), rounded once. A `branch` [T, H] is first added to
@@ -39,6 +41,7 @@ void rope(const Tensor& x, const Rotation& rotation, const Tensor& out, const Co
 enum class Scoring {
   kSqrtSoftplus,  ///< DeepSeek-V4: a weight is the expert's share of the chosen scores.
   kSoftmax,       ///< gpt-oss: the softmax of the chosen logits.
+  kSoftmaxOfAll,  ///< The chosen experts' entries in the softmax of all. It has no backward pass.
 };
 
 struct Router {
@@ -49,7 +52,7 @@ struct Router {
 };
 
 /// From `logits` [T, E] to int32 `ids` [T, k], best first with ties to the lower id, and `weights`
-/// [T, k]. A given id outside the experts makes its token's weights NaN.
+/// [T, k], which may be FP32 in any case. A given id outside the experts makes its token's weights NaN.
 void route(const Tensor& logits, const Router& router, const Tensor& ids, const Tensor& weights,
            const Context& context);
 

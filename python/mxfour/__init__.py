@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mxfour import nn, ops, reference
     from mxfour.fp8 import Fp8
+    from mxfour.generation._engine import Engine
     from mxfour.generation._generate import generate
-    from mxfour.generation._sequences import Completion
+    from mxfour.generation._request import Completion, Request
     from mxfour.kernels import available_kernels, use_kernels
     from mxfour.models import load
     from mxfour.models._adapter import load_adapter
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Completion",
+    "Engine",
     "Fp8",
     "Packed",
+    "Request",
     "add_lora",
     "available_kernels",
     "finetune",
@@ -42,7 +45,9 @@ _HOMES = {
     "use_kernels": "kernels",
     "load": "models",
     "generate": "generation._generate",
-    "Completion": "generation._sequences",
+    "Completion": "generation._request",
+    "Request": "generation._request",
+    "Engine": "generation._engine",
     "finetune": "train._finetune",
     "add_lora": "models._lora",
     "load_adapter": "models._adapter",

@@ -1,5 +1,8 @@
 """Loads the compiled library. Its ops are declared in bindings/torch."""
 
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -15,6 +18,9 @@ if not _found:
 torch.ops.load_library(str(_found[0]))
 
 native = torch.ops.mxfour_native
+
+PAGE_TOKENS = 32  # as in mxfour/attention.h
+SCORED_A_ROW = 21  # as in mxfour/sampling.h
 
 for _op in (
     native.qdq,
@@ -34,6 +40,23 @@ for _op in (
     native.route_backward,
 ):
     torch.library.register_fake(_op.default)(lambda *_: None)
+
+
+class Owned:
+    """An object of the library's, which lives as long as this does."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, native.release, number).atexit = False
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """For calls in which the library can only object to what the user gave."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
 
 
 def cuda_index(device: torch.device) -> int:

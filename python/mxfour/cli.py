@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from mxfour import __version__, _ckpt
 from mxfour.bench import suites
+from mxfour.bench.shapes import ENGINE_CASES
 from mxfour.train.settings import Settings, flag
 
 
@@ -98,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-p", type=_number(float, 0, 1), metavar="P")
     generate.add_argument("--stop", nargs="+", metavar="TOKEN", help="end at these too")
     generate.add_argument(
-        "--batch-size", type=_number(int, 1, 64), default=64, metavar="N", help="default: 64"
+        "--batch-size", type=_number(int, 1, 16384), metavar="N", help="the most that run at once"
     )
     generate.add_argument(
         "--expert-parallel",
@@ -139,6 +140,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument(
         "--new-tokens", type=_number(int, 2, math.inf), metavar="N", help="for model (default: 256)"
+    )
+    bench.add_argument(
+        "--cases", nargs="+", choices=ENGINE_CASES, metavar="NAME", help=f"for engine: {', '.join(ENGINE_CASES)}"
     )
     bench.add_argument("--kernels", metavar="NAME", help="force a family, such as sm80 or avx2")
     bench.add_argument(

@@ -58,14 +58,14 @@ class Settings {
   }
 
   /// Some releases of PEFT took an expert's inputs for its outputs, which a square one hides.
-  [[nodiscard]] bool swaps_experts(const Family& family) const {
+  [[nodiscard]] bool swaps_experts(bool is_transposed) const {
     std::array<int, 3> version{0, 17, 0};
     if (!config_["peft_version"].is_null()) {
       std::istringstream text(io::to_text(config_.where, "peft_version", config_["peft_version"]));
       for (int& part : version) (text >> part).ignore();
     }
     constexpr std::array kTurn{0, 19, 0};
-    return family.is_transposed ? version == kTurn : version <= kTurn;
+    return is_transposed ? version == kTurn : version <= kTurn;
   }
 
  private:
@@ -75,10 +75,10 @@ class Settings {
 
 class Reader {
  public:
-  Reader(const io::Path& folder, const Family& family)
+  Reader(const io::Path& folder, bool is_transposed)
       : settings_(folder / kSettings),
         inventory_(folder / kWeights, io::read_safetensors(folder / kWeights)),
-        family_(&family) {}
+        is_transposed_(is_transposed) {}
 
   Adapter read(const io::Path& folder, const std::vector<Spec>& specs, const Reporter& reporter) {
     Adapter adapter{folder, settings_.alpha(), {}, {folder / kSettings, folder / kWeights}};
@@ -141,7 +141,7 @@ class Reader {
     const int64_t own = spec.shape[1];
     const int64_t outputs = spec.part == Part::kWhole ? own : 2 * own;
     const int64_t inputs = spec.shape[2];
-    const bool is_swapped = settings_.swaps_experts(*family_);
+    const bool is_swapped = settings_.swaps_experts(is_transposed_);
     const auto [rows, columns] =
         is_swapped ? std::pair(inputs, outputs) : std::pair(outputs, inputs);
 
@@ -162,7 +162,7 @@ class Reader {
     const Steps in_a{rank * columns, columns, 1};
     const Steps in_b{1, experts, rank * experts};
     const auto [of_inputs, of_outputs] = is_swapped ? std::pair(in_b, in_a) : std::pair(in_a, in_b);
-    const bool alternates = family_->is_transposed && spec.part != Part::kWhole;
+    const bool alternates = is_transposed_ && spec.part != Part::kWhole;
     const int64_t up_row = alternates ? 1 : own;
     const int64_t first = spec.part == Part::kUp ? up_row : 0;
     return Lora{
@@ -181,7 +181,7 @@ class Reader {
 
   Settings settings_;
   Inventory inventory_;
-  const Family* family_;
+  bool is_transposed_;
   Factors factors_;
 };
 
@@ -199,10 +199,15 @@ io::Path base_of(const io::Path& folder) {
 }
 
 Adapter read_adapter(const io::Path& folder, const Model& base, const Reporter& reporter) {
+  return read_adapter(folder, base.family->describe(*base.config), base.family->is_transposed, reporter);
+}
+
+Adapter read_adapter(const io::Path& folder, const std::vector<Spec>& specs, bool is_transposed,
+                     const Reporter& reporter) {
   if (!is_adapter(folder)) fail(folder.native(), "is not a folder with ", kSettings);
   if (!exists(folder / kWeights))
     fail(folder.native(), "has no ", kWeights, "; pickled adapters are never read");
-  return Reader(folder, *base.family).read(folder, base.family->describe(*base.config), reporter);
+  return Reader(folder, is_transposed).read(folder, specs, reporter);
 }
 
 }  // namespace mxfour::convert

@@ -26,4 +26,8 @@ io::Path base_of(const io::Path& folder);
 /// Every tensor in it is checked against the model's config, and is used or refused.
 Adapter read_adapter(const io::Path& folder, const Model& base, const Reporter& reporter);
 
+/// The same for any model's tensors. `is_transposed` is as in Family.
+Adapter read_adapter(const io::Path& folder, const std::vector<Spec>& specs, bool is_transposed,
+                     const Reporter& reporter);
+
 }  // namespace mxfour::convert

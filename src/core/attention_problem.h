@@ -1,25 +1,35 @@
-// Checked arguments of the cached attention, and the order of its sums.
+// Checked arguments of the attention, its work items, and the order of its sums.
 //
-// Keys fall by position into tiles, and tiles into spans. A tile is summed under its own largest
-// score. A span merges its tiles in order, a token its spans in order, and the sink comes last.
-// Merging an empty part changes no bit, so it does not matter which of those a kernel visits.
+// Keys fall by position into tiles, and on a GPU tiles into spans. Within a span the softmax is
+// online, from an empty state and from left to right. Spans are folded in the same direction, and
+// the sink and the division come last. A tile or a span without a visible key changes no bit, so it
+// does not matter which of those a kernel visits.
+//
+// A hidden key has a weight of zero, and zero times NaN is NaN. So pages hold finite values alone:
+// their unwritten ends are cleared, and a value that is not finite is stored as zeros, with a NaN in
+// its key for the rows that see it.
 #pragma once
 
+#include <climits>
 #include <cmath>
 #include <cstdint>
 
 #include "format/bf16.h"
+#include "mxfour/attention.h"
 
 namespace mxfour {
 
-constexpr int kTileKeys = 64;
-constexpr int kSpanTiles = 4;
-constexpr int kSpanKeys = kTileKeys * kSpanTiles;
-constexpr int kMaxGroup = 16;
-constexpr int kMaxHeadSize = 64;
+constexpr int kSpanKeys = 1024;
+constexpr int kMaxHeadSize = 128;
+constexpr int kMaxPosition = 1 << 24;  // FP32 holds each one exactly
+
+/// A row is one head of one token, and a KV head's rows go by token and then by head.
+constexpr int kStepRows = 16;
+constexpr int kGpuChunkRows = 192;
+constexpr int kHostChunkRows = 48;
 
 constexpr float kLog2E = 1.442695041F;  // scores are kept in units of log 2
-constexpr float kNoScore = -1e30F;      // the largest score of an empty part
+constexpr float kNoScore = -1e30F;      // the largest score of an empty state
 
 MXFOUR_INLINE float two_to(float exponent) {
 #ifdef __CUDA_ARCH__
@@ -48,65 +58,104 @@ struct Merge {
   }
 };
 
-/// What turns a token's sums into its result.
+/// What turns a row's sums into its result.
 MXFOUR_INLINE float closing_factor(float largest, float total, float sink) {
   const Merge merge(largest, sink * kLog2E);
   return merge.first / merge(total, 1);
 }
 
+/// A plan's words are this, its steps, its chunks, and then page numbers and counters.
+struct alignas(16) AttentionHeader {
+  int steps;
+  int chunks;
+  int unused[6];
+};
+
+/// A sequence's only new token, and either all of its keys or one span of them.
+struct alignas(16) Step {
+  int token;
+  int position;
+  int pages;  // the word that has, or would have, page 0
+  int first_key;
+  int last_key;
+  int parts;     // of the token's keys. The next two are for more than one
+  int partial;   // the first part's
+  int counters;  // the word of the first KV head's count of finished parts
+};
+
+/// Some rows of one sequence, for each KV head.
+struct alignas(16) Chunk {
+  int first_token;  // the sequence's, in the batch
+  int start;        // that token's position
+  int count;
+  int pages;
+  int first_row;
+  int end_row;
+  int unused[2];
+};
+
 struct AttentionProblem {
-  int tokens;  // in a step, one for each sequence
+  AttentionSizes sizes;
   int heads;
   int kv_heads;
+  int group;
   int size;
-  int slots;
-  int window;  // never 0
-  int limit;   // of positions
-  int start;
-  const int32_t* positions;  // null for a prompt
-  Bf16* qkv;
-  Bf16* cache;
+  int window;   // never 0
+  float scale;  // times log2(e)
+  float eps;
+  int32_t* words;
+  const Bf16* qkv;
   const Bf16* turns;
-  const float* sinks;
+  const Bf16* sinks;       // or null
+  const Bf16* query_gain;  // or null
+  const Bf16* key_gain;    // or null
+  Bf16* cache;
+  Bf16* own_pages;  // whose numbers are complemented
+  float* partials;
   Bf16* out;
 
-  [[nodiscard]] MXFOUR_INLINE int group() const { return heads / kv_heads; }
-  [[nodiscard]] MXFOUR_INLINE float scale() const { return kLog2E / sqrtf(size); }
-
-  /// The most that one token's keys touch.
-  [[nodiscard]] MXFOUR_INLINE int spans() const {
-    return ceil_div(window < slots ? window : slots, kSpanKeys) + 1;
+  [[nodiscard]] MXFOUR_INLINE const AttentionHeader& header() const {
+    return *reinterpret_cast<const AttentionHeader*>(words);
   }
+  [[nodiscard]] MXFOUR_INLINE const Step* steps() const {
+    return reinterpret_cast<const Step*>(&header() + 1);
+  }
+  [[nodiscard]] MXFOUR_INLINE const Chunk* chunks() const {
+    return reinterpret_cast<const Chunk*>(steps() + sizes.steps);
+  }
+
+  /// A short window is one span wherever it lies.
+  [[nodiscard]] MXFOUR_INLINE bool has_spans() const { return window > kSpanKeys; }
 
   [[nodiscard]] MXFOUR_INLINE int first_key(int position) const {
     return position < window ? 0 : position - window + 1;
   }
 
-  [[nodiscard]] MXFOUR_INLINE Bf16* query(int64_t token, int head) const {
+  [[nodiscard]] MXFOUR_INLINE const Bf16* query(int64_t token, int head) const {
     return qkv + (token * (heads + 2 * kv_heads) + head) * size;
   }
 
   /// A token's own key (0) or value (1).
-  [[nodiscard]] MXFOUR_INLINE Bf16* fresh(int64_t token, int kv_head, int which) const {
+  [[nodiscard]] MXFOUR_INLINE const Bf16* fresh(int64_t token, int kv_head, int which) const {
     return query(token, heads + which * kv_heads + kv_head);
   }
 
-  [[nodiscard]] MXFOUR_INLINE Bf16* cached(int64_t sequence, int kv_head, int position) const {
-    return cache + ((sequence * kv_heads + kv_head) * slots + position % slots) * 2 * size;
+  /// A page's keys for one head. Its values follow.
+  [[nodiscard]] MXFOUR_INLINE Bf16* page(int number, int kv_head) const {
+    const int64_t index = number < 0 ? ~number : number;
+    return (number < 0 ? own_pages : cache) + (index * kv_heads + kv_head) * 2 * kPageTokens * size;
+  }
+
+  [[nodiscard]] MXFOUR_INLINE float sink(int head) const {
+    return sinks == nullptr ? -INFINITY : to_float(sinks[head]);
   }
 
   [[nodiscard]] MXFOUR_INLINE Bf16* result(int64_t token, int head) const {
     return out + (token * heads + head) * size;
   }
-
-  /// One value of a rotated head, rounded after every operator but the last, as in gpt-oss.
-  [[nodiscard]] MXFOUR_INLINE float rotated(const Bf16* head, int position, int i) const {
-    const int half = size / 2;
-    const Bf16* turn = turns + int64_t{position} * size + (i < half ? i : i - half);
-    const float other = i < half ? -to_float(head[i + half]) : to_float(head[i - half]);
-    return round_bf16(to_float(head[i]) * to_float(turn[0])) +
-           round_bf16(other * to_float(turn[half]));
-  }
 };
+
+/// The floats of one head's partial: its sums, its largest score, its total, and padding.
+MXFOUR_INLINE constexpr int partial_floats(int size) { return size + 4; }
 
 }  // namespace mxfour

@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
-#include "core/attention_problem.h"
 #include "core/dense_problem.h"
 #include "core/mhc_problem.h"
+#include "core/model_problems.h"
 #include "core/problem.h"
-#include "core/sample_problem.h"
+#include "core/runtime.h"
 #include "mxfour/context.h"
 
 namespace mxfour {
@@ -40,6 +40,9 @@ struct Backend {
 
   Launcher<AttentionProblem> attend;
   Launcher<SampleProblem> sample;
+  Launcher<LookUpProblem> look_up;
+  Launcher<ExpandProblem> expand;
+  Launcher<ChecksumProblem> checksum;
 
   Launcher<NormProblem> norm;
   Launcher<RopeProblem> rope;
@@ -47,6 +50,8 @@ struct Backend {
   Launcher<QdqProblem> qdq;
 
   void (*clear)(std::span<float>, Device, const Context&);
+
+  const Runtime* runtime;
 };
 
 namespace cpu {

@@ -91,6 +91,7 @@ struct DenseProblem {
   Grid3 x;
   DensePart parts[2];  // the second has no rows if there is only one
   bool invariant;
+  bool second_rides = false;
 };
 
 /// out[group][k][n] = weight[group][n][first + k], as BF16 or FP32.

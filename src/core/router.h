@@ -21,14 +21,29 @@ class TokenRouter {
     if (p_.chooses) choose();
     for (int i = team_.lane; i < p_.top_k; i += Team::kLanes) largest_ = fmaxf(largest_, logit(i));
     largest_ = team_.max(largest_);
-    const float total = sum([&](int i) { return share(i); }) + 1e-20F;
+    const float total = p_.scoring == Scoring::kSoftmaxOfAll
+                            ? total_of_all()
+                            : sum([&](int i) { return share(i); }) + 1e-20F;
     if (p_.grad_logits != nullptr) return differentiate(total);
-    for (int i = team_.lane; i < p_.top_k; i += Team::kLanes)
-      assign(weights_[i], p_.scale * (share(i) / total));
+    for (int i = team_.lane; i < p_.top_k; i += Team::kLanes) {
+      const float weight = p_.scale * (share(i) / total);
+      if (p_.weights_are_f32) {
+        static_cast<float*>(p_.weights)[token_ * p_.top_k + i] = weight;
+      } else {
+        assign(weights_[i], weight);
+      }
+    }
   }
 
  private:
-  [[nodiscard]] MXFOUR_INLINE bool is_softmax() const { return p_.scoring == Scoring::kSoftmax; }
+  [[nodiscard]] MXFOUR_INLINE bool is_softmax() const { return p_.scoring != Scoring::kSqrtSoftplus; }
+
+  [[nodiscard]] MXFOUR_INLINE float total_of_all() const {
+    float own = 0;
+    for (int expert = team_.lane; expert < p_.experts; expert += Team::kLanes)
+      own += expf(to_float(logits_[expert]) - largest_);
+    return team_.sum(own);
+  }
 
   static MXFOUR_INLINE float sqrt_softplus(float z) {
     return sqrtf((z > 0 ? z : 0) + log1pf(expf(-fabsf(z))));

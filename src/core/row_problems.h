@@ -18,12 +18,29 @@ MXFOUR_INLINE float inverse_rms(float squares, int count, float eps) {
   return 1 / sqrtf(squares / count + eps);
 }
 
+/// What follows the division in an RMSNorm.
+struct Gain {
+  const void* data = nullptr;
+  bool is_bf16 = false;
+  bool rounds_first = false;
+
+  [[nodiscard]] MXFOUR_INLINE float operator[](int i) const {
+    if (data == nullptr) return 1;
+    return is_bf16 ? to_float(static_cast<const Bf16*>(data)[i]) : static_cast<const float*>(data)[i];
+  }
+
+  [[nodiscard]] MXFOUR_INLINE float apply(float gain, float normalised) const {
+    return gain * (rounds_first ? round_bf16(normalised) : normalised);
+  }
+};
+
 struct NormProblem {
   int rows;
   int columns;
   bool is_f32;
   float eps;
-  const float* gain;  // or null
+  float branch_scale;
+  Gain gain;
   void* x;
   const void* branch;    // or null
   const void* grad_out;  // null in the forward pass
@@ -72,6 +89,7 @@ struct RouteProblem {
   int experts;
   int top_k;
   bool is_f32;
+  bool weights_are_f32;
   Scoring scoring;
   bool chooses;
   float scale;

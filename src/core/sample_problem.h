@@ -9,58 +9,91 @@
 #include <cstdint>
 
 #include "format/bits.h"
+#include "mxfour/sampling.h"
 
 namespace mxfour {
 
 constexpr int kSampleChunk = 256;  // logits
+constexpr int kScoredARow = 1 + kMaxTopLogProbs;
 
 /// What the first pass finds in a chunk.
 struct ChunkSummary {
   uint64_t best;  // the greatest bid
   float largest;
-  float total;         // of exp(logit - largest)
-  float scaled_total;  // the same at the temperature, if top-p needs it
+  float total;           // of exp(logit - largest)
+  float largest_edited;  // the same after the edits, and at the temperature if top-p needs it
+  float edited_total;
+};
+
+/// A plan's words are one of these for each row, and then their edits and masks.
+struct SampleRow {
+  uint64_t stream = 0;  // of noise
+  int position = 0;     // negative in an idle row
+  int given = 0;
+  int top = 0;
+  float sharpness = 0;  // 1 / temperature, or 0 for greedy
+  int top_k = 0;
+  float top_p = 0;
+  uint32_t reach = 0;  // min-p, as a distance
+  int edits = 0;       // the first word
+  int edit_count = 0;
+  int allowed = 0;  // the first word, or 0
 };
 
 struct SampleProblem {
   int rows;
   int vocabulary;
+  float scale;
   const float* logits;
-  const float* settings;
-  const int64_t* seeds;
-  const int32_t* ends;
-  int32_t* positions;
-  int32_t* tokens;
-  float* log_probs;
+  const int32_t* words;
+  Scored* scored;
 
   [[nodiscard]] MXFOUR_INLINE int chunks() const { return ceil_div(vocabulary, kSampleChunk); }
 };
 
-class Draw {
+class Draw : public SampleRow {
  public:
   static constexpr uint32_t kFarthest = ~0U;
   static constexpr uint32_t kWeightless = 24U << 26;  // no mass is left at this distance
 
   MXFOUR_INLINE Draw(const SampleProblem& problem, int64_t row)
-      : logits(problem.logits + row * problem.vocabulary),
-        is_greedy(!(problem.settings[3 * row] > 1e-20F)),
-        top_k(static_cast<int>(fminf(problem.settings[3 * row + 1], problem.vocabulary))),
-        top_p(problem.settings[3 * row + 2]),
-        sharpness_(is_greedy ? 1 : 1 / problem.settings[3 * row]),
-        stream_(scramble(scramble(problem.seeds[row]) + problem.positions[row])) {}
+      : SampleRow(reinterpret_cast<const SampleRow*>(problem.words)[row]),
+        out(problem.scored + row * kScoredARow),
+        logits_(problem.logits + row * problem.vocabulary),
+        words_(problem.words),
+        scale_(problem.scale) {}
 
+  [[nodiscard]] MXFOUR_INLINE bool is_idle() const { return position < 0; }
+  [[nodiscard]] MXFOUR_INLINE bool is_edited() const { return edit_count > 0 || allowed != 0; }
   [[nodiscard]] MXFOUR_INLINE bool filters() const {
-    return !is_greedy && (top_k > 0 || top_p < 1);
+    return sharpness != 0 && (top_k > 0 || top_p < 1 || reach < kWeightless);
   }
 
-  /// How far a scaled logit lies below the largest, in steps of 2^-26.
+  [[nodiscard]] MXFOUR_INLINE float logit(int token) const { return logits_[token] * scale_; }
+
+  /// A token's logit after its edit and the mask.
+  [[nodiscard]] MXFOUR_INLINE float edited(int token, float logit) const {
+    if (allowed != 0 && (words_[allowed + token / 32] >> token % 32 & 1) == 0) return -INFINITY;
+    const auto* edit = reinterpret_cast<const LogitEdit*>(words_ + edits);
+    if (edit_count == 0) return logit;
+    for (int count = edit_count; count > 1; count -= count / 2)
+      edit += edit[count / 2].token <= token ? count / 2 : 0;
+    if (edit->token != token) return logit;
+    return (logit > 0 ? logit / edit->penalty : logit * edit->penalty) + edit->bias;
+  }
+
+  /// A gap between scaled logits in steps of 2^-26.
+  static MXFOUR_INLINE uint32_t steps(float gap) {
+    const float count = gap * 0x1p26F;
+    return count >= 0 && count < 0x1p32F ? static_cast<uint32_t>(count) : kFarthest;
+  }
+
   [[nodiscard]] MXFOUR_INLINE uint32_t distance(float logit, float largest) const {
-    const float steps = (largest - logit) * sharpness_ * 0x1p26F;
-    return steps >= 0 && steps < 0x1p32F ? static_cast<uint32_t>(steps) : kFarthest;
+    return steps((largest - logit) * sharpness);
   }
 
   [[nodiscard]] MXFOUR_INLINE float weight(float logit, float largest) const {
-    return expf((logit - largest) * sharpness_);
+    return expf((logit - largest) * sharpness);
   }
 
   /// A probability in steps of 2^-31, given the total of the weights.
@@ -74,41 +107,32 @@ class Draw {
     return static_cast<uint32_t>(fmax(static_cast<double>(total) * top_p, 1.0));
   }
 
+  /// 0 for a token that is ruled out.
   [[nodiscard]] MXFOUR_INLINE uint64_t bid(int token, float score) const {
-    if (!is_greedy) {
-      const auto bits = static_cast<uint32_t>(scramble(stream_ + token) >> 32);
+    if (score == -INFINITY) return 0;
+    if (sharpness != 0) {
+      const auto bits = static_cast<uint32_t>(scramble(stream + token) >> 32);
       const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
-      score = score * sharpness_ - logf(-log1pf(-uniform));
+      score = score * sharpness - logf(-log1pf(-uniform));
     }
     return ranking(score, token);
   }
 
-  /// No bid, as from logits that are all NaN, takes token 0.
-  MXFOUR_INLINE void finish(const SampleProblem& p, int64_t row, uint64_t best, float largest,
-                            float total) const {
-    const int token = best == 0 ? 0 : ranked_index(best);
-    const int next = p.positions[row] + 1;
-    p.tokens[row] = token;
-    p.log_probs[row] = (logits[token] - largest) - logf(total);
-    p.positions[row] = next < p.ends[row] ? next : -1;
+  [[nodiscard]] MXFOUR_INLINE Scored score(int token, float largest, float total) const {
+    return {token, (logit(token) - largest) - logf(total)};
   }
 
-  const float* logits;
-  bool is_greedy;
-  int top_k;
-  float top_p;
+  MXFOUR_INLINE void finish(uint64_t best, float largest, float total) const {
+    *out = given < 0 && best == 0 ? Scored{0, quiet_nan()}
+                                  : score(given < 0 ? ranked_index(best) : given, largest, total);
+  }
+
+  Scored* out;
 
  private:
-  /// SplitMix64's output for this counter.
-  static MXFOUR_INLINE uint64_t scramble(uint64_t value) {
-    value = (value + 1) * 0x9E3779B97F4A7C15;
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
-    value = (value ^ value >> 27) * 0x94D049BB133111EB;
-    return value ^ value >> 31;
-  }
-
-  float sharpness_;
-  uint64_t stream_;
+  const float* logits_;
+  const int32_t* words_;
+  float scale_;
 };
 
 }  // namespace mxfour

@@ -1,159 +1,98 @@
-// The cached attention in FP32. A tile of keys is widened once for all the rows of a task.
+// The attention: all keys and values are stored, and then a task takes one chunk for one KV head.
 #include <algorithm>
-#include <vector>
 
 #include "core/parallel.h"
-#include "cpu/decoding.h"
 #include "cpu/kernels.h"
+#include "cpu/model_ops.h"
+#include "cpu/row_math.h"
 
 namespace mxfour::cpu {
 namespace {
 
-constexpr int kTaskTokens = 16;
-
-struct Partial {
-  float largest = kNoScore;
-  float total = 0;
-  float sums[kMaxHeadSize] = {};
-
-  void merge(const Partial& other) {
-    const Merge both(largest, other.largest);
-    largest = both.largest;
-    total = both(total, other.total);
-    for (int i = 0; i < kMaxHeadSize; ++i) sums[i] = both(sums[i], other.sums[i]);
+/// A head after its norm and its rotation, rounded after every operator as transformers does.
+void turn(const AttentionProblem& p, int64_t token, const Bf16* head, const Bf16* gain,
+          float* out) {
+  float values[kMaxHeadSize] = {};
+  const float factor = gain == nullptr ? 1 : inverse_rms(dot(head, head, p.size), p.size, p.eps);
+  for (int i = 0; i < p.size; ++i) values[i] = to_float(head[i]);
+  for (int i = 0; gain != nullptr && i < p.size; ++i)
+    values[i] = round_bf16(to_float(gain[i]) * round_bf16(values[i] * factor));
+  const Bf16* turns = p.turns + token * p.size;
+  const int half = p.size / 2;
+  for (int i = 0; i < half; ++i) {
+    const float cos = to_float(turns[i]);
+    const float sin = to_float(turns[half + i]);
+    out[i] = round_bf16(round_bf16(values[i] * cos) - round_bf16(values[half + i] * sin));
+    out[half + i] = round_bf16(round_bf16(values[half + i] * cos) + round_bf16(values[i] * sin));
   }
-};
-
-struct Row {
-  float query[kMaxHeadSize] = {};
-  Partial span;
-  Partial all;
-};
-
-/// Consecutive tokens of one sequence, and the heads of one key.
-struct Task {
-  int sequence;
-  int kv_head;
-  int first_token;
-  int tokens;
-  int first_position;
-  int fresh_from;  // the position from which keys are still in qkv
-};
-
-class Tile {
- public:
-  Tile(const AttentionProblem& p, const Task& task, int first) : size_(p.size), first_(first) {
-    const int end = std::min(first + kTileKeys, task.first_position + task.tokens);
-    for (int key = std::max(first, p.first_key(task.first_position)); key < end; ++key) {
-      const int token = task.first_token + key - task.first_position;
-      const bool is_fresh = key >= task.fresh_from;
-      const Bf16* k =
-          is_fresh ? p.fresh(token, task.kv_head, 0) : p.cached(task.sequence, task.kv_head, key);
-      const Bf16* v = is_fresh ? p.fresh(token, task.kv_head, 1) : k + p.size;
-      for (int i = 0; i < p.size; ++i) keys_[i][key - first] = to_float(k[i]);
-      for (int i = 0; i < p.size; ++i) values_[key - first][i] = to_float(v[i]);
-    }
-    for (int i = 0; i < kMaxHeadSize; ++i) key_rows_[i] = keys_[i];
-    for (int i = 0; i < kTileKeys; ++i) value_rows_[i] = values_[i];
-  }
-
-  /// Over the keys from `low` through `high`.
-  [[nodiscard]] Partial attend(const Kernels& kernels, const float* query, int low,
-                               int high) const {
-    const int begin = std::max(low - first_, 0);
-    const int end = std::min(high - first_ + 1, kTileKeys);
-    Partial part;
-    if (begin >= end) return part;
-    float scores[kTileKeys] = {};
-    kernels.add_rows(key_rows_, query, size_, 0, kTileKeys, scores);
-    for (int i = begin; i < end; ++i) part.largest = std::max(part.largest, scores[i]);
-    for (int i = begin; i < end; ++i) part.total += scores[i] = two_to(scores[i] - part.largest);
-    kernels.add_rows(value_rows_ + begin, scores + begin, end - begin, 0, size_, part.sums);
-    return part;
-  }
-
- private:
-  int size_;
-  int first_;
-  float keys_[kMaxHeadSize][kTileKeys] = {};
-  float values_[kTileKeys][kMaxHeadSize] = {};
-  const float* key_rows_[kMaxHeadSize] = {};
-  const float* value_rows_[kTileKeys] = {};
-};
-
-void run(const Kernels& kernels, const AttentionProblem& p, const Task& task) {
-  std::vector<Row> rows(size_t{1} * task.tokens * p.group());
-  const auto for_each_row = [&](const auto& visit) {
-    for (int r = 0; r < task.tokens * p.group(); ++r) {
-      visit(rows[r], task.first_token + r / p.group(), task.kv_head * p.group() + r % p.group(),
-            task.first_position + r / p.group());
-    }
-  };
-  for_each_row([&](Row& row, int token, int head, int position) {
-    for (int i = 0; i < p.size; ++i)
-      row.query[i] = round_bf16(p.rotated(p.query(token, head), position, i)) * p.scale();
-  });
-  const int last = (task.first_position + task.tokens - 1) / kTileKeys;
-  for (int index = p.first_key(task.first_position) / kTileKeys; index <= last; ++index) {
-    const Tile tile(p, task, index * kTileKeys);
-    for_each_row([&](Row& row, int /*token*/, int /*head*/, int position) {
-      row.span.merge(tile.attend(kernels, row.query, p.first_key(position), position));
-      if (index < last && (index + 1) % kSpanTiles != 0) return;
-      row.all.merge(row.span);
-      row.span = {};
-    });
-  }
-  for_each_row([&](const Row& row, int token, int head, int /*position*/) {
-    const float factor = closing_factor(row.all.largest, row.all.total, p.sinks[head]);
-    for (int i = 0; i < p.size; ++i) assign(p.result(token, head)[i], row.all.sums[i] * factor);
-  });
 }
 
-void rotate_key(const AttentionProblem& p, int token, int kv_head, int position, Bf16* to) {
-  Bf16 key[kMaxHeadSize];
-  for (int i = 0; i < p.size; ++i)
-    assign(key[i], p.rotated(p.fresh(token, kv_head, 0), position, i));
-  std::copy_n(key, p.size, to);
+/// The tokens whose first row the chunk has.
+void store(const AttentionProblem& p, const Chunk& chunk, int kv_head) {
+  const int64_t size = p.size;
+  for (int i = ceil_div(chunk.first_row, p.group); i * p.group < chunk.end_row; ++i) {
+    const int token = chunk.first_token + i;
+    const int position = chunk.start + i;
+    const int64_t place = position % kPageTokens;
+    Bf16* keys = p.page(p.words[chunk.pages + position / kPageTokens], kv_head);
+    Bf16* values = keys + kPageTokens * size;
+    float key[kMaxHeadSize] = {};
+    turn(p, token, p.fresh(token, kv_head, 0), p.key_gain, key);
+    for (int64_t d = 0; d < size; ++d) {
+      const Bf16 value = p.fresh(token, kv_head, 1)[d];
+      const bool is_finite = std::isfinite(to_float(value));
+      keys[d * kPageTokens + place] = to_bf16(is_finite ? key[d] : quiet_nan());
+      values[place * size + d] = is_finite ? value : Bf16{};
+    }
+    if (i == chunk.count - 1)
+      std::fill(values + (place + 1) * size, values + kPageTokens * size, Bf16{});
+  }
 }
 
-void step(const Kernels& kernels, const AttentionProblem& p, int sequence, int kv_head) {
-  const int position = p.positions[sequence];
-  if (position < 0 || position >= p.limit) {
-    std::fill_n(p.result(sequence, kv_head * p.group()), p.group() * p.size,
-                to_bf16(position < 0 ? 0 : quiet_nan()));
-    return;
+void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chunk, int kv_head) {
+  auto& rows = *static_cast<AttendingRows*>(thread_scratch(sizeof(AttendingRows)));
+  const auto token_of = [&](int row) { return (chunk.first_row + row) / p.group; };
+  const auto head_of = [&](int row) { return kv_head * p.group + (chunk.first_row + row) % p.group; };
+  rows.count = chunk.end_row - chunk.first_row;
+  rows.size = p.size;
+  rows.window = p.window;
+  rows.scale = p.scale;
+  for (int row = 0; row < rows.count; ++row) {
+    const int token = chunk.first_token + token_of(row);
+    turn(p, token, p.query(token, head_of(row)), p.query_gain, rows.queries[row]);
+    rows.positions[row] = chunk.start + token_of(row);
+    rows.largest[row] = kNoScore;
+    std::fill_n(rows.totals[row], kPageTokens, 0);
+    std::fill_n(rows.sums[row], p.size, 0);
   }
-  Bf16* slot = p.cached(sequence, kv_head, position);
-  rotate_key(p, sequence, kv_head, position, slot);
-  std::copy_n(p.fresh(sequence, kv_head, 1), p.size, slot + p.size);
-  run(kernels, p, {sequence, kv_head, sequence, 1, position, position + 1});
+
+  const int first = p.first_key(rows.positions[0]) / kPageTokens;
+  const int end = rows.positions[rows.count - 1] / kPageTokens + 1;
+  for (int page = first / kTilePages * kTilePages; page < end; page += kTilePages) {
+    KeyTile tile{page * kPageTokens, std::max(first - page, 0), std::min(end - page, kTilePages), {}};
+    for (int i = tile.first_page; i < tile.end_page; ++i)
+      tile.pages[i] = p.page(p.words[chunk.pages + page + i], kv_head);
+    kernels.attend(tile, rows);
+  }
+
+  for (int row = 0; row < rows.count; ++row) {
+    const float total = std::accumulate(rows.totals[row], rows.totals[row] + kPageTokens, 0.0F);
+    const float factor = closing_factor(rows.largest[row], total, p.sink(head_of(row)));
+    Bf16* out = p.result(chunk.first_token + token_of(row), head_of(row));
+    for (int i = 0; i < p.size; ++i) out[i] = to_bf16(rows.sums[row][i] * factor);
+  }
 }
 
 }  // namespace
 
 void attend(const AttentionProblem& p, Device /*device*/, const Context& context) {
   const Kernels& kernels = kernels_named(context.kernels);
-  const auto for_each_head = [&](int count, const auto& visit) {
-    parallel_for(context.threads, int64_t{count} * p.kv_heads, [&](int64_t index) {
-      visit(static_cast<int>(index / p.kv_heads), static_cast<int>(index % p.kv_heads));
-    });
-  };
-  if (p.positions != nullptr)
-    return for_each_head(p.tokens, [&](int token, int head) { step(kernels, p, token, head); });
-
-  for_each_head(p.tokens, [&](int token, int head) {
-    rotate_key(p, token, head, p.start + token, p.fresh(token, head, 0));
+  const int64_t tasks = int64_t{p.sizes.chunks} * p.kv_heads;
+  parallel_for(context.threads, tasks, [&](int64_t task) {
+    store(p, p.chunks()[task % p.sizes.chunks], static_cast<int>(task / p.sizes.chunks));
   });
-  for_each_head(ceil_div(p.tokens, kTaskTokens), [&](int task, int head) {
-    const int first = task * kTaskTokens;
-    run(kernels, p,
-        {0, head, first, std::min(kTaskTokens, p.tokens - first), p.start + first, p.start});
-  });
-  for_each_head(std::min(p.tokens, p.slots), [&](int back, int head) {
-    const int token = p.tokens - 1 - back;
-    Bf16* slot = p.cached(0, head, p.start + token);
-    std::copy_n(p.fresh(token, head, 1), p.size,
-                std::copy_n(p.fresh(token, head, 0), p.size, slot));
+  parallel_for(context.threads, tasks, [&](int64_t task) {
+    attend(p, kernels, p.chunks()[task / p.kv_heads], static_cast<int>(task % p.kv_heads));
   });
 }
 

@@ -4,10 +4,10 @@
 
 #include "core/parallel.h"
 #include "cpu/block.h"
-#include "cpu/decoding.h"
 #include "cpu/dense.h"
 #include "cpu/kernels.h"
 #include "cpu/mhc.h"
+#include "cpu/model_ops.h"
 #include "cpu/qdq.h"
 #include "cpu/rows.h"
 
@@ -30,6 +30,16 @@ void clear(std::span<float> values, Device /*device*/, const Context& /*context*
   std::fill(values.begin(), values.end(), 0);
 }
 
+std::shared_ptr<void> allocate(int64_t bytes, Device /*device*/) {
+  static constexpr std::align_val_t kLine{64};
+  return {operator new(bytes, kLine), [](void* memory) { operator delete(memory, kLine); }};
+}
+
+constexpr Runtime kRuntime{
+    allocate, allocate,
+    [](void* to, const void* from, int64_t bytes, Device, const Context&) { std::memcpy(to, from, bytes); },
+    [](Device, const Context&) -> std::function<void()> { return [] {}; }, nullptr};
+
 }  // namespace
 
 const Backend& backend() {
@@ -49,12 +59,12 @@ const Backend& backend() {
                                     blend,
                                     input_gradient,
                                     attend,
-                                    sample,
+                                    sample, look_up, expand, checksum,
                                     norm,
                                     rope,
                                     route,
                                     qdq,
-                                    clear};
+                                    clear, &kRuntime};
   return kBackend;
 }
 

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "core/attention_problem.h"
 #include "core/dense_problem.h"
 #include "format/mxfp4.h"
 
@@ -30,6 +31,30 @@ struct DenseTile {
   int first_row;
   int first_column;
   int columns;
+};
+
+constexpr int kTilePages = 4;
+constexpr int kTileKeys = kTilePages * kPageTokens;
+
+/// One KV head's pages from `first_page` to `end_page`, of a tile that begins at `first_key`.
+struct KeyTile {
+  int first_key;
+  int first_page;
+  int end_page;
+  const Bf16* pages[kTilePages];
+};
+
+/// A chunk's queries, and the state of their online softmax.
+struct alignas(64) AttendingRows {
+  float queries[kHostChunkRows][kMaxHeadSize];
+  float sums[kHostChunkRows][kMaxHeadSize];
+  float totals[kHostChunkRows][kPageTokens];  // by a key's place in its page
+  float largest[kHostChunkRows];
+  int positions[kHostChunkRows];
+  int count;
+  int size;
+  uint32_t window;
+  float scale;
 };
 
 struct Kernels {
@@ -56,6 +81,8 @@ struct Kernels {
   /// sums[t * kDenseRows + n] += x[t * stride ...] . tile[n]. Zeros pad `x` to a multiple of 32.
   void (*multiply_dense)(const DenseTile& tile, const float* x, int64_t stride, int tokens,
                          float* sums);
+
+  void (*attend)(const KeyTile& tile, AttendingRows& rows);
 };
 
 extern const Kernels kAmx;

@@ -53,7 +53,7 @@ void mix_token(const MixProblem& p, int64_t token) {
     for (int64_t j = 0; j < n; ++j) add(pre[j], x + j * hidden);
   });
   if (p.gain != nullptr)
-    normalise(sum, hidden, p.gain, p.settings.norm_eps, static_cast<T*>(p.normed) + token * hidden);
+    normalise(sum, hidden, {p.gain}, p.settings.norm_eps, static_cast<T*>(p.normed) + token * hidden);
 }
 
 template <class T>

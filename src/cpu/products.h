@@ -1,6 +1,7 @@
 // The products of kernels.h, for an instruction set as isa.h describes it.
 #pragma once
 
+#include "cpu/attention_tile.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/panels.h"
@@ -252,7 +253,8 @@ constexpr Kernels make_kernels(const char* name,
           Products<Backward>::multiply_transposed,
           Products<Backward>::dot,
           Products<Backward>::add_rows,
-          Products<Backward>::multiply_dense};
+          Products<Backward>::multiply_dense,
+ AttentionTile<Backward>::add};
 }
 
 }  // namespace mxfour::cpu

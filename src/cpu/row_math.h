@@ -34,12 +34,12 @@ void combine(T* out, int count, const Terms& terms) {
   }
 }
 
-/// RMSNorm. `gain` may be null, and `out` may be `x`.
+/// RMSNorm. `out` may be `x`.
 template <class T>
-void normalise(const T* x, int count, const float* gain, float eps, T* out) {
+void normalise(const T* x, int count, const Gain& gain, float eps, T* out) {
   const float factor = inverse_rms(dot(x, x, count), count, eps);
   for (int i = 0; i < count; ++i)
-    assign(out[i], (gain == nullptr ? 1 : gain[i]) * (to_float(x[i]) * factor));
+    assign(out[i], gain.apply(gain[i], to_float(x[i]) * factor));
 }
 
 }  // namespace mxfour::cpu

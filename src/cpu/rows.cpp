@@ -12,7 +12,11 @@ void norm_row(const NormProblem& p, int64_t first) {
   T* x = static_cast<T*>(p.x) + first;
   if (p.branch != nullptr) {
     const T* branch = static_cast<const T*>(p.branch) + first;
-    for (int i = 0; i < p.columns; ++i) assign(x[i], to_float(x[i]) + to_float(branch[i]));
+    for (int i = 0; i < p.columns; ++i) {
+      T scaled;
+      assign(scaled, to_float(branch[i]) * p.branch_scale);
+      assign(x[i], to_float(x[i]) + to_float(scaled));
+    }
   }
   normalise(x, p.columns, p.gain, p.eps, static_cast<T*>(p.out) + first);
 }
@@ -21,7 +25,7 @@ template <class T>
 void norm_row_backward(const NormProblem& p, int64_t first) {
   const T* x = static_cast<const T*>(p.x) + first;
   const T* grads = static_cast<const T*>(p.grad_out) + first;
-  const auto grad = [&](int i) { return (p.gain == nullptr ? 1 : p.gain[i]) * to_float(grads[i]); };
+  const auto grad = [&](int i) { return p.gain[i] * to_float(grads[i]); };
   const float factor = inverse_rms(dot(x, x, p.columns), p.columns, p.eps);
   double along = 0;
   for (int i = 0; i < p.columns; ++i) along += grad(i) * to_float(x[i]);

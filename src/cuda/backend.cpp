@@ -1,12 +1,13 @@
 #include "core/backend.h"
 
-#include "cuda/decoding/decoding.h"
+#include "cuda/attention/attention.h"
 #include "cuda/dense/dense.h"
 #include "cuda/experts/block.h"
 #include "cuda/mhc/mhc.h"
 #include "cuda/qdq.h"
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
+#include "cuda/sampling/sample.h"
 
 namespace mxfour::cuda {
 
@@ -27,12 +28,12 @@ const Backend& backend() {
                                     blend,
                                     input_gradient,
                                     attend,
-                                    sample,
+                                    sample, look_up, expand, checksum,
                                     norm,
                                     rope,
                                     route,
                                     qdq,
-                                    clear};
+                                    clear, &kRuntime};
   return kBackend;
 }
 

@@ -1,22 +1,15 @@
 #include "cuda/runtime.h"
 
 #include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
 
 #include <bit>
 
-#include "core/fail.h"
+#include "cuda/check.h"
 
 namespace mxfour::cuda {
 namespace {
 
 constexpr int kSharedBytesWithoutAsking = 48 * 1024;
-
-void check(cudaError_t status, std::string_view action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or a later call would report it again
-  fail("CUDA", action, " failed: ", cudaGetErrorString(status));
-}
 
 int attribute(cudaDeviceAttr which, Device device) {
   int value = 0;

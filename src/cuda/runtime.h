@@ -5,10 +5,13 @@
 #include <vector>
 
 #include "core/dense_problem.h"
+#include "core/runtime.h"
 #include "cuda/plan/plan.h"
 #include "mxfour/context.h"
 
 namespace mxfour::cuda {
+
+extern const Runtime kRuntime;
 
 std::vector<std::string> kernels_of(Device device);
 

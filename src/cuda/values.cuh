@@ -87,20 +87,36 @@ __device__ __forceinline__ void for_own_columns(int columns, const Visit& visit)
     visit(column);
 }
 
+template <int kWidth>
+__device__ __forceinline__ Values<float, kWidth> gains_at(const Gain& gain, int column) {
+  if (gain.data != nullptr && !gain.is_bf16)
+    return Values<float, kWidth>::at(static_cast<const float*>(gain.data), column);
+  using Narrow = Values<Bf16, kWidth>;
+  const Narrow narrow = gain.is_bf16 ? Narrow::at(static_cast<const Bf16*>(gain.data), column) : Narrow{};
+  Values<float, kWidth> gains;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) gains.items[i] = gain.is_bf16 ? narrow[i] : 1;
+  return gains;
+}
+
+template <class T, int kWidth>
+__device__ __forceinline__ Values<T, kWidth> normalised(const Values<T, kWidth>& values,
+                                                        float factor, const Gain& gain,
+                                                        const Values<float, kWidth>& gains) {
+  float scaled[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) scaled[i] = gain.apply(gains[i], values[i] * factor);
+  return Values<T, kWidth>::of(scaled);
+}
+
 /// Ends a block's RMSNorm of `x`, given the squares of each thread's own columns.
 template <class T, int kWidth>
-__device__ __forceinline__ void normalise(const T* x, int columns, float squares, const float* gain,
+__device__ __forceinline__ void normalise(const T* x, int columns, float squares, const Gain& gain,
                                           float eps, T* out) {
   const float factor = inverse_rms(sum_over_block(squares), columns, eps);
   for_own_columns<kWidth>(columns, [&](int column) {
-    const auto values = Values<T, kWidth>::at(x, column);
-    const auto gains =
-        gain == nullptr ? Values<float, kWidth>{} : Values<float, kWidth>::at(gain, column);
-    float scaled[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i)
-      scaled[i] = (gain == nullptr ? 1 : gains[i]) * (values[i] * factor);
-    Values<T, kWidth>::of(scaled).store(out, column);
+    normalised(Values<T, kWidth>::at(x, column), factor, gain, gains_at<kWidth>(gain, column))
+        .store(out, column);
   });
 }
 

@@ -51,6 +51,14 @@ MXFOUR_INLINE int ranked_index(uint64_t key) {
   return static_cast<int>(~static_cast<uint32_t>(key));
 }
 
+/// SplitMix64's output for this counter.
+MXFOUR_INLINE uint64_t scramble(uint64_t value) {
+  value = (value + 1) * 0x9E3779B97F4A7C15;
+  value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
+  value = (value ^ value >> 27) * 0x94D049BB133111EB;
+  return value ^ value >> 31;
+}
+
 /// Rounds a magnitude to nearest, ties to even, in a format with `kMantissaBits` whose smallest
 /// normal number is 2^kMinExponent. The format has no largest value: callers saturate.
 template <int kMantissaBits, int kMinExponent>

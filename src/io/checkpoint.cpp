@@ -28,7 +28,7 @@ std::vector<std::string> Checkpoint::names() const {
 
 Checkpoint::Entry Checkpoint::entry(const std::string& name) const {
   const io::Stored& stored = files_->at(name);
-  return {std::string(stored.type.name), stored.shape, stored.bytes()};
+  return {std::string(stored.type.name), stored.shape, stored.bytes(), stored.file->name()};
 }
 
 void Checkpoint::read(const std::string& name, int64_t offset, std::span<std::byte> to) const {

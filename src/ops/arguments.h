@@ -37,6 +37,15 @@ class Arguments {
     return tensor.as<T>();
   }
 
+  /// The same for one that kernels read 16 bytes at a time.
+  template <class T>
+  [[nodiscard]] T* aligned(std::string_view name, const Tensor& tensor, DType type,
+                           Shape shape) const {
+    if (reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0)
+      fail(op_, name, " must start on a 16-byte boundary");
+    return dense<T>(name, tensor, {type}, shape);
+  }
+
   /// Checks a tensor that kernels address by rows.
   template <class T>
   [[nodiscard]] Rows<T> rows(std::string_view name, const Tensor& tensor, DType type,

@@ -184,7 +184,8 @@ void dense_forward(std::span<const Projection> projections, const Tensor& x, Den
       .tokens = static_cast<int>(tokens),
       .x = arguments.input("x", x, DType::kBFloat16, {kAny, arguments.groups, arguments.columns}),
       .parts = {},
-      .invariant = options.invariant};
+      .invariant = options.invariant,
+ .second_rides = options.second_rides};
   for (size_t i = 0; i < projections.size(); ++i)
     problem.parts[i] = arguments.part(projections[i], first.values.dtype, tokens);
   const Context resolved =

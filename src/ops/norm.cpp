@@ -16,11 +16,16 @@ void run(const Tensor& x, const Norm& norm, const std::optional<Tensor>& branch,
   const auto like_x = [&](std::string_view name, const std::optional<Tensor>& tensor) {
     return tensor ? arguments.dense(name, *tensor, {x.dtype}, {rows, columns}) : nullptr;
   };
+  Gain gain{.rounds_first = norm.rounds_first && x.dtype == DType::kBFloat16};
+  if (norm.gain) {
+    gain.data = arguments.dense("gain", *norm.gain, {DType::kBFloat16, DType::kFloat32}, {columns});
+    gain.is_bf16 = norm.gain->dtype == DType::kBFloat16;
+  }
   const NormProblem problem{.rows = static_cast<int>(rows),
                             .columns = static_cast<int>(columns),
                             .is_f32 = x.dtype == DType::kFloat32,
                             .eps = norm.eps,
-                            .gain = arguments.floats("gain", norm.gain, {columns}),
+                            .branch_scale = norm.branch_scale, .gain = gain,
                             .x = values,
                             .branch = like_x("branch", branch),
                             .grad_out = like_x("grad_out", grad_out),

@@ -18,18 +18,22 @@ void run(const Tensor& logits, const Router& router, const Tensor& ids, const Te
   const auto values = [&](std::string_view name, const Tensor& tensor, int64_t columns) {
     return arguments.dense(name, tensor, {logits.dtype}, {tokens, columns});
   };
+  if (router.scoring == Scoring::kSoftmaxOfAll && grad_logits != nullptr)
+    fail("route", "the softmax of all experts has no backward pass");
+  const bool widens = weights.dtype == DType::kFloat32 && grad_logits == nullptr;
   const RouteProblem problem{
       .tokens = static_cast<int>(tokens),
       .experts = static_cast<int>(experts),
       .top_k = static_cast<int>(top_k),
       .is_f32 = logits.dtype == DType::kFloat32,
+      .weights_are_f32 = weights.dtype == DType::kFloat32,
       .scoring = router.scoring,
       .chooses = router.chooses && grad_logits == nullptr,
       .scale = router.scale,
       .bias = arguments.floats("bias", router.bias, {experts}),
       .logits = values("logits", logits, experts),
       .ids = arguments.dense<int32_t>("ids", ids, {DType::kInt32}, {tokens, top_k}),
-      .weights = values("weights", weights, top_k),
+      .weights = widens ? arguments.floats("weights", weights, {tokens, top_k}) : values("weights", weights, top_k),
       .grad_logits =
           grad_logits == nullptr ? nullptr : values("grad_logits", *grad_logits, experts)};
   arguments.run(arguments.backend().route, problem, tokens, context);

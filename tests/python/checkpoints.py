@@ -75,7 +75,7 @@ SMALL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 16,
+    "head_dim": 32,
     "initializer_range": 0.08,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -110,6 +110,19 @@ def round_experts(stock):
             rows = parameter.data.mT if stock.config.model_type == "gpt_oss" else parameter.data
             rows.copy_(mxfour.reference.dequantize(mxfour.quantize(rows)))
     return stock
+
+
+def with_random_adapter(model, rank=4, seed=0, **options):
+    model = mxfour.add_lora(model, rank, **options)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data.copy_(0.08 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def prompt(length, seed=0):
+    return torch.randint(256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def some_ids(length=48):

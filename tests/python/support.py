@@ -20,6 +20,12 @@ def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def row_errors(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    assert actual.shape == expected.shape
+    return (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
 def median_row_error(actual, expected):
     actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
     return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 import mxfour
+from mxfour._memory import free_bytes
 from mxfour.bench.setup import set_up
 from mxfour.bench.timing import wall_clock
 from mxfour.bench.whole import config_of, packed_model, peer_bytes, peer_context, peer_model
-from mxfour.models import _gpt_oss
+from mxfour.models._backbone import FAMILIES
 from mxfour.models._head import log_probs
-from mxfour.train._memory import GIB, free_bytes
+from mxfour.train._memory import GIB, GPU_SLACK
 
 PEER = "transformers"
 
@@ -48,7 +49,7 @@ def bench(arguments: Namespace) -> None:
         for name in arguments.shapes or ["gpt-oss-20b"]:
             for runner in ("mxfour",) if arguments.no_peers else ("mxfour", PEER):
                 gc.collect()
-                if runner == PEER and peer_bytes(config_of(name)) > free_bytes(device):
+                if runner == PEER and peer_bytes(config_of(name)) > free_bytes(device, GPU_SLACK):
                     print(f"{name}, {runner}: does not fit")
                     continue
                 for row in _run(name, runner, cases, device):
@@ -63,7 +64,7 @@ def _run(
     model = (peer_model if runner == PEER else packed_model)(config, generator)
     model.generation_config.eos_token_id = None
     on_gpu = device.type == "cuda"
-    is_ours = runner != PEER and config.model_type == _gpt_oss.MODEL_TYPE
+    is_ours = runner != PEER and config.model_type in FAMILIES
     for batch, length, new in cases:
         ids = torch.randint(config.vocab_size, (batch, length), generator=generator, device=device)
         if on_gpu:
@@ -82,13 +83,12 @@ def _run(
         yield row
 
 
-@torch.no_grad()
 def _gaps(model: Any, prompt: torch.Tensor, count: int) -> tuple[float, float]:
     (done,) = mxfour.generate(model, [prompt], count, temperature=1, seed=0)
     ids = torch.cat([prompt, prompt.new_tensor(done.tokens)])[None]
     trained = mxfour.add_lora(model, 1, ["attention"]).train()
     logits = trained(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=count).logits
-    found = log_probs(logits, ids[:, -count:])[0]
+    found = log_probs(logits, ids[:, -count:])[0].detach()
     gaps = (found - found.new_tensor(done.log_probs)).abs()
     return float(gaps.median()), float(gaps.max())
 

@@ -27,6 +27,9 @@ MODELS = {
     "gpt-oss-120b": {"num_hidden_layers": 36, "num_local_experts": 128},
 }
 
+ENGINE_CASES = ("stream", "many", "ragged", "prompt", "context", "cached", "attention", "adapter")
+
+QWEN3 = "qwen3-30b-a3b"
 V4_LAYERS = "deepseek-v4-flash-4-layers"  # the whole model fits no card
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from importlib import import_module
 from typing import NamedTuple
 
-from mxfour.bench.shapes import DENSE, HIDDEN, MODELS, SHAPES, V4_LAYERS
+from mxfour.bench.shapes import DENSE, HIDDEN, MODELS, QWEN3, SHAPES, V4_LAYERS
 from mxfour.train.settings import flag
 
 
@@ -22,6 +22,7 @@ SUITES = {
     "dense": Suite("dense_report", DENSE, ("device", "tokens", "kernels")),
     "mhc": Suite("mhc", HIDDEN, _USUAL),
     "model": Suite("model", [*MODELS, V4_LAYERS], (*_USUAL, "batches", "new_tokens")),
+    "engine": Suite("engine", [*MODELS, QWEN3], ("device", "cases")),
     "train": Suite("train", [*MODELS, V4_LAYERS], (*_USUAL, "expert_ranks")),
     "convert": Suite("convert", MODELS, ()),
 }

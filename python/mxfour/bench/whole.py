@@ -4,15 +4,23 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, DeepseekV4Config, GptOssConfig
+from transformers import AutoModelForCausalLM, DeepseekV4Config, GptOssConfig, Qwen3MoeConfig
 
-from mxfour.bench.shapes import MODELS, V4_LAYERS
+from mxfour.bench.shapes import MODELS, QWEN3, V4_LAYERS
 from mxfour.models import deepseek_v4
 from mxfour.models.deepseek_v4 import generated
-from mxfour.models.generated import bf16_gpt_oss, packed_gpt_oss
+from mxfour.models.generated import bf16_gpt_oss, packed_moe
 
 
 def config_of(name: str) -> Any:
+    if name == QWEN3:
+        return Qwen3MoeConfig(
+            num_hidden_layers=48,
+            head_dim=128,
+            norm_topk_prob=True,
+            max_position_embeddings=40960,
+            rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        )
     if name != V4_LAYERS:
         return GptOssConfig(**MODELS[name])
     yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536}
@@ -23,7 +31,7 @@ def config_of(name: str) -> Any:
 
 def packed_model(config: Any, generator: torch.Generator) -> Any:
     is_v4 = config.model_type == deepseek_v4.MODEL_TYPE
-    return (generated.packed_v4 if is_v4 else packed_gpt_oss)(config, generator)
+    return (generated.packed_v4 if is_v4 else packed_moe)(config, generator)
 
 
 def peer_model(config: Any, generator: torch.Generator) -> Any:

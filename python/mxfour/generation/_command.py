@@ -7,14 +7,18 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mxfour._hub import locate, opened
 from mxfour._ranks import Ranks, joined
 from mxfour.data._records import Message, read_prompts
-from mxfour.generation._generate import complete, context_of, jobs_of, sampling_of, unwrapped
-from mxfour.generation._sequences import Completion
+from mxfour.generation import _plain
+from mxfour.generation._engine import Engine, context_of, unwrapped
+from mxfour.generation._generate import complete, pattern_of, requests_of, snapshot_or_notice
+from mxfour.generation._request import Completion
 from mxfour.generation._text import ANSWER, REASONING, Channels, Detokenizer, Prompter
 from mxfour.models import _gpt_oss, load
 from mxfour.models._tokenizer import load_tokenizer
@@ -71,10 +75,12 @@ def _prompts(arguments: Namespace, prompter: Prompter) -> Iterator[tuple[str, li
 class _Writer:
     def __init__(self, model: Any, tokenizer: Any, arguments: Namespace) -> None:
         self.model, self.tokenizer, self.arguments = model, tokenizer, arguments
-        choices = arguments.temperature, arguments.top_k, arguments.top_p
-        stops = sampling_of(model, *choices, None).stop_tokens
-        more = [self._token(text) for text in arguments.stop or ()]
-        self.sampling = sampling_of(model, *choices, [*stops, *more])
+        pattern = pattern_of(model, 1, arguments.temperature, arguments.top_k, arguments.top_p, None)
+        self.stops = [*(pattern.stop_tokens or ()), *map(self._token, arguments.stop or ())]
+        self.pattern = replace(pattern, stop_tokens=self.stops)
+        self.complete: Callable[..., Iterator[Completion]] = partial(
+            complete, model, batch_size=arguments.batch_size
+        )
 
     def stream(self, prompts: dict[str, list[int]]) -> None:
         # gpt-oss's special tokens are all that sets its reasoning apart from its answer.
@@ -88,13 +94,18 @@ class _Writer:
             for token in completion.tokens[: -1 if completion.stopped else None]:
                 channels.put(token)
             channels.flush()
-            print(json.dumps({"index": index, **channels.parts, **vars(completion)}), flush=True)
+            fields = {name: getattr(completion, name) for name in ("tokens", "log_probs", "stopped")}
+            print(json.dumps({"index": index, **channels.parts, **fields}), flush=True)
             count += len(completion.tokens)
         rate = count / (time.perf_counter() - start)
         print(f"{len(prompts)} prompts, {count} new tokens at {rate:.1f} tokens/s", file=sys.stderr)
 
     def chat(self, prompter: Prompter, ranks: Ranks) -> None:
         print("Each line is a message. /new starts again, and Ctrl-D ends.", file=sys.stderr)
+        if snapshot_or_notice(self.model) is None:
+            self.complete = partial(_plain.complete, self.model)
+        else:  # which keeps the history's keys and values from one turn to the next
+            self.complete = Engine(self.model, sequences=1).stream
         messages: list[Message] = []
         while (line := ranks.from_first(_read_line)) is not None:
             if line.strip() == "/new":
@@ -118,7 +129,7 @@ class _Writer:
             _show(text, sys.stderr if channel == REASONING else sys.stdout)
 
         def on_token(token: int) -> None:
-            if token not in self.sampling.stop_tokens:
+            if token not in self.stops:
                 show(*channels.put(token))
 
         def end() -> None:
@@ -140,12 +151,13 @@ class _Writer:
             times.append(time.perf_counter())
             on_token(token)
 
-        list(self._complete(prompts, note))
+        (completion,) = self._complete(prompts, note)
         end()
         (ids,), (start, first, *rest) = prompts.values(), times
         rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
+        cached = f" ({completion.cached_tokens} cached)" if completion.cached_tokens else ""
         print(
-            f"{len(ids)} prompt tokens in {first - start:.2f} s, "
+            f"{len(ids)} prompt tokens{cached} in {first - start:.2f} s, "
             f"{len(rest) + 1} new tokens at {rate:.1f} tokens/s",
             file=sys.stderr,
         )
@@ -160,11 +172,11 @@ class _Writer:
                 raise ValueError(
                     f"{place} has {len(ids)} tokens, and the model's context is {context}"
                 )
-        jobs = [
-            job._replace(new_tokens=min(most, context - len(job.prompt)))
-            for job in jobs_of(self.model, prompts.values(), 1, self.arguments.seed)
+        requests = [
+            replace(request, max_new_tokens=min(most, context - len(request.token_ids)))
+            for request in requests_of(self.model, prompts.values(), self.pattern, self.arguments.seed)
         ]
-        return complete(self.model, jobs, self.sampling, self.arguments.batch_size, on_token)
+        return self.complete(requests, on_token=on_token)
 
     def _token(self, text: str) -> int:
         ids = self.tokenizer(text, add_special_tokens=False).input_ids

@@ -1,19 +1,36 @@
-import operator
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
-
-import torch
+from weakref import WeakKeyDictionary
 
 from mxfour.generation import _plain
-from mxfour.generation._fast import FastPath
-from mxfour.generation._sequences import Completion, Job, Sampling, seeds_of
-from mxfour.generation._weights import Unsupported
-from mxfour.models import _gpt_oss
+from mxfour.generation._core import Core, Snapshot
+from mxfour.generation._engine import Engine, OnToken, context_of, new_core, unwrapped
+from mxfour.generation._request import (
+    Completion,
+    Request,
+    draw_seed,
+    own_stop_tokens,
+    seeds_of,
+    token_ids,
+)
+from mxfour.generation._sizes import Sizes
+from mxfour.models._backbone import notify
 from mxfour.models._sharded import ranks_of
+from mxfour.models._stock import Unsupported
 
-MAX_BATCH = 64
+_KEPT_BYTES = 256 * 2**20
+_CALL_SHARE = 0.9  # of the free memory
+
+# Settings of a generation_config.json that change logits, and that the sampler does not have.
+_PROCESSORS = (
+    *("bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty", "min_length"),
+    *("forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size", "sequence_bias"),
+    "suppress_tokens",
+)
+
+# A small cache stays with its model, which saves the next call from capturing graphs again.
+_KEPT = WeakKeyDictionary[Any, Core]()
 
 
 def generate(
@@ -26,68 +43,51 @@ def generate(
     top_p: float | None = None,
     seed: int | None = None,
     stop_tokens: Iterable[int] | None = None,
-    batch_size: int = MAX_BATCH,
-    on_token: Callable[[int, int], None] | None = None,
+    batch_size: int | None = None,
+    on_token: OnToken | None = None,
 ) -> list[Completion]:
     """Continues each prompt of token ids. `model` comes from `mxfour.load`, with any adapter.
 
     A temperature of 0 is greedy. Settings left out are the model's own. With a `seed`, a prompt's
-    completion has the same bits whatever the other prompts are. `on_token(prompt's index, token)`
-    is called as tokens come.
+    completion has the same bits whatever the other prompts are. At most `batch_size` run at once.
+    `on_token(prompt's index, token)` is called as tokens come.
     """
     model = unwrapped(model)
-    sampling = sampling_of(model, temperature, top_k, top_p, stop_tokens)
-    jobs = jobs_of(model, prompts, max_new_tokens, seed)
-    return list(complete(model, jobs, sampling, batch_size, on_token))
+    pattern = pattern_of(model, max_new_tokens, temperature, top_k, top_p, stop_tokens)
+    return list(complete(model, requests_of(model, prompts, pattern, seed), batch_size, on_token))
 
 
-def unwrapped(model: Any) -> Any:
-    if not hasattr(model, "get_base_model"):
-        return model
-    if model.active_peft_config.is_prompt_learning:
-        raise ValueError("a learned prompt needs the PEFT model's own generate()")
-    return model.get_base_model()
-
-
-def sampling_of(
+def pattern_of(
     model: Any,
+    max_new_tokens: int,
     temperature: float | None,
     top_k: int | None,
     top_p: float | None,
     stop_tokens: Iterable[int] | None,
-) -> Sampling:
+) -> Request:
+    """A request without a prompt."""
     own = model.generation_config
     if temperature is None:
         temperature = first_given(own.temperature, 1) if own.do_sample or top_k or top_p else 0
-    stops = token_ids(model, "stop_tokens", first_given(stop_tokens, own.eos_token_id, ()))
-    top_k, top_p = first_given(top_k, own.top_k, 0), first_given(top_p, own.top_p, 1)
-    return Sampling(temperature, top_k, top_p, tuple(stops))
+    return Request(
+        [],
+        max_new_tokens,
+        temperature,
+        first_given(top_k, own.top_k, 0),
+        first_given(top_p, own.top_p, 1),
+        stop_tokens=token_ids(model, "stop_tokens", first_given(stop_tokens, own_stop_tokens(model))),
+        min_new_tokens=own.min_new_tokens or 0,
+        min_p=own.min_p or 0,
+        repetition_penalty=own.repetition_penalty or 1,
+    )
 
 
 def first_given(*values: Any) -> Any:
     return next(value for value in values if value is not None)
 
 
-def context_of(model: Any) -> int:
-    return int(getattr(model.config, "max_position_embeddings", sys.maxsize))
-
-
-def token_ids(model: Any, name: str, given: Any) -> list[int]:
-    """From one id or many."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    try:
-        ids = list(map(operator.index, [given] if isinstance(given, int) else given))
-    except TypeError:
-        raise TypeError(f"{name} must be token ids, got {repr(given)[:60]}") from None
-    if ids and not 0 <= min(ids) <= max(ids) < model.config.vocab_size:
-        raise ValueError(f"{name} must have ids from 0 to {model.config.vocab_size - 1}")
-    return ids
-
-
-def jobs_of(model: Any, prompts: Iterable[Any], new_tokens: int, seed: int | None) -> list[Job]:
-    if not isinstance(new_tokens, int) or new_tokens < 1:
-        raise ValueError(f"max_new_tokens must be at least 1, got {new_tokens!r}")
-    lists = []
+def requests_of(model: Any, prompts: Iterable[Any], pattern: Request, seed: int | None) -> list[Request]:
+    lists, new_tokens = [], pattern.max_new_tokens
     for number, prompt in enumerate(prompts, 1):
         if isinstance(prompt, int) or getattr(prompt, "ndim", 1) == 0:
             raise TypeError("prompts must be a list of prompts; put a single one in a list")
@@ -100,43 +100,57 @@ def jobs_of(model: Any, prompts: Iterable[Any], new_tokens: int, seed: int | Non
                 f"the model's context of {context_of(model)}"
             )
     if seed is None:
-        seed = ranks_of(model).from_first(lambda: int(torch.randint(2**62, (), device="cpu")))
-    return [
-        Job(ids, new_tokens, own) for ids, own in zip(lists, seeds_of(lists, seed), strict=True)
-    ]
+        seed = ranks_of(model).from_first(draw_seed)
+    seeds = seeds_of(lists, seed)
+    return [replace(pattern, token_ids=ids, seed=own) for ids, own in zip(lists, seeds, strict=True)]
 
 
-def fall_back(reason: Unsupported) -> None:
-    warnings.warn(f"the fast decoder lacks {reason}, so transformers' own loop runs", stacklevel=3)
+def snapshot_or_notice(model: Any) -> Snapshot | None:
+    """None, with a notice, if the engine cannot do all that the model's own settings ask."""
+    try:
+        for name in _PROCESSORS:
+            if getattr(model.generation_config, name, None):
+                raise Unsupported(name)
+        return Snapshot(model)
+    except Unsupported as reason:
+        notify(reason)
+        return None
 
 
 def complete(
-    model: Any,
-    jobs: Sequence[Job],
-    sampling: Sampling,
-    batch_size: int,
-    on_token: Callable[[int, int], None] | None = None,
+    model: Any, requests: Sequence[Request], batch_size: int | None, on_token: OnToken | None = None
 ) -> Iterator[Completion]:
-    """In the jobs' order, a batch at a time."""
-    if not 1 <= batch_size <= MAX_BATCH:
-        raise ValueError(f"batch_size must be from 1 to {MAX_BATCH}, got {batch_size}")
-    fast = None
-    if model.config.model_type == _gpt_oss.MODEL_TYPE:
-        try:
-            fast = FastPath(model)
-        except Unsupported as reason:
-            fall_back(reason)
-    step = batch_size if fast else 1
-    for first in range(0, len(jobs), step):
+    """In the requests' order."""
+    if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
+        raise ValueError(f"batch_size must be at least 1, got {batch_size!r}")
+    if (snapshot := snapshot_or_notice(model)) is None:
+        return _plain.complete(model, requests, on_token)
+    return on_engine(model, snapshot, requests, batch_size, on_token)
 
-        def on_tokens(tokens: list[int | None], first: int = first) -> None:
-            for index, token in enumerate(tokens, first):
-                if on_token and token is not None:
-                    on_token(index, token)
 
-        if fast:
-            yield from fast.run(jobs[first : first + step], sampling, on_tokens)
-        else:
-            yield _plain.run(model, jobs[first], sampling, on_tokens)
-    if fast:
-        fast.close()
+def on_engine(
+    model: Any,
+    snapshot: Snapshot,
+    requests: Sequence[Request],
+    batch_size: int | None,
+    on_token: OnToken | None,
+) -> Iterator[Completion]:
+    """With a cache that is sized to the call."""
+    if not requests:
+        return
+    view = snapshot.view
+    usual = Sizes.usual(view.device, context_of(model))
+    sizes = usual._replace(sequences=min(batch_size or usual.sequences, 16384)).for_call(requests)
+    core = _KEPT.pop(model, None)  # other threads get their own
+    if core is None or not core.serves(view, sizes):
+        del core
+        core = new_core(view, sizes, _CALL_SHARE)
+    longest = max(len(request.token_ids) + request.max_new_tokens for request in requests)
+    if longest - 1 > core.sizes.cache_tokens:
+        raise MemoryError(
+            f"{view.device} has room for a cache of {core.sizes.cache_tokens} tokens, and a prompt "
+            f"with its new ones has {longest}"
+        )
+    yield from Engine.on(model, core, snapshot).stream(requests, on_token)
+    if core.ranks.size == 1 and core.bytes <= _KEPT_BYTES:
+        _KEPT[model] = core

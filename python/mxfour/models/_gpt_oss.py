@@ -85,13 +85,6 @@ def read(
     )
 
 
-def install_decoder(model: Any) -> None:
-    """Has `model.generate` run on our decoder."""
-    from mxfour.generation._method import GptOssForCausalLM  # which imports this file
-
-    model.__class__ = GptOssForCausalLM
-
-
 def publish(
     prefix: str, gate_up: Packed, gate_up_bias: Tensor, down: Packed, down_bias: Tensor
 ) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 from mxfour._hub import opened
 from mxfour._ranks import Ranks
 from mxfour.kernels import choose_device
-from mxfour.models import _gpt_oss, deepseek_v4
+from mxfour.models import _backbone, _gpt_oss, deepseek_v4
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import ADAPTER_CONFIG, blaming, readable
 from mxfour.models._modules import ModelExperts, install
@@ -113,9 +113,17 @@ def _load_by_transformers(
     )
     _check_tensors(model, checkpoint, report)
     _install_experts(model, checkpoint, home)
-    if config.model_type == _gpt_oss.MODEL_TYPE:
-        _gpt_oss.install_decoder(model)
+    install_native(model)
     return model
+
+
+def install_native(model: Any) -> None:
+    """Has `generate`, and forward passes without gradients, run on the native model."""
+    from mxfour.generation import _method  # which imports this package
+
+    if model.config.model_type in _backbone.FAMILIES:
+        _backbone.install(model)
+        model.__class__ = _backbone.extended(type(model), _method.methods)
 
 
 def _take_quantization(

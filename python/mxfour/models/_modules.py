@@ -96,14 +96,13 @@ class GatedMlp(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         ids = rows.new_zeros((rows.shape[0], 1), dtype=torch.int32)
+        weights = torch.ones_like(ids, dtype=torch.float32)
+        return self.expert(rows, ids, weights, **self.loras()).view(x.shape)
+
+    def loras(self) -> dict[str, Lora | None]:
+        """PEFT's active adapters, as the expert's keywords."""
         gate, up, down = map(factors_of, (self.gate_proj, self.up_proj, self.down_proj))
-        return self.expert(
-            rows,
-            ids,
-            torch.ones_like(ids, dtype=torch.float32),
-            gate_up_lora=join_gate_and_up(gate, up),
-            down_lora=down,
-        ).view(x.shape)
+        return {"gate_up_lora": join_gate_and_up(gate, up), "down_lora": down}
 
 
 class FrozenLinear(torch.nn.Linear):

@@ -40,17 +40,22 @@ def absent_weight(shape: tuple[int, ...], device: torch.device) -> torch.nn.Para
     return _AbsentWeight(nothing.expand(shape), requires_grad=False)
 
 
+def active_factors(layer: Any) -> list[tuple[str, Tensor, Tensor]]:
+    """Each active adapter of one of PEFT's layers: its name, and A and B as they are stored."""
+    if obstacle := _obstacle(layer):
+        raise ValueError(f"adapters on packed weights cannot use {obstacle}")
+    return [(name, layer.lora_A[name].weight, layer.lora_B[name].weight) for name in _active(layer)]
+
+
 def factors_of(layer: Any, experts: int = 1) -> Lora | None:
     """The active adapters of a layer on packed weights, as one pair [E, rank, K], [E, N, rank]."""
     if not hasattr(layer, "base_layer"):
         return None
-    if obstacle := _obstacle(layer):
-        raise ValueError(f"adapters on packed weights cannot use {obstacle}")
     pairs = []
-    for name in _active(layer):
+    for name, stored_a, stored_b in active_factors(layer):
         # On disk A is expert-major and B rank-major.
-        a = layer.lora_A[name].weight.unflatten(0, (experts, layer.r[name]))
-        b = layer.lora_B[name].weight.unflatten(1, (-1, experts)).permute(2, 0, 1)
+        a = stored_a.unflatten(0, (experts, layer.r[name]))
+        b = stored_b.unflatten(1, (-1, experts)).permute(2, 0, 1)
         pairs.append((a if layer.scaling[name] == 1 else a * layer.scaling[name], b))
     if len(pairs) <= 1:
         return pairs[0] if pairs else None

@@ -1,4 +1,4 @@
-"""A gpt-oss of any size in the published layout, with random weights."""
+"""Models of any size with random weights, and a gpt-oss in the published layout."""
 
 import copy
 import json
@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM, GptOssConfig, PreTrainedTokenizer
 
 from mxfour.generated import random_normal, random_packed
 from mxfour.models import _gpt_oss
-from mxfour.models._modules import install
+from mxfour.models._load import install_native
+from mxfour.models._modules import RoutedExperts, install
 from mxfour.packed import Packed
 
 _SPECIAL_TOKENS = ["<|start|>", "<|message|>", "<|end|>"]
@@ -76,18 +77,24 @@ def write_gpt_oss_weights(folder: Path, generator: torch.Generator) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def packed_gpt_oss(config: Any, generator: torch.Generator) -> Any:
+def packed_moe(config: Any, generator: torch.Generator) -> Any:
     """A model as `mxfour.load` gives it, built on the generator's device without a file.
 
     The layers' experts are copies of one another, which costs the same time and memory.
     """
-    experts = _gpt_oss.build(config, *_random_experts(config, generator), generator.device)
+    if config.model_type == _gpt_oss.MODEL_TYPE:
+        experts = _gpt_oss.build(config, *_random_experts(config, generator), generator.device)
+    else:  # Qwen3-MoE
+        shape = config.num_experts, config.moe_intermediate_size, config.hidden_size
+        gate, up = random_packed(shape, generator), random_packed(shape, generator)
+        down = random_packed((shape[0], shape[2], shape[1]), generator)
+        experts = RoutedExperts(gate, up, down, "silu", device=generator.device)
     model = _without_experts(config, generator)
     for layer in range(config.num_hidden_layers):
         install(
             model, f"model.layers.{layer}.mlp.experts", copy.deepcopy(experts) if layer else experts
         )
-    _gpt_oss.install_decoder(model)
+    install_native(model)
     return model.eval()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from mxfour.ops._common import as_bf16, check_device
 from mxfour.ops._exact import frozen_linear, product, split
 
-_KERNELS_MAX_RANK = 256
+KERNELS_MAX_RANK = 256
 
 Lora = tuple[Tensor, Tensor]
 """A [..., rank, K] and B [..., N, rank]. A weight W then acts as W + B A."""
@@ -39,8 +39,8 @@ def kernel_factors(
     if lora is None:
         return None, None
     check_lora(op, name, lora, shape, device)
-    if not 1 <= (rank := lora[1].shape[-1]) <= _KERNELS_MAX_RANK:
-        raise ValueError(f"{op}: {name} must have a rank from 1 to {_KERNELS_MAX_RANK}, got {rank}")
+    if not 1 <= (rank := lora[1].shape[-1]) <= KERNELS_MAX_RANK:
+        raise ValueError(f"{op}: {name} must have a rank from 1 to {KERNELS_MAX_RANK}, got {rank}")
     return lora[0].float().contiguous(), lora[1].mT.float().contiguous()
 
 

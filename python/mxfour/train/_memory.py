@@ -4,13 +4,12 @@ import copy
 import resource
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
+from mxfour._memory import free_bytes
 from mxfour.models import deepseek_v4
 from mxfour.models._sites import attention_linears, find_sites
 from mxfour.ops import _shared_kv
@@ -22,7 +21,7 @@ GIB = 2**30
 HOST = torch.device("cpu")
 
 _TRAINED_BYTES = 16  # a value, its gradient and two moments
-_GPU_SLACK = 2 * GIB  # for kernels' code, the allocator's gaps, and a CUDA graph's own pool
+GPU_SLACK = 2 * GIB  # a training step's graph has a pool of its own
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ class Job:
     def check(self) -> str:
         """Describes the needs, or raises MemoryError with the changes that would meet them."""
         needs = self.needs()
-        room = {device: free_bytes(device) for device in (*needs, HOST)}
+        room = {device: free_bytes(device, GPU_SLACK) for device in (*needs, HOST)}
         if self.settings.max_memory is not None:
             room[self.device] = int(self.settings.max_memory * GIB)
         summary = " and ".join(
@@ -182,18 +181,6 @@ class Job:
             [("--targets attention", having(targets=("attention",)))],
             [("--experts-device cpu", replace(self, experts_device=HOST))],
         ]
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached - _GPU_SLACK
-    free = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
-        path = Path("/sys/fs/cgroup", name)
-        if path.exists() and (limit := path.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -24,7 +24,7 @@ void dense(const DenseProblem& problem, Device device, const Context& context) {
     const DenseLaunch launch = plan_dense(stream.card(), each, stream.runs_ahead());
     (launch.strips == 1 ? launch_strips : launch_tiles)(stream, launch, each);
   };
-  if (problem.parts[1].weight.rows == 0 || !problem.invariant ||
+  if (problem.parts[1].weight.rows == 0 || !problem.invariant || problem.second_rides ||
       segments_of(stream.card(), problem, 0) == segments_of(stream.card(), problem, 1)) {
     return run(problem);
   }

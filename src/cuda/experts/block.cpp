@@ -27,6 +27,10 @@ Rows<Bf16> as_rows(const Panel& panel) {
   return {reinterpret_cast<Bf16*>(panel.words), panel.columns};
 }
 
+Rows<float> as_floats(const Panel& panel) {
+  return {reinterpret_cast<float*>(panel.words), panel.columns / 2};
+}
+
 /// The rows of both adapters between their factors.
 struct LowPanels {
   Panel gate_up;
@@ -173,9 +177,9 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
   Arena scratch(context.workspace.data());
   Arena kept(problem.saved);
   ForwardWorkspace workspace(scratch, block.shape, slots.count());
-  if (problem.saved == nullptr && problem.out.data != nullptr && !block.shape.is_adapted() &&
+  if (problem.saved == nullptr && problem.out.data != nullptr &&
       goes_directly(load)) {
-    return forward_directly(stream, problem, as_rows(workspace.x), as_rows(workspace.activations));
+    return forward_directly(stream, problem, {as_rows(workspace.x), as_rows(workspace.activations), as_floats(workspace.low.gate_up), as_floats(workspace.low.down)});
   }
   const Saved saved(kept, block.shape, slots.count());
   if (problem.saved != nullptr) workspace.keep_in(saved);

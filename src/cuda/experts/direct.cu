@@ -5,6 +5,7 @@
 #include "cuda/experts/bias.cuh"
 #include "cuda/experts/decode.cuh"
 #include "cuda/experts/direct.h"
+#include "cuda/experts/factor.cuh"
 #include "cuda/qdq.h"
 
 namespace mxfour::cuda {
@@ -39,8 +40,10 @@ __device__ __forceinline__ Terms& terms_of_block() {
 struct Parameters {
   ForwardProblem problem;
   Rows<Bf16> activations;
+  Rows<float> low;
   int chunks;
   int64_t scaling_offset;
+  int knob;
 };
 
 /// One warp's strip of one expert's matrix, times one row.
@@ -77,12 +80,29 @@ class StripProduct {
     }
   }
 
+  __device__ __forceinline__ void run() { scaling_.wide != 0 ? sum<true>(sums_) : sum<false>(sums_); }
+
+  /// Waits for the kernel that makes `low`, the row through an adapter's first factor.
+  __device__ __forceinline__ void add_update(const Factor& factor, int expert, const float* low) {
+#pragma unroll 1
+    for (int first = 0; first < factor.rank; first += kSlabRanks) {
+      const ExpandingFactor own(factor.rank - first, scaling_.gain, [&](int rank, int column) {
+        return factor.row(expert, min(first + rank, factor.rank - 1))[factor_column(factor, blockIdx.x * 16 + column)];
+      });
+      if (first == 0) ptx::follow_previous_kernel();
+      const auto* pairs = reinterpret_cast<const float2*>(low + first) + ptx::lane_id() % 4;
+      const float2 early = __ldcg(pairs);
+      const float2 late = __ldcg(pairs + 4);
+      const SplitPair top = split(early.x, early.y);
+      const SplitPair bottom = split(late.x, late.y);
+      own.multiply({top.high, bottom.high, top.low, bottom.low}, sums_);
+    }
+  }
+
   /// Outputs g and g + 8, in lanes 4g to 4g + 3, as the recipe rounds them.
-  __device__ __forceinline__ float2 finish(Recipe recipe, float2 bias) {
-    float sums[4] = {};
-    scaling_.wide != 0 ? sum<true>(sums) : sum<false>(sums);
-    return {round_bf16(add_bias(sums[0] * scaling_.gain, bias.x, rounds_before_bias(recipe))),
-            round_bf16(add_bias(sums[2] * scaling_.gain, bias.y, rounds_before_bias(recipe)))};
+  __device__ __forceinline__ float2 finish(Recipe recipe, float2 bias) const {
+    return {round_bf16(add_bias(sums_[0] * scaling_.gain, bias.x, rounds_before_bias(recipe))),
+            round_bf16(add_bias(sums_[2] * scaling_.gain, bias.y, rounds_before_bias(recipe)))};
   }
 
  private:
@@ -172,30 +192,50 @@ class StripProduct {
   const uint8_t* scales_;
   const Bf16* row_;
   tiles::Scaling scaling_;
+  float sums_[4] = {};
 };
 
+/// Asks L2 for this block's share of an expert's matrix.
+__device__ __forceinline__ void prefetch_share(const Matrices& weights, int expert) {
+  const int units = weights.stride / 128;
+  const int share = ceil_div(units, gridDim.x);
+  const int count = min(share, units - static_cast<int>(blockIdx.x) * share);
+  if (count > 0 && ptx::is_elected())
+    ptx::prefetch(weights.data + expert * weights.stride + int64_t{blockIdx.x} * share * 128, count * 128);
+}
+
+/// With an adapter, the kernel before is its first factor's, and the routing and the input are two
+/// kernels old. So the two run side by side.
+template <bool kAdapted>
 __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ Parameters p) {
   const Block& block = p.problem.block;
   const Slots& slots = p.problem.slots;
   const int token = blockIdx.y;
   const int slot = token * slots.top_k + threadIdx.x / 32;
-  ptx::follow_previous_kernel();
+  kAdapted ? ptx::start_next_kernel() : ptx::follow_previous_kernel();
   const int expert = slots.expert(slot);
   if (expert == Slots::kInvalid) *p.problem.status = 1;
-  if (!slots.is_local(expert)) return;
+  if (!slots.is_local(expert)) return ptx::follow_previous_kernel();
 
   StripProduct product(p, block.gate_up, expert, p.problem.x[token]);
   product.start<true, true>();
+  if (p.knob & 1) prefetch_share(block.gate_up, expert);
+  if (p.knob & 2) prefetch_share(block.down, expert);
   const float2 bias =
       load_gated_bias(block.gate_up_bias, block.shape.intermediate, expert, blockIdx.x);
   const float weight = slots.weight(slot);
+  product.run();
+  if (p.knob & 4) prefetch_share(block.down, expert);
+  if constexpr (kAdapted) product.add_update(block.gate_up_update.b, expert, p.low[slot]);
   const auto [gate, up] = product.finish(block.recipe, bias);
   if (ptx::lane_id() % 4 != 0) return;
   p.activations[slot][blockIdx.x * 8 + ptx::lane_id() / 4] =
       to_bf16(activate(block.recipe, gate, up, block.limit, weight));
 }
 
-/// The routing is two kernels old, so the first weights arrive while gate and up still run.
+/// The routing is two kernels old, so the first weights arrive while gate and up still run. With
+/// an adapter the activations are as old, and it runs beside the first factor's kernel.
+template <bool kAdapted>
 __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Parameters p) {
   Terms& terms = terms_of_block();
   const Block& block = p.problem.block;
@@ -213,8 +253,11 @@ __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Para
     product.start<true, false>();
     const float2 bias = load_plain_bias(block.down_bias, block.shape.hidden, expert, blockIdx.x);
     weight = weighs_activation(block.recipe) ? 1 : slots.weight(slot);
-    ptx::follow_previous_kernel();
+    if (p.knob & 8) prefetch_share(block.down, expert);
+    if constexpr (!kAdapted) ptx::follow_previous_kernel();
     product.start<false, true>();
+    product.run();
+    if constexpr (kAdapted) product.add_update(block.down_update.b, expert, p.low[slot]);
     outputs = product.finish(block.recipe, bias);
   } else {
     ptx::follow_previous_kernel();
@@ -240,34 +283,35 @@ __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Para
 
 }  // namespace
 
-void forward_directly(const Stream& stream, ForwardProblem problem, Rows<Bf16> x,
-                      Rows<Bf16> activations) {
+void forward_directly(const Stream& stream, ForwardProblem problem, const DirectScratch& scratch) {
   const Block& block = problem.block;
   const Slots& slots = problem.slots;
-  const auto launch = [&](void (*kernel)(Parameters), const MatrixShape& shape) {
+  const Rows<const Bf16> activations{scratch.activations.data, scratch.activations.stride};
+  const auto launch = [&](void (*kernel)(Parameters), const MatrixShape& shape, Rows<float> low) {
     const tiles::Grid grid = tiles::grid_of(shape);
     stream.launch(kernel,
                   {.x = shape.rows / 16,
                    .y = slots.tokens,
                    .threads = 32 * slots.top_k,
                    .shared_bytes = int{sizeof(Terms)} + slots.top_k * kRingBytes},
-                  Parameters{problem, activations, static_cast<int>(grid.columns),
-                             tiles::scaling_offset(grid)});
+                  Parameters{problem, scratch.activations, low, static_cast<int>(grid.columns),
+                             tiles::scaling_offset(grid), getenv("KNOB") ? atoi(getenv("KNOB")) : 0});
   };
   const int qdq = qdq_block(block.recipe);
   if (qdq != 0) {
-    quantize_rows(stream, {problem.x, x, slots.tokens, block.shape.hidden, qdq});
-    problem.x = {x.data, x.stride};
+    quantize_rows(stream, {problem.x, scratch.x, slots.tokens, block.shape.hidden, qdq});
+    problem.x = {scratch.x.data, scratch.x.stride};
   }
-  launch(gate_up_kernel, block.gate_up.shape);
-  if (qdq != 0) {
-    quantize_rows(stream, {{activations.data, activations.stride},
-                           activations,
-                           slots.count(),
-                           block.shape.intermediate,
-                           qdq});
-  }
-  launch(down_kernel, block.down.shape);
+  const bool adapts_gate_up = block.shape.gate_up_rank > 0;
+  if (adapts_gate_up)
+    shrink_directly(stream, {slots, problem.x, slots.top_k, block.gate_up_update, scratch.gate_up_low, false});
+  launch(adapts_gate_up ? gate_up_kernel<true> : gate_up_kernel<false>, block.gate_up.shape, scratch.gate_up_low);
+
+  if (qdq != 0)
+    quantize_rows(stream, {activations, scratch.activations, slots.count(), block.shape.intermediate, qdq});
+  const bool adapts_down = block.shape.down_rank > 0;
+  if (adapts_down) shrink_directly(stream, {slots, activations, 1, block.down_update, scratch.down_low, true});
+  launch(adapts_down ? down_kernel<true> : down_kernel<false>, block.down.shape, scratch.down_low);
 }
 
 }  // namespace mxfour::cuda

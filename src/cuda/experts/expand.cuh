@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/experts/epilogues.cuh"
+#include "cuda/experts/factor.cuh"
 
 namespace mxfour::cuda {
 
@@ -38,21 +39,9 @@ struct Expand {
                                              float (&sums)[kOctets][4]) {
     if (strip.index * 16 >= factor.side) return;
     const int lane = ptx::lane_id();
-    const int ranks = factor.rank - slab * kSlabRanks;
-    const float lowering = power_of_two(127 - static_cast<int>(to_bits(strip.gain) >> 23));
-    uint32_t high[4], low[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int column = factor_column(factor, place * 16 + i % 2 * 8 + lane / 4);
-      const auto load = [&](int rank) {
-        const float value = from_bits(ptx::load_shared(stage + rank * kPitch + column * 4));
-        return rank < ranks ? value * lowering : 0;
-      };
-      const int rank = i / 2 * 8 + lane % 4 * 2;
-      const SplitPair pair = split(load(rank), load(rank + 1));
-      high[i] = pair.high;
-      low[i] = pair.low;
-    }
+    const ExpandingFactor own(factor.rank - slab * kSlabRanks, strip.gain, [&](int rank, int column) {
+      return from_bits(ptx::load_shared(stage + rank * kPitch + factor_column(factor, place * 16 + column) * 4));
+    });
     const uint32_t rows =
         stage + kRows + lane / 8 * strip.run.octets * Panel::kMatrixBytes + lane % 8 * 16;
     constexpr int kBatch = kOctets < 4 ? kOctets : 4;  // independent chains between branches
@@ -63,9 +52,7 @@ struct Expand {
       for (int j = first; j < first + kBatch; ++j) {  // sums past the run's end go unused
         uint32_t b[4];
         ptx::load_matrices<false>(rows + j * Panel::kMatrixBytes, b);
-        ptx::mma(sums[j], low, b[0], b[1]);
-        ptx::mma(sums[j], high, b[2], b[3]);
-        ptx::mma(sums[j], high, b[0], b[1]);
+        own.multiply(b, sums[j]);
       }
     }
   }

@@ -1,39 +1,14 @@
 // A block takes up to 8 octets of a run. Its warps take turns at 32 columns, and their sums meet in
 // shared memory. Lane 4g + c loads row g of the c-th 8 columns, from the panel and from the factor
 // alike, so neither needs rearranging: a sum does not care which columns share an mma.
-#include "cuda/experts/lora.h"
-#include "cuda/ptx/copy.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/experts/factor.cuh"
 #include "cuda/reduce.cuh"
 
 namespace mxfour::cuda {
 namespace {
 
-constexpr int kOctets = 8;
-constexpr int kWarps = kOctets;  // each finishes one octet
-
-/// One rank's values for a group of 8 panel columns, or zeros beyond the factor.
-__device__ __forceinline__ void load_factor(const Factor& factor, int expert, int rank, int group,
-                                            SplitPair (&pairs)[4]) {
-  const int first = factor.gated ? group / 2 * 16 : group * 8;
-  const bool exists = rank < factor.rank && first < factor.side;
-  const auto* from = reinterpret_cast<const float4*>(factor.row(expert, rank) + first);
-  const auto load = [&](int i) { return exists ? from[i] : float4{}; };
-  if (factor.gated) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float4 v = load(i);
-      pairs[i] = group % 2 == 0 ? split(v.x, v.z) : split(v.y, v.w);
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float4 v = load(i);
-      pairs[2 * i] = split(v.x, v.y);
-      pairs[2 * i + 1] = split(v.z, v.w);
-    }
-  }
-}
+constexpr int kWarps = kShrinkWarps;
+constexpr int kOctets = kWarps;  // each warp finishes one
 
 template <int kSlabs>
 __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1) shrink_kernel(const Shrink p) {
@@ -69,22 +44,8 @@ __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1) shrink_kerne
 #pragma unroll
     for (int j = 0; j < kOctets; ++j) b[j] = j < octets ? __ldcg(rows + j * kOctet) : uint4{};
 #pragma unroll
-    for (int s = 0; s < kSlabs; ++s) {
-      const int rank = (first_slab + s) * kSlabRanks + lane / 4;
-      SplitPair top[4], bottom[4];
-      load_factor(p.factor, run.expert, rank, group, top);
-      load_factor(p.factor, run.expert, rank + 8, group, bottom);
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        const uint32_t high[4] = {top[i].high, bottom[i].high, top[i + 1].high, bottom[i + 1].high};
-        const uint32_t low[4] = {top[i].low, bottom[i].low, top[i + 1].low, bottom[i + 1].low};
-#pragma unroll
-        for (int j = 0; j < kOctets; ++j) {
-          ptx::mma(sums[s][j], low, i == 0 ? b[j].x : b[j].z, i == 0 ? b[j].y : b[j].w);
-          ptx::mma(sums[s][j], high, i == 0 ? b[j].x : b[j].z, i == 0 ? b[j].y : b[j].w);
-        }
-      }
-    }
+    for (int s = 0; s < kSlabs; ++s)
+      ShrinkingFactor(p.factor, run.expert, first_slab + s, group).multiply(b, sums[s]);
   }
 
 #pragma unroll

@@ -65,7 +65,7 @@ __device__ __forceinline__ void collapse(const MixProblem& p, int64_t token) {
     squares = rounded.dot(rounded, squares);
   });
   if (p.gain != nullptr) {
-    normalise<T, kWidth>(sum, hidden, squares, p.gain, p.settings.norm_eps,
+    normalise<T, kWidth>(sum, hidden, squares, {p.gain}, p.settings.norm_eps,
                          static_cast<T*>(p.normed) + token * hidden);
   }
 }

@@ -76,6 +76,15 @@ __device__ __forceinline__ void sync_group(int group) {
   asm volatile("bar.sync %0, 128;" ::"r"(2 + group) : "memory");
 }
 
+/// Warp groups that take turns: each waits for its own, which the one before it passes on.
+__device__ __forceinline__ void wait_for_turn(int group) {
+  asm volatile("bar.sync %0, 256;" ::"r"(8 + group) : "memory");
+}
+
+__device__ __forceinline__ void pass_turn(int to_group) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(8 + to_group) : "memory");
+}
+
 /// Waits until the previous kernel's writes are visible, then lets the next kernel start.
 ///
 /// On Hopper our kernels start while their predecessor still runs. As each of them calls this, the

@@ -5,10 +5,11 @@
 
 namespace mxfour::cuda::ptx {
 
-/// Describes an operand in shared memory made of unswizzled 8 x 8 matrices, those along N adjacent
-/// and those along K `k_stride` bytes apart. Adding n moves it by 16n bytes.
-__device__ __forceinline__ uint64_t describe(uint32_t address, uint32_t k_stride) {
-  return uint64_t{128 / 16} << 32 | (k_stride / 16 << 16 | address / 16);
+/// Describes an operand in shared memory made of unswizzled 8 x 8 matrices, those along K
+/// `k_stride` bytes apart and those along N `n_stride`. Adding n moves it by 16n bytes.
+__device__ __forceinline__ uint64_t describe(uint32_t address, uint32_t k_stride,
+                                             uint32_t n_stride = 128) {
+  return uint64_t{n_stride / 16} << 32 | (k_stride / 16 << 16 | address / 16);
 }
 
 /// Describes rows of 128 bytes as the copy engine swizzles them. Adding 2 moves it 16 along K.
@@ -136,6 +137,38 @@ __device__ __forceinline__ void wgmma(float (&d)[kOctets][4], uint64_t a, uint64
   MXFOUR_WGMMA_SHARED(1, 8) MXFOUR_WGMMA_SHARED(2, 16) MXFOUR_WGMMA_SHARED(3, 24)
   MXFOUR_WGMMA_SHARED(4, 32) MXFOUR_WGMMA_SHARED(8, 64) MXFOUR_WGMMA_SHARED(12, 96)
   MXFOUR_WGMMA_SHARED(16, 128) MXFOUR_WGMMA_SHARED(20, 160) MXFOUR_WGMMA_SHARED(24, 192)
+}
+
+#define MXFOUR_WGMMA_AFRESH(octets, n)                                                \
+  if constexpr (kOctets == octets) {                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "          \
+                 "{" MXFOUR_NAMES_##octets "}, %3, %4, 0, 1, 1, 0, 0;"                \
+                 : "=r"(unused[0]), "=r"(unused[1]), "=r"(unused[2]), "+l"(a),        \
+                   "+l"(b), MXFOUR_SUMS_##octets);                                    \
+  }
+
+/// The same, but d = a b.
+template <int kOctets>
+__device__ __forceinline__ void wgmma_afresh(float (&d)[kOctets][4], uint64_t a, uint64_t b) {
+  static_assert(kOctets == 8 || kOctets == 16);
+  [[maybe_unused]] uint32_t unused[3];
+  MXFOUR_WGMMA_AFRESH(8, 64) MXFOUR_WGMMA_AFRESH(16, 128)
+}
+
+#define MXFOUR_WGMMA_TRANSPOSED(octets, n)                                            \
+  if constexpr (kOctets == octets) {                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "          \
+                 "{" MXFOUR_NAMES_##octets "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 1;"     \
+                 : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b),           \
+                   MXFOUR_SUMS_##octets);                                             \
+  }
+
+/// d += a b with `a` in registers, where the rows of b's 8 x 8 matrices run along N.
+template <int kOctets>
+__device__ __forceinline__ void wgmma_transposed(float (&d)[kOctets][4], uint32_t (&a)[4],
+                                                 uint64_t b) {
+  static_assert(kOctets == 5 || kOctets == 9 || kOctets == 17);
+  MXFOUR_WGMMA_TRANSPOSED(5, 40) MXFOUR_WGMMA_TRANSPOSED(9, 72) MXFOUR_WGMMA_TRANSPOSED(17, 136)
 }
 // clang-format on
 

@@ -1,5 +1,4 @@
 // RMSNorm and its gradient, a block for each row.
-#include "cuda/ptx/copy.cuh"
 #include "cuda/rows/rows.h"
 #include "cuda/values.cuh"
 
@@ -15,24 +14,38 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(const Parameters p
   using Row = Values<T, kWidth>;
   const int64_t first = int64_t{blockIdx.x} * p.columns;
   T* x = static_cast<T*>(p.x) + first;
+  T* out = static_cast<T*>(p.out) + first;
+  const auto summed = [&](int column) {
+    const Row values = Row::at(x, column);
+    if (p.branch == nullptr) return values;
+    float sums[kWidth] = {};
+    Row::at(static_cast<const T*>(p.branch) + first, column).add_to(sums, p.branch_scale);
+    const Row branch = Row::of(sums);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums[i] = values[i] + branch[i];
+    Row::of(sums).store(x, column);
+    return Row::of(sums);
+  };
+  const int own = threadIdx.x * kWidth;
+  const bool has_own = own < p.columns;
+  Values<float, kWidth> gains{};
   if (p.runs_ahead) ptx::start_next_kernel();
-  if (blockIdx.x == 0 && p.gain != nullptr)
-    for_own_columns<kWidth>(p.columns, [&](int column) { ptx::prefetch_line(p.gain + column); });
+  if (p.runs_ahead && has_own) gains = gains_at<kWidth>(p.gain, own);
   ptx::follow_previous_kernel();
 
+  if (p.columns <= blockDim.x * kWidth) {  // the row stays in registers
+    if (!p.runs_ahead && has_own) gains = gains_at<kWidth>(p.gain, own);
+    const Row values = has_own ? summed(own) : Row{};
+    const float factor = inverse_rms(sum_over_block(values.dot(values, 0)), p.columns, p.eps);
+    if (has_own) normalised(values, factor, p.gain, gains).store(out, own);
+    return;
+  }
   float squares = 0;
   for_own_columns<kWidth>(p.columns, [&](int column) {
-    Row values = Row::at(x, column);
-    if (p.branch != nullptr) {
-      float sums[kWidth] = {};
-      Row::at(static_cast<const T*>(p.branch) + first, column).add_to(sums, 1);
-      values.add_to(sums, 1);
-      values = Row::of(sums);
-      values.store(x, column);
-    }
+    const Row values = summed(column);
     squares = values.dot(values, squares);
   });
-  normalise<T, kWidth>(x, p.columns, squares, p.gain, p.eps, static_cast<T*>(p.out) + first);
+  normalise<T, kWidth>(x, p.columns, squares, p.gain, p.eps, out);
 }
 
 template <class T, int kWidth>
@@ -43,9 +56,9 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_backward_kernel(const Par
   const T* x = static_cast<const T*>(p.x) + first;
   const auto grads_at = [&](int column) {
     const Row given = Row::at(static_cast<const T*>(p.grad_out) + first, column);
-    Floats grads = p.gain == nullptr ? Floats{} : Floats::at(p.gain, column);
+    Floats grads = gains_at<kWidth>(p.gain, column);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) grads.items[i] = (p.gain == nullptr ? 1 : grads[i]) * given[i];
+    for (int i = 0; i < kWidth; ++i) grads.items[i] *= given[i];
     return grads;
   };
   ptx::follow_previous_kernel();
@@ -71,7 +84,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_backward_kernel(const Par
 }  // namespace
 
 void norm(const NormProblem& p, Device device, const Context& context) {
-  with_width(p.is_f32, p.columns, {p.x, p.gain, p.branch, p.grad_out, p.out},
+  with_width(p.is_f32, p.columns, {p.x, p.gain.data, p.branch, p.grad_out, p.out},
              [&]<class T, int kWidth>() {
                const Stream stream(device, context);
                stream.launch(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/model_problems.h"
 #include "core/row_problems.h"
 
 namespace mxfour::cuda {
@@ -7,5 +8,8 @@ namespace mxfour::cuda {
 void norm(const NormProblem& problem, Device device, const Context& context);
 void rope(const RopeProblem& problem, Device device, const Context& context);
 void route(const RouteProblem& problem, Device device, const Context& context);
+void look_up(const LookUpProblem& problem, Device device, const Context& context);
+void expand(const ExpandProblem& problem, Device device, const Context& context);
+void checksum(const ChecksumProblem& problem, Device device, const Context& context);
 
 }  // namespace mxfour::cuda

@@ -1,0 +1,143 @@
+// The model and its adapters as torch.ops.mxfour_native. Python keeps a model's tensors alive.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <numeric>
+
+#include "mxfour/loading.h"
+#include "objects.h"
+
+namespace mxfour::binding {
+namespace {
+
+int64_t new_layers_op() { return keep(std::make_shared<std::vector<LayerWeights>>()); }
+
+void add_layer_op(int64_t layers, In attention_gain, In qkv, Maybe qkv_bias, Maybe query_gain,
+                  Maybe key_gain, Maybe sinks, In out, Maybe out_bias, In experts_gain, Maybe router,
+                  Maybe router_bias) {
+  LayerWeights layer{view("gain", attention_gain), {view("qkv", qkv), view("qkv", qkv_bias)},
+                     view("gain", query_gain), view("gain", key_gain), view("sinks", sinks),
+                     {view("out", out), view("out", out_bias)}, view("gain", experts_gain)};
+  if (router) layer.router = {view("router", *router), view("router", router_bias)};
+  find<std::vector<LayerWeights>>(layers)->push_back(layer);
+}
+
+void add_experts_op(int64_t layers, In gate_up, In down, Maybe gate_up_bias, Maybe down_bias,
+                    int64_t hidden, int64_t intermediate, int64_t recipe, double limit) {
+  find<std::vector<LayerWeights>>(layers)->back().experts =
+      Experts{{view("gate_up", gate_up), {2 * intermediate, hidden, true}},
+              {view("down", down), {hidden, intermediate, false}},
+              view("gate_up_bias", gate_up_bias), view("down_bias", down_bias),
+              to_enum("recipe", recipe, Recipe::kSilu), static_cast<float>(limit), {}, {}};
+}
+
+/// Whether each layer has a window.
+std::vector<int64_t> describe_op(const std::string& config) {
+  const std::vector<bool> windowed = describe(config).windowed;
+  return {windowed.begin(), windowed.end()};
+}
+
+int64_t new_model_op(const std::string& config, In embedding, int64_t layers, In gain, In head) {
+  return keep(std::make_shared<const Model>(
+      describe(config), ModelWeights{view("embedding", embedding), *find<std::vector<LayerWeights>>(layers),
+                                     view("gain", gain), view("head", head)}));
+}
+
+/// `factors` has a pair for each of `places`, which count LayerAdapter's fields through the layers.
+/// Returns the object's number and the adapter's id.
+std::vector<int64_t> new_adapter_op(int64_t count, const std::vector<int64_t>& places,
+                                    const std::vector<TorchTensor>& factors) {
+  std::vector<LayerAdapter> layers(count);
+  for (size_t i = 0; i < places.size(); ++i) {
+    LayerAdapter& layer = layers.at(places[i] / 4);
+    const Tensor a = view("A", factors.at(2 * i));
+    const Tensor b = view("B", factors.at(2 * i + 1));
+    if (const int64_t field = places[i] % 4; field < 2) {
+      (field == 0 ? layer.qkv : layer.out) = {a, b};
+    } else {
+      (field == 2 ? layer.gate_up : layer.down) = {a, b};
+    }
+  }
+  const auto adapter = std::make_shared<const Adapter>(
+      std::move(layers), std::make_shared<const std::vector<TorchTensor>>(factors));
+  return {keep(adapter), adapter->id()};
+}
+
+/// Whole texts of these `lengths`. If there is a cache, each text fills an equal share of it.
+void forward_op(int64_t number, int64_t adapter_number, In tokens, const std::vector<int64_t>& lengths,
+                In full, In windowed, const std::string& kernels, In hidden) {
+  const auto model = find<const Model>(number);
+  const auto adapter = find<const Adapter>(adapter_number);
+  if (adapter) model->check(*adapter);
+  Pass pass{.words = {}, .cache = {view("cache", full), view("cache", windowed)},
+            .hidden = view("hidden", hidden), .outside = run_experts_in_python};
+  const auto pages = static_cast<int>(pass.cache[kFull].shape[1]);
+  std::vector<int32_t> numbers(pages);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  std::vector<Sequence> batch;
+  const std::span<const int32_t> all = host_words("tokens", tokens);
+  if (std::accumulate(lengths.begin(), lengths.end(), int64_t{0}) != std::ssize(all))
+    fail("forward", "the lengths do not add up to the tokens");
+  for (size_t i = 0, first = 0; i < lengths.size(); first += lengths[i++]) {
+    const size_t share = pages / lengths.size();
+    const std::span<const int32_t> own = std::span(numbers).subspan(i * share, share);
+    if (lengths[i] > 0)
+      batch.push_back({all.subspan(first, lengths[i]), 0, {own, own}, adapter.get(), static_cast<int>(lengths[i])});
+  }
+  const BatchPlan plan = model->plan(batch, {pages, pages});
+  const TorchTensor words = words_like(hidden, plan.words);
+  pass.words = view("words", words);
+  model->forward(plan.sizes, pass, *Call(hidden, kernels, std::nullopt, model->workspace_bytes(plan.sizes)));
+}
+
+void checksum_op(const std::vector<TorchTensor>& tensors, In sum) {
+  std::vector<Tensor> views;
+  views.reserve(tensors.size());
+  for (const TorchTensor& tensor : tensors) views.push_back(view("checksum", tensor));
+  checksum(views, view("sum", sum), *Call(sum));
+}
+
+}  // namespace
+
+void run_experts_in_python(int layer, const Adapter* adapter, const Tensor& x, const Routing& routing,
+                           const Tensor& out) {
+  using torch::stable::detail::from;
+  StableIValue stack[] = {from(int64_t{layer}), from(adapter == nullptr ? int64_t{0} : adapter->id()),
+                          from(borrowed(x)), from(borrowed(routing.ids)),
+                          from(borrowed(routing.weights)), from(borrowed(out))};
+  if (torch_call_dispatcher("mxfour::run_experts", "", stack, TORCH_ABI_VERSION) != 0 ||
+      !torch::stable::detail::to<bool>(stack[0])) {
+    fail("model", "the experts of layer ", layer, " failed");
+  }
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
+  m.def("describe(str config) -> int[]");
+  m.def("new_layers() -> int");
+  m.def(
+      "add_layer(int layers, Tensor attention_gain, Tensor qkv, Tensor? qkv_bias, Tensor? query_gain, "
+      "Tensor? key_gain, Tensor? sinks, Tensor out, Tensor? out_bias, Tensor experts_gain, "
+      "Tensor? router, Tensor? router_bias) -> ()");
+  m.def(
+      "add_experts(int layers, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, "
+      "int hidden, int intermediate, int recipe, float limit) -> ()");
+  m.def("new_model(str config, Tensor embedding, int layers, Tensor gain, Tensor head) -> int");
+  m.def("new_adapter(int layers, int[] places, Tensor[] factors) -> int[]");
+  m.def(
+      "forward(int model, int adapter, Tensor tokens, int[] lengths, Tensor(a!) full, "
+      "Tensor(b!) windowed, str kernels, Tensor(c!) hidden) -> ()");
+  m.def("checksum(Tensor[] tensors, Tensor(a!) sum) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
+  m.impl("describe", TORCH_BOX(&describe_op));
+  m.impl("new_layers", TORCH_BOX(&new_layers_op));
+  m.impl("add_layer", TORCH_BOX(&add_layer_op));
+  m.impl("add_experts", TORCH_BOX(&add_experts_op));
+  m.impl("new_model", TORCH_BOX(&new_model_op));
+  m.impl("new_adapter", TORCH_BOX(&new_adapter_op));
+  m.impl("forward", TORCH_BOX(&forward_op));
+  m.impl("checksum", TORCH_BOX(&checksum_op));
+}
+
+}  // namespace mxfour::binding

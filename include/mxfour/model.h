@@ -1,0 +1,198 @@
+// A decoder-only transformer with packed experts, over tensors that the caller owns.
+//
+// gpt-oss, Qwen3-MoE, Mixtral, Granite MoE and Llama are this one model with other settings. A
+// token's result has the same bits in any batch, however its sequence is cut into chunks.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "mxfour/attention.h"
+#include "mxfour/experts.h"
+#include "mxfour/rows.h"
+
+// NOLINTBEGIN(readability-redundant-member-init): `{}` lets a caller omit a field with no warning
+namespace mxfour {
+
+/// What a model's tensors do not show. describe() in loading.h reads it from a config.
+struct Architecture {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  int context = 0;               ///< The most positions
+  int window = 0;                ///< Of the layers that have one
+  std::vector<bool> windowed{};  ///< For each layer
+  float eps = 1e-6F;
+  bool norms_round_first = false;
+
+  std::vector<float> frequencies{};  ///< Of the rotation: head_size / 2
+  float amplitude = 1;
+
+  int top_k = 1;
+  Scoring scoring = Scoring::kSoftmax;
+  bool wide_routing = false;  ///< The experts' weights stay FP32.
+
+  float embedding_scale = 1;
+  float attention_scale = 0;
+  float branch_scale = 1;
+  float logit_scale = 1;
+};
+
+/// BF16 [N, K] and [N], contiguous.
+struct Linear {
+  Tensor weight;
+  std::optional<Tensor> bias{};
+};
+
+/// Gains and sinks are BF16.
+struct LayerWeights {
+  Tensor attention_gain;
+  Linear qkv;  ///< The three projections' rows, one after another
+  std::optional<Tensor> query_gain{};
+  std::optional<Tensor> key_gain{};
+  std::optional<Tensor> sinks{};
+  Linear out;
+  Tensor experts_gain;
+  std::optional<Linear> router{};    ///< Without one, a single expert takes every token.
+  std::optional<Experts> experts{};  ///< Without them, the caller runs this layer's.
+};
+
+struct ModelWeights {
+  Tensor embedding;  ///< BF16 [V, H]
+  std::vector<LayerWeights> layers;
+  Tensor gain;
+  Tensor head;                          ///< BF16 [V, H]; it may be the embedding
+  std::shared_ptr<const void> owner{};  ///< Whatever keeps the tensors alive, if the model should
+};
+
+/// A low-rank update of P projections that lie side by side: 3 for `qkv`, and 1 for `out`.
+struct DenseLora {
+  Tensor a;  ///< BF16 [2 P rank, K]: every A's nearest BF16, and then the nearest to the remainders
+  Tensor b;  ///< FP32 [rank, N]: the transposes of the Bs side by side, with any scale folded in
+};
+
+struct LayerAdapter {
+  std::optional<DenseLora> qkv{};
+  std::optional<DenseLora> out{};
+  std::optional<Lora> gate_up{};
+  std::optional<Lora> down{};
+};
+
+class Adapter {
+ public:
+  explicit Adapter(std::vector<LayerAdapter> layers, std::shared_ptr<const void> owner = {});
+
+  [[nodiscard]] const std::vector<LayerAdapter>& layers() const { return layers_; }
+
+  /// Never 0, and never given out twice.
+  [[nodiscard]] int64_t id() const { return id_; }
+
+ private:
+  std::vector<LayerAdapter> layers_;
+  std::shared_ptr<const void> owner_;
+  int64_t id_;
+};
+
+/// Layers with and without a window have pages of their own.
+enum LayerKind { kFull, kWindowed };
+
+template <class T>
+using ByKind = std::array<T, 2>;
+
+/// One sequence of a batch: a prompt's chunk, one step of decoding, or a whole text.
+struct Sequence {
+  /// The new ones. A negative entry is the complement of a row of Pass::drawn, and means its token.
+  std::span<const int32_t> tokens;
+  int start = 0;                             ///< The first one's position
+  ByKind<std::span<const int32_t>> pages{};  ///< As in Extent, so none for a whole text
+  const Adapter* adapter = nullptr;          ///< Neighbours with the same one share launches.
+  int outputs = 0;                           ///< How many of the last tokens are wanted
+};
+
+using Batch = std::span<const Sequence>;
+
+/// All that the launches depend on, so one CUDA graph serves any batches with equal sizes.
+struct BatchSizes {
+  /// Rows that share an adapter.
+  struct Range {
+    int first;
+    int count;
+    const Adapter* adapter;
+    int64_t adapter_id;
+
+    bool operator==(const Range&) const = default;
+  };
+
+  int tokens = 0;
+  int outputs = 0;
+  std::vector<Range> ranges{};
+  ByKind<AttentionSizes> attention{};
+  ByKind<int> attention_words{};  ///< Where each plan begins
+  int words = 0;
+
+  bool operator==(const BatchSizes&) const = default;
+};
+
+struct BatchPlan {
+  BatchSizes sizes;
+  std::vector<int32_t> words;  ///< For the caller to copy to the device
+};
+
+/// Writes a layer's experts' result for BF16 `x` [T, H] to `out`, in the order of the stream.
+using OutsideExperts = std::function<void(int layer, const Adapter* adapter, const Tensor& x,
+                                          const Routing& routing, const Tensor& out)>;
+
+/// Where one forward pass reads and writes.
+struct Pass {
+  Tensor words;                   ///< int32: the plan's
+  ByKind<Tensor> cache{};         ///< BF16 [layers of the kind, pages, 2 KV heads, kPageTokens * D]
+  std::optional<Tensor> drawn{};  ///< What sample() wrote
+  Tensor hidden;                  ///< BF16 [outputs, H], after the last norm
+  OutsideExperts outside{};
+};
+
+/// Like the ops, it never allocates device memory or synchronises. Threads may share one.
+class Model {
+ public:
+  /// Checks every tensor against the architecture.
+  Model(Architecture architecture, ModelWeights weights);
+
+  [[nodiscard]] const Architecture& architecture() const { return architecture_; }
+  [[nodiscard]] const ModelWeights& weights() const { return weights_; }
+  [[nodiscard]] Device device() const { return weights_.embedding.device; }
+  [[nodiscard]] int64_t vocabulary() const { return weights_.head.shape[0]; }
+  [[nodiscard]] int64_t hidden_size() const { return weights_.head.shape[1]; }
+  [[nodiscard]] int layers_of(LayerKind kind) const;
+  [[nodiscard]] bool has_all_experts() const;
+
+  /// Of one page in all layers of a kind.
+  [[nodiscard]] int64_t page_bytes(LayerKind kind) const;
+
+  /// Throws unless the adapter fits.
+  void check(const Adapter& adapter) const;
+
+  /// For a cache of so many `pages`. If every token is wanted, idle rows fill up to `rows`.
+  [[nodiscard]] BatchPlan plan(Batch batch, ByKind<int> pages, int rows = 0) const;
+
+  /// For forward() and for logits().
+  [[nodiscard]] int64_t workspace_bytes(const BatchSizes& sizes) const;
+
+  void forward(const BatchSizes& sizes, const Pass& pass, const Context& context) const;
+
+  /// From BF16 `hidden` [B, H] to FP32 `out` [B, V], without the architecture's logit_scale.
+  void logits(const Tensor& hidden, const Tensor& out, const Context& context) const;
+
+ private:
+  Architecture architecture_;
+  ModelWeights weights_;
+};
+
+/// Adds a hash of the contiguous tensors' bytes to int64 `sum` [1], to notice changes in place.
+void checksum(std::span<const Tensor> tensors, const Tensor& sum, const Context& context);
+
+}  // namespace mxfour
+// NOLINTEND(readability-redundant-member-init)

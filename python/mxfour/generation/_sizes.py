@@ -1,0 +1,59 @@
+"""How large an engine is made."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from mxfour._memory import free_bytes
+from mxfour._native import PAGE_TOKENS, Owned, native, refusals
+from mxfour.generation._request import Request
+
+_MOST_CACHE_TOKENS = 2**22  # unless more are asked for
+_GPU_SLACK = 2**28
+
+
+class Sizes(NamedTuple):
+    """As in mxfour/engine.h."""
+
+    cache_tokens: int
+    batch_tokens: int
+    sequences: int
+
+    @classmethod
+    def usual(cls, device: torch.device, context: int) -> "Sizes":
+        batch_tokens, sequences = (8192, 512) if device.type == "cuda" else (2048, 256)
+        return cls(min(_MOST_CACHE_TOKENS, sequences * _whole_pages(context)), batch_tokens, sequences)
+
+    def for_call(self, requests: Sequence[Request]) -> "Sizes":
+        """No more than these can use."""
+        needs = sorted(_whole_pages(len(r.token_ids) + r.max_new_tokens) for r in requests)
+        prompts = sum(len(request.token_ids) for request in requests)
+        return Sizes(
+            min(sum(needs[-self.sequences :]), max(needs[-1], _MOST_CACHE_TOKENS)),
+            min(self.batch_tokens, _whole_pages(prompts)),
+            min(self.sequences, len(requests)),
+        )
+
+    def covers(self, other: "Sizes") -> bool:
+        return all(own >= wanted for own, wanted in zip(self, other, strict=True))
+
+    def bytes(self, model: Owned) -> int:
+        with refusals():
+            return sum(native.engine_bytes(model.number, *self))
+
+    def within(self, model: Owned, device: torch.device, share: float) -> "Sizes":
+        """With as much of its cache as fits in this share of the free memory, or else one page."""
+        room = share * free_bytes(device, _GPU_SLACK)
+        low, high = 1, self.cache_tokens // PAGE_TOKENS
+        if self.bytes(model) <= room:
+            return self
+        while low < high:
+            middle = (low + high + 1) // 2
+            fits = self._replace(cache_tokens=middle * PAGE_TOKENS).bytes(model) <= room
+            low, high = (middle, high) if fits else (low, middle - 1)
+        return self._replace(cache_tokens=low * PAGE_TOKENS)
+
+
+def _whole_pages(tokens: int) -> int:
+    return tokens + -tokens % PAGE_TOKENS

@@ -1,0 +1,106 @@
+"""Where transformers and PEFT keep a decoder's tensors, and what would make its layers do more
+than the native model does."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfour.models._modules import GatedMlp
+
+_KNOWN = ("mxfour", "peft", "torch", "transformers")
+_WRAPPED = ("base_layer", "original_module", "token_adapter")
+
+
+class Unsupported(Exception):
+    """Names what only transformers' own layers can do."""
+
+
+class Parts(NamedTuple):
+    """One layer's modules. PEFT may have wrapped the projections and `mlp`."""
+
+    attention: Any
+    projections: list[Any]  # q, k and v
+    out: Any
+    norms: list[Any]
+    router: Any  # None for a dense MLP
+    mlp: Any  # the experts, or a GatedMlp
+
+
+def parts_of(layer: Any) -> Parts:
+    """The families differ in their names for the experts' block and its router."""
+    others = dict(layer._modules)
+    attention = others.pop("self_attn")
+    norms = [others.pop("input_layernorm"), others.pop("post_attention_layernorm")]
+    (mlp,) = others.values()
+    router = None
+    if not isinstance(mlp, GatedMlp):
+        (router,) = (child for name, child in mlp._modules.items() if name != "experts")
+        mlp = mlp._modules["experts"]
+    *projections, out = (attention._modules[f"{name}_proj"] for name in "qkvo")
+    return Parts(attention, projections, out, norms, router, mlp)
+
+
+def base_of(module: Any) -> Any:
+    while (inner := module._modules.get("base_layer")) is not None:
+        module = inner
+    return module
+
+
+def check_modules(module: Any, name: str) -> None:
+    """Refuses a user's hooks and classes, and adapters anywhere but on attention and experts."""
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        homes = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
+        if homes - {"mxfour", "transformers"} or "forward" in module.__dict__:
+            raise Unsupported(f"the hook on {name or 'the model'}")
+    if not _is_known(type(module)):
+        raise Unsupported(f"{type(module).__name__} at {name or 'the top'}")
+    children = module._modules
+    if not children:
+        return
+    if not children.keys().isdisjoint(_WRAPPED):
+        takes_lora = name.endswith(("_proj", ".experts", ".experts.base_layer"))
+        if not takes_lora or "lora_A" not in children:
+            raise Unsupported(f"the adapter on {name}")
+    for own, child in children.items():
+        if child is not None:
+            check_modules(child, f"{name}.{own}" if name else own)
+
+
+@cache
+def _is_known(kind: Any) -> bool:
+    return str(kind.forward.__module__).partition(".")[0] in _KNOWN
+
+
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+
+
+def joined(parameters: Sequence[Tensor]) -> Tensor:
+    """Their rows as one tensor. They are first moved side by side, unless they lie so already."""
+    first, lengths = parameters[0], [each.shape[0] for each in parameters]
+    start = int(first.storage_offset()) * first.element_size()
+    room, at = first.untyped_storage().nbytes() - start, 0
+    for each in parameters:
+        if each.data_ptr() != first.data_ptr() + at or not each.is_contiguous():
+            room = -1
+        at += each.nbytes
+    if at > room:
+        with torch.inference_mode(False), torch.no_grad():
+            for each, part in zip(parameters, torch.cat([*parameters]).split(lengths), strict=True):
+                each.data = part
+    return first.detach().as_strided((sum(lengths), *first.shape[1:]), first.stride())
+
+
+def joined_projections(parts: Parts) -> tuple[Tensor, Tensor | None]:
+    """The weight and the bias of q, k and v as one projection."""
+    bases = [base_of(each)._parameters for each in parts.projections]
+    weights, biases = ([base[name] for base in bases] for name in ("weight", "bias"))
+    for tensors in (weights, biases):
+        if len({each if each is None else (each.dtype, each.device) for each in tensors}) > 1:
+            raise Unsupported("projections that differ in type, device or bias")
+    return joined(weights), None if biases[0] is None else joined(biases)

@@ -1,0 +1,157 @@
+"""A loaded model's own tensors as the native model takes them."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxfour._native import Owned, native
+from mxfour._recipes import LIMITS
+from mxfour.models._modules import GatedMlp, ModelExperts
+from mxfour.models._sharded import ShardedExperts
+from mxfour.models._stock import (
+    Parts,
+    Unsupported,
+    base_of,
+    check_modules,
+    has_global_hooks,
+    joined_projections,
+    parts_of,
+)
+
+
+class View:
+    """Raises `Unsupported` for what the native model lacks. It holds the tensors as they are now.
+
+    `model` is a causal language model, or else its backbone, which has no head.
+    """
+
+    def __init__(self, model: Any) -> None:
+        backbone = model.base_model
+        self.config = model.config
+        self.settings = json.dumps(_settings_of(self.config), skipkeys=True, default=lambda _: None)
+        self.windowed = describe(self.settings)
+        if has_global_hooks():
+            raise Unsupported("a hook on all modules")
+        check_modules(model, "")
+        for name in ("attention_dropout", "router_jitter_noise") if model.training else ():
+            if getattr(self.config, name, 0):
+                raise Unsupported(name)
+        self.dense: list[Tensor] = []  # whose values a user can change in place
+        try:
+            self.device = backbone.embed_tokens.weight.device
+            self.embedding = self._own(backbone.embed_tokens)
+            self.gain = self._own(backbone.norm)
+            self.head = self.embedding if model is backbone else self._own(model.lm_head)
+            if model is not backbone and model.lm_head.bias is not None:
+                raise Unsupported("a head with a bias")
+            self.parts = [parts_of(layer) for layer in backbone.layers[: len(self.windowed)]]
+            self.layers = [self._layer(parts) for parts in self.parts]
+            self.experts = [_experts_of(parts) for parts in self.parts]
+        except (AttributeError, KeyError, ValueError) as error:
+            raise Unsupported(f"layers that were rearranged ({error})") from error
+        self.packed = [
+            [each._buffers[name] for name in ("gate_up", "down", "gate_up_bias", "down_bias")]
+            for each in self.experts
+        ]
+        self.dense += [bias for own in self.packed for bias in own[2:] if bias is not None]
+
+    def is_inside(self, layer: int) -> bool:
+        """Whether the native model runs this layer's experts, or has to ask for them."""
+        experts = self.experts[layer]
+        return self.packed[layer][0].device == self.device and type(experts) is not ShardedExperts
+
+    def fingerprint(self) -> Hashable:
+        """Equal for two views that one native model can serve."""
+        return (
+            self.settings,
+            *((each.data_ptr(), each.shape) for each in self.dense),
+            *((each.recipe, each.limit) for each in self.experts),
+            *((each.data_ptr(), _version(each)) for own in self.packed for each in own[:2]),
+        )
+
+    def build(self) -> Owned:
+        """The native model, which is good for as long as these tensors are."""
+        layers = Owned(native.new_layers())
+        for index, experts in enumerate(self.experts):
+            native.add_layer(layers.number, *self.layers[index])
+            if self.is_inside(index):
+                sizes = experts.hidden_size, experts.intermediate_size
+                recipe = list(LIMITS).index(experts.recipe), experts.limit
+                native.add_experts(layers.number, *self.packed[index], *sizes, *recipe)
+        given = self.embedding, layers.number, self.gain, self.head
+        return Owned(native.new_model(self.settings, *given))
+
+    def _layer(self, parts: Parts) -> list[Any]:
+        attention, out = parts.attention, base_of(parts.out)
+        return [
+            self._own(parts.norms[0]),
+            *map(self._checked, joined_projections(parts)),
+            self._own(attention._modules.get("q_norm")),
+            self._own(attention._modules.get("k_norm")),
+            self._checked(attention._parameters.get("sinks")),
+            self._own(out),
+            self._checked(out._parameters["bias"]),
+            self._own(parts.norms[1]),
+            self._own(parts.router),
+            self._checked(parts.router and parts.router._parameters.get("bias")),
+        ]
+
+    def _own(self, module: Any) -> Any:
+        return None if module is None else self._checked(module._parameters["weight"])
+
+    def _checked(self, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        if tensor.dtype != torch.bfloat16:
+            raise Unsupported(f"weights in {tensor.dtype}")
+        if tensor.device != self.device:
+            raise Unsupported(f"weights on both {self.device} and {tensor.device}")
+        if not tensor.is_contiguous():
+            raise Unsupported("weights that are not contiguous")
+        if tensor.data_ptr() % 16:  # as in a mapped file
+            with torch.inference_mode(False):
+                tensor.data = tensor.data.clone()
+        self.dense.append(tensor.detach())  # which outlasts an assignment to `data`
+        return self.dense[-1]
+
+
+@lru_cache(16)
+def describe(settings: str) -> list[int]:
+    """Whether each layer has a window."""
+    try:
+        return list(native.describe(settings))
+    except RuntimeError as error:
+        raise Unsupported(re.sub(r"^config: ", "a model whose ", str(error))) from error
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """One for each device. Reading them waits for it."""
+    by_device = defaultdict[torch.device, list[Tensor]](list)
+    for tensor in tensors:
+        by_device[tensor.device].append(tensor)
+    sums = [torch.zeros(1, dtype=torch.int64, device=device) for device in by_device]
+    for own, total in zip(by_device.values(), sums, strict=True):
+        native.checksum(own, total)
+    return sums
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
+    own = {name: value for name, value in vars(config).items() if not name.startswith("_")}
+    return own | {"model_type": config.model_type, "use_cache": None}
+
+
+def _experts_of(parts: Parts) -> ModelExperts:
+    experts = parts.mlp.expert if isinstance(parts.mlp, GatedMlp) else base_of(parts.mlp)
+    if not isinstance(experts, ModelExperts):
+        raise Unsupported("experts that are not packed")
+    return experts
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

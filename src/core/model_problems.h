@@ -1,0 +1,84 @@
+// Checked arguments of the small steps that only the model takes.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <span>
+
+#include "core/attention_problem.h"
+#include "core/sample_problem.h"
+
+namespace mxfour {
+
+/// out[i] = multiplier * table[indices[i]], and each row's turns if they are wanted.
+struct LookUpProblem {
+  int rows;
+  int columns;  // a multiple of 8
+  float multiplier;
+  const Bf16* table;
+  const int32_t* indices;  // the complement of a row of `drawn` stands for its token
+  const Scored* drawn;
+  Bf16* out;
+
+  int pairs;  // or 0
+  float amplitude;
+  const int32_t* positions;
+  Bf16* turns;
+  float frequencies[kMaxHeadSize / 2];
+
+  [[nodiscard]] MXFOUR_INLINE const Bf16* source(int64_t row) const {
+    const int index = indices[row];
+    return table + int64_t{columns} * (index < 0 ? drawn[int64_t{~index} * kScoredARow].token : index);
+  }
+
+  MXFOUR_INLINE void write_turn(int64_t row, int pair) const {
+    const float angle = static_cast<float>(positions[row]) * frequencies[pair];
+    turns[2 * row * pairs + pair] = to_bf16(amplitude * cosf(angle));
+    turns[(2 * row + 1) * pairs + pair] = to_bf16(amplitude * sinf(angle));
+  }
+};
+
+/// out = sums + low . b, rounded once. Up to three projections lie side by side, each with its own
+/// `rank` columns of `low`.
+struct ExpandProblem {
+  int tokens;
+  int columns;
+  int rank;
+  int parts;
+  int ends[2];  // of the first two projections, multiples of 32
+  const float* sums;
+  const float* low;  // [tokens][2][parts][rank]: from A's high parts, and from its low parts
+  const float* b;    // [rank][columns]
+  Bf16* out;
+
+  [[nodiscard]] MXFOUR_INLINE float low_at(int64_t token, int column, int index) const {
+    const int part = (column >= ends[0] ? 1 : 0) + (column >= ends[1] ? 1 : 0);
+    const float* high = low + (2 * token * parts + part) * rank + index;
+    return high[0] + high[int64_t{parts} * rank];
+  }
+};
+
+/// Adds a hash of some memory to *sum.
+struct ChecksumProblem {
+  static constexpr int64_t kPieceBytes = int64_t{1} << 18;
+
+  std::span<const std::span<const std::byte>> ranges;
+  uint64_t* sum;
+
+  /// Of the 16 bytes at this place in this range. The hashes add up in any order.
+  static MXFOUR_INLINE uint64_t hash(int64_t range, int64_t place, uint64_t low, uint64_t high) {
+    uint64_t value = (low + ((range << 40) + place) * 0x9E3779B97F4A7C15) * 0xBF58476D1CE4E5B9;
+    value = ((value ^ value >> 32) + high) * 0x94D049BB133111EB;
+    return value ^ value >> 32;
+  }
+
+  /// Of the bytes after the last whole 16.
+  static MXFOUR_INLINE uint64_t hash_of_tail(int64_t range, const std::byte* data, int64_t bytes) {
+    uint64_t sum = 0;
+    for (int64_t at = bytes / 16 * 16; at < bytes; ++at)
+      sum += hash(range, at, static_cast<uint64_t>(data[at]), 1);
+    return sum;
+  }
+};
+
+}  // namespace mxfour

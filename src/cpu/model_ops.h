@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/model_problems.h"
+
+namespace mxfour::cpu {
+
+void attend(const AttentionProblem& problem, Device device, const Context& context);
+void sample(const SampleProblem& problem, Device device, const Context& context);
+void look_up(const LookUpProblem& problem, Device device, const Context& context);
+void expand(const ExpandProblem& problem, Device device, const Context& context);
+void checksum(const ChecksumProblem& problem, Device device, const Context& context);
+
+}  // namespace mxfour::cpu

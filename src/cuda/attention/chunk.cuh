@@ -1,0 +1,81 @@
+// What the two kernels for chunks share: which keys some rows need, and a lane's two rows.
+#pragma once
+
+#include "cuda/attention/softmax.cuh"
+
+namespace mxfour::cuda {
+
+/// The keys of a chunk's rows from `first_row` to `end_row`.
+template <int kSize>
+struct Reach {
+  static constexpr int kTileKeys = PageLayout<kSize>::kTileKeys;
+
+  int first_key;
+  int last_key;
+  int first_common;  // every row sees the keys from here
+  int last_common;   // to here
+
+  __device__ __forceinline__ Reach(const AttentionProblem& p, const Chunk& chunk, int first_row,
+                                   int end_row)
+      : last_key(chunk.start + (end_row - 1) / p.group),
+        last_common(chunk.start + first_row / p.group) {
+    first_key = p.first_key(last_common);
+    first_common = p.first_key(last_key);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int first_tile() const { return first_key / kTileKeys; }
+  [[nodiscard]] __device__ __forceinline__ int last_tile() const { return last_key / kTileKeys; }
+
+  [[nodiscard]] __device__ __forceinline__ bool is_edge(int tile) const {
+    return tile * kTileKeys < first_common || (tile + 1) * kTileKeys - 1 > last_common;
+  }
+
+  /// A page that may not exist gives way to one that does, whose values are finite.
+  [[nodiscard]] __device__ __forceinline__ int nearest_page(int page) const {
+    return max(first_key / kPageTokens, min(page, last_key / kPageTokens));
+  }
+};
+
+/// Rows g and g + 8 of a warp's 16. Those past the chunk's end repeat its last row.
+template <int kSize>
+struct OwnRows {
+  const AttentionProblem& p;
+  const Chunk& chunk;
+  int kv_head;
+  int first;  // the warp's
+
+  [[nodiscard]] __device__ __forceinline__ int row(int half) const {
+    return first + 8 * half + ptx::lane_id() / 4;
+  }
+  [[nodiscard]] __device__ __forceinline__ int token(int half) const {
+    return min(row(half), chunk.end_row - 1) / p.group;
+  }
+  [[nodiscard]] __device__ __forceinline__ int head(int half) const {
+    return kv_head * p.group + min(row(half), chunk.end_row - 1) % p.group;
+  }
+  [[nodiscard]] __device__ __forceinline__ int position(int half) const {
+    return chunk.start + token(half);
+  }
+
+  __device__ __forceinline__ void load(Head<kSize> (&queries)[2]) const {
+    Head<kSize> turns[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t at = chunk.first_token + token(half);
+      queries[half] = Head<kSize>::at(p.query(at, head(half)));
+      turns[half] = Head<kSize>::at(p.turns + at * kSize);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) queries[half].turn(turns[half], p.query_gain, p.eps);
+  }
+
+  __device__ __forceinline__ void close(const Running<kSize / 8>& running) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row(half) >= chunk.end_row) continue;
+      running.close(half, p.sink(head(half)), p.result(chunk.first_token + token(half), head(half)));
+    }
+  }
+};
+
+}  // namespace mxfour::cuda

@@ -1,0 +1,221 @@
+#include "engine/runner.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "core/arena.h"
+#include "engine/choices.h"
+#include "ops/arguments.h"
+
+namespace mxfour::engine {
+namespace {
+
+constexpr std::string_view kWhere = "engine";
+constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
+constexpr size_t kMaxGraphs = 256;
+constexpr int64_t kRowBytes = kScoredARow * sizeof(Scored);
+
+/// The rows of the graph that serves so many sequences.
+int graph_rows(int sequences) {
+  return sequences <= 8 ? sequences : round_up(sequences, sequences <= 128 ? 8 : 16);
+}
+
+/// What a step needs beside the model's own workspace, which the sampler's then replaces.
+struct Outputs {
+  Tensor hidden;
+  Tensor logits;
+  std::span<std::byte> rest;
+
+  Outputs(Arena& arena, const Model& model, const BatchSizes& sizes)
+      : hidden(Tensor::dense(arena.take<Bf16>(sizes.outputs * model.hidden_size()), DType::kBFloat16,
+                             {sizes.outputs, model.hidden_size()}, model.device())),
+        logits(Tensor::dense(arena.take<float>(sizes.outputs * model.vocabulary()), DType::kFloat32,
+                             {sizes.outputs, model.vocabulary()}, model.device())) {
+    const int64_t bytes = std::max(model.workspace_bytes(sizes),
+                                   sample_workspace_bytes(sizes.outputs, model.vocabulary()));
+    if (auto* memory = arena.take<std::byte>(bytes)) rest = {memory, static_cast<size_t>(bytes)};
+  }
+};
+
+int64_t workspace_bytes(const Model& model, const BatchSizes& sizes) {
+  Arena arena;
+  std::ignore = Outputs(arena, model, sizes);
+  return arena.used();
+}
+
+/// Without adapters, and but for the few long steps that several blocks share.
+int64_t usual_workspace_bytes(const Model& model, const Limits& limits) {
+  const int outputs = graph_rows(limits.sequences);
+  const int tokens = std::max(limits.tokens, outputs);
+  return workspace_bytes(model, {tokens, outputs, {{0, tokens, nullptr, 0}}});
+}
+
+bool is_all_steps(std::span<const Piece> batch) {
+  return std::ranges::all_of(batch, [](const Piece& p) { return p.count == 1 && p.outputs == 1; });
+}
+
+}  // namespace
+
+Limits limits_of(const Model& model, const EngineOptions& options) {
+  if (options.cache_tokens < 1 || options.cache_tokens > kMaxCacheTokens)
+    fail(kWhere, "cache_tokens must be from 1 to ", kMaxCacheTokens, ", got ", options.cache_tokens);
+  if (options.sequences < 1 || options.sequences > 16384)
+    fail(kWhere, "the number of sequences must be from 1 to 16384, got ", options.sequences);
+  if (options.batch_tokens < 1 || options.batch_tokens > 1 << 20)
+    fail(kWhere, "batch_tokens must be from 1 to ", 1 << 20, ", got ", options.batch_tokens);
+  const int window = model.layers_of(kWindowed) == 0 ? 0 : model.architecture().window;
+  const int64_t pages = ceil_div(options.cache_tokens, kPageTokens);
+  // Every sequence's window, one batch, and an eighth of the cache for the ends of prefixes.
+  const int64_t windowed = (ceil_div(int64_t{window}, kPageTokens) + 2) * options.sequences +
+                           ceil_div(options.batch_tokens, kPageTokens) + pages / 8;
+  return {{static_cast<int>(pages), window == 0 ? 0 : static_cast<int>(std::min(pages, windowed))},
+          window, options.batch_tokens, options.sequences};
+}
+
+EngineBytes Runner::bytes_of(const Model& model, const EngineOptions& options) {
+  const Limits limits = limits_of(model, options);
+  return {limits.pages[kFull] * model.page_bytes(kFull) +
+              limits.pages[kWindowed] * model.page_bytes(kWindowed),
+          usual_workspace_bytes(model, limits)};
+}
+
+Runner::Runner(std::shared_ptr<const Model> model, EngineOptions options)
+    : model_(std::move(model)),
+      options_(std::move(options)),
+      limits_(limits_of(*model_, options_)),
+      runtime_(Arguments(kWhere, model_->device()).backend().runtime) {
+  for (const LayerKind kind : {kFull, kWindowed})
+    reserve(cache_[kind], limits_.pages[kind] * model_->page_bytes(kind));
+  reserve(workspace_, usual_workspace_bytes(*model_, limits_));
+  reserve(drawn_, graph_rows(limits_.sequences) * kRowBytes);
+  for (Buffer& results : results_) reserve(results, drawn_.bytes, true);
+}
+
+Runner::~Runner() {
+  try {
+    wait_();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed is not busy
+  }
+}
+
+bool Runner::runs_ahead() const { return model_->device().is_cuda() && model_->has_all_experts(); }
+
+void Runner::rebind(std::shared_ptr<const Model> model) {
+  if (model->device() != model_->device() || model->page_bytes(kFull) != model_->page_bytes(kFull) ||
+      model->page_bytes(kWindowed) != model_->page_bytes(kWindowed) ||
+      limits_of(*model, options_).window != limits_.window || model->vocabulary() < model_->vocabulary()) {
+    fail(kWhere, "the model has moved or changed its shape, so it needs a new engine");
+  }
+  wait_();
+  if (model != model_) graphs_.clear();
+  model_ = std::move(model);
+}
+
+/// The graphs hold the old address, and the latest batch may still be using it.
+void Runner::reserve(Buffer& buffer, int64_t bytes, bool is_staging) {
+  if (bytes <= buffer.bytes) return;
+  wait_();
+  if (!is_staging) graphs_.clear();
+  buffer = {};
+  const Device device = model_->device();
+  const auto allocate = is_staging ? runtime_->allocate_staging : runtime_->allocate;
+  buffer = {options_.allocate && !is_staging ? options_.allocate(bytes) : allocate(bytes, device), bytes};
+}
+
+/// The sampler's words follow the model's.
+BatchPlan Runner::plan(std::span<const Piece> batch) const {
+  std::vector<Sequence> sequences;
+  std::vector<Choice> choices;
+  std::deque<std::vector<LogitEdit>> edits;
+  std::deque<int32_t> awaited;
+  for (const auto& [job, start, count, outputs] : batch) {
+    const std::span<const int32_t> tokens = start < std::ssize(job->tokens)
+                                                ? std::span(job->tokens).subspan(start, count)
+                                                : std::span(&awaited.emplace_back(~job->row), 1);
+    sequences.push_back({tokens, start, {job->lease.pages[kFull], job->lease.pages[kWindowed]},
+                         job->request.adapter.get(), outputs});
+    for (int position = start + count - outputs; position < start + count; ++position) {
+      job->row = static_cast<int>(choices.size());
+      choices.push_back(choice_at(*job, position, edits.emplace_back()));
+    }
+  }
+  const bool pads = runs_ahead() && is_all_steps(batch);
+  BatchPlan plan = model_->plan(sequences, limits_.pages, pads ? graph_rows(static_cast<int>(batch.size())) : 0);
+  const std::vector<int32_t> words = plan_sampling(choices, model_->vocabulary(), plan.sizes.outputs);
+  plan.words.insert(plan.words.end(), words.begin(), words.end());
+  return plan;
+}
+
+Runner::Flight Runner::launch(std::vector<Piece> batch, const Context& context) {
+  const Device device = model_->device();
+  const auto [sizes, words] = plan(batch);
+  const auto bytes = static_cast<int64_t>(words.size() * sizeof(int32_t));
+  const auto room = static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(bytes, 1 << 18)));
+  turn_ ^= 1;
+  reserve(words_, room);
+  reserve(staged_words_[turn_], room, true);
+  if (std::exchange(stream_, context.stream) != context.stream) wait_();
+  std::memcpy(staged_words_[turn_].memory.get(), words.data(), bytes);
+  runtime_->copy(words_.memory.get(), staged_words_[turn_].memory.get(), bytes, device, context);
+
+  try {
+    // Several adapters share a batch in too many ways for a graph to come round again.
+    if (runs_ahead() && is_all_steps(batch) && sizes.ranges.size() == 1) {
+      replay(sizes, context);
+    } else {
+      reserve(workspace_, workspace_bytes(*model_, sizes));
+      run(sizes, context);
+    }
+  } catch (...) {
+    wait_ = runtime_->mark(device, context);
+    throw;
+  }
+  void* results = results_[turn_].memory.get();
+  runtime_->copy(results, drawn_.memory.get(), sizes.outputs * kRowBytes, device, context);
+  wait_ = runtime_->mark(device, context);
+  return {std::move(batch), wait_, static_cast<const Scored*>(results)};
+}
+
+void Runner::replay(const BatchSizes& sizes, const Context& context) {
+  const auto found = std::ranges::find_if(graphs_, [&](const Graph& graph) {
+    return graph.sizes == sizes && graph.kernels == context.kernels;
+  });
+  if (found != graphs_.end()) return found->replay(context);
+  reserve(workspace_, workspace_bytes(*model_, sizes));
+  if (graphs_.size() == kMaxGraphs) graphs_.erase(graphs_.begin());
+  const auto work = [&](const Context& capturing) { run(sizes, capturing); };
+  graphs_.push_back({sizes, context.kernels, runtime_->record(work, model_->device(), context)});
+  graphs_.back().replay(context);
+}
+
+void Runner::run(const BatchSizes& sizes, Context context) const {
+  const Model& model = *model_;
+  const auto view = [&](const Buffer& buffer, DType type, std::initializer_list<int64_t> shape,
+                        int64_t offset = 0) {
+    return Tensor::dense(static_cast<char*>(buffer.memory.get()) + offset, type, shape, model.device());
+  };
+  const auto cache = [&](LayerKind kind) {
+    const Architecture& architecture = model.architecture();
+    return view(cache_[kind], DType::kBFloat16,
+                {model.layers_of(kind), limits_.pages[kind], int64_t{2} * architecture.kv_heads,
+                 int64_t{kPageTokens} * architecture.head_size});
+  };
+  Arena arena(workspace_.memory.get());
+  const Outputs outputs(arena, model, sizes);
+  const Tensor drawn = view(drawn_, DType::kInt32, {sizes.outputs, kScoredARow, 2});
+  context.workspace = outputs.rest;
+  // The copy of the words has waited for all earlier work, and nothing here writes weights.
+  if (context.overlap != Overlap::kNone) context.overlap = Overlap::kRunAhead;
+  model.forward(sizes,
+                {view(words_, DType::kInt32, {sizes.words}), {cache(kFull), cache(kWindowed)}, drawn,
+                 outputs.hidden, options_.outside},
+                context);
+  if (sizes.outputs == 0) return;
+  model.logits(outputs.hidden, outputs.logits, context);
+  sample(outputs.logits, model.architecture().logit_scale,
+         view(words_, DType::kInt32, {words_.bytes / 4 - sizes.words}, int64_t{4} * sizes.words),
+         drawn, context);
+}
+
+}  // namespace mxfour::engine

@@ -1,0 +1,67 @@
+// Runs batches on the model's device. It owns the cache, the buffers and the graphs.
+#pragma once
+
+#include "core/runtime.h"
+#include "engine/scheduler.h"
+
+namespace mxfour::engine {
+
+Limits limits_of(const Model& model, const EngineOptions& options);
+
+class Runner {
+ public:
+  /// A batch on its way. Two can be, and a third takes the place of the first.
+  struct Flight {
+    std::vector<Piece> batch;
+    std::function<void()> wait;
+    const Scored* results;  // kScoredARow for each output, after the wait
+  };
+
+  Runner(std::shared_ptr<const Model> model, EngineOptions options);
+  ~Runner();
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+
+  [[nodiscard]] const Model& model() const { return *model_; }
+  [[nodiscard]] static EngineBytes bytes_of(const Model& model, const EngineOptions& options);
+
+  /// Whether launch() returns before its batch has run.
+  [[nodiscard]] bool runs_ahead() const;
+
+  Flight launch(std::vector<Piece> batch, const Context& context);
+  void rebind(std::shared_ptr<const Model> model);
+
+ private:
+  struct Buffer {
+    std::shared_ptr<void> memory;
+    int64_t bytes = 0;
+  };
+
+  struct Graph {
+    BatchSizes sizes;
+    std::string kernels;
+    Work replay;
+  };
+
+  [[nodiscard]] BatchPlan plan(std::span<const Piece> batch) const;
+  void reserve(Buffer& buffer, int64_t bytes, bool is_staging = false);
+  void run(const BatchSizes& sizes, Context context) const;
+  void replay(const BatchSizes& sizes, const Context& context);
+
+  std::shared_ptr<const Model> model_;
+  EngineOptions options_;
+  Limits limits_;
+  const Runtime* runtime_;
+  ByKind<Buffer> cache_;
+  Buffer workspace_;
+  Buffer words_;
+  Buffer drawn_;
+  std::array<Buffer, 2> staged_words_;
+  std::array<Buffer, 2> results_;
+  int turn_ = 0;
+  std::vector<Graph> graphs_;
+  void* stream_ = nullptr;
+  std::function<void()> wait_ = [] {};  // for the latest batch
+};
+
+}  // namespace mxfour::engine

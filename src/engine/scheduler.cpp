@@ -1,0 +1,155 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace mxfour::engine {
+namespace {
+
+/// The first position whose logits are wanted.
+int first_output(const Job& job) {
+  const bool scores = job.request.prompt_log_probs && job.scored < job.prompt() - 1;
+  return scores ? job.scored : job.length() - 1;
+}
+
+bool has_drawn_all(const Job& job) { return job.length() - job.prompt() >= job.request.max_new_tokens; }
+
+}  // namespace
+
+int64_t Scheduler::submit(Request request) {
+  const auto job = std::make_shared<Job>();
+  job->id = ++latest_;
+  job->tokens = request.prompt;
+  job->request = std::move(request);
+  jobs_.emplace(job->id, job);
+  waiting_.push_back(job);
+  return job->id;
+}
+
+void Scheduler::end(int64_t id) {
+  const auto found = jobs_.extract(id);
+  if (found.empty()) return;
+  Job& job = *found.mapped();
+  job.is_over = true;
+  publish(job);
+  pages_.release(job.lease);
+  if (std::erase(running_, found.mapped()) == 0)
+    waiting_.erase(std::ranges::find(waiting_, found.mapped()));
+}
+
+Job* Scheduler::find(int64_t id) const {
+  const auto found = jobs_.find(id);
+  return found == jobs_.end() ? nullptr : found->second.get();
+}
+
+std::vector<Piece> Scheduler::plan() {
+  std::vector<Piece> batch;
+  Budget budget{limits_.tokens, limits_.sequences};
+  bool admits = plan_running(budget, batch);
+  while (admits && !waiting_.empty() && budget.tokens > 0 && budget.outputs > 0 &&
+         std::ssize(running_) < limits_.sequences && waiting_.front()->pending == 0) {
+    const std::shared_ptr<Job> job = waiting_.front();
+    const std::optional<int> cached =
+        pages_.admit(job->lease, job->tokens, first_output(*job), job->adapter());
+    if (!cached) break;
+    waiting_.pop_front();
+    running_.push_back(job);
+    job->computed = *cached;
+    if (job->cached < 0) job->cached = *cached;
+    const int end = pages_.advance(job->lease, *cached, reach(*job, budget));
+    admits = end == job->length();
+    take(job, end, budget, batch);
+  }
+
+  std::ranges::stable_sort(batch, {}, [](const Piece& piece) { return piece.job->adapter(); });
+  return batch;
+}
+
+/// Returns whether every job got all that it wanted.
+bool Scheduler::plan_running(Budget& budget, std::vector<Piece>& batch) {
+  bool are_served = true;
+  for (size_t i = 0; i < running_.size(); ++i) {
+    const std::shared_ptr<Job> job = running_[i];
+    if (has_drawn_all(*job)) continue;
+    publish(*job);
+    const int wanted = reach(*job, budget);
+    int end = pages_.advance(job->lease, job->computed, wanted);
+    while (end == job->computed && wanted > end) {
+      preempt_newest();
+      if (i == running_.size()) return false;
+      are_served = false;
+      end = pages_.advance(job->lease, job->computed, wanted);
+    }
+    are_served = are_served && end == job->length();
+    if (end > job->computed) take(job, end, budget, batch);
+  }
+  return are_served;
+}
+
+int Scheduler::reach(const Job& job, const Budget& budget) {
+  return std::min({job.length(), job.computed + budget.tokens,
+                   std::max(job.computed, first_output(job)) + budget.outputs});
+}
+
+void Scheduler::take(const std::shared_ptr<Job>& job, int end, Budget& budget,
+                     std::vector<Piece>& batch) {
+  const Piece piece{job, job->computed, end - job->computed,
+                    std::max(0, end - std::max(job->computed, first_output(*job)))};
+  batch.push_back(piece);
+  budget = {budget.tokens - piece.count, budget.outputs - piece.outputs};
+  job->computed = end;
+  if (piece.outputs > 0) job->scored = end;
+  if (piece.draws()) ++job->pending;
+  // A chunk's keys are stored before anyone in its batch attends. A single token's are not.
+  if (piece.count > 1) publish(*job);
+}
+
+void Scheduler::publish(Job& job) {
+  pages_.publish(job.lease, std::span(job.tokens).first(std::min<size_t>(job.computed, job.tokens.size())));
+}
+
+void Scheduler::preempt_newest() {
+  Job& job = *waiting_.emplace_front(std::move(running_.back()));
+  running_.pop_back();
+  publish(job);
+  pages_.release(job.lease);
+  job.computed = 0;
+}
+
+std::vector<Event> Scheduler::commit(std::span<const Piece> batch, const Scored* results, int stride) {
+  std::vector<Event> events;
+  for (const auto& [job, start, count, outputs] : batch) {
+    for (int position = start + count - outputs; position < start + count; ++position) {
+      if (!job->is_over) events.push_back(record(*job, position, results));
+      results += stride;
+    }
+  }
+  return events;
+}
+
+Event Scheduler::record(Job& job, int position, const Scored* result) {
+  const Request& request = job.request;
+  Event event{job.id, position + 1, *result,
+              {result + 1, result + 1 + request.top_log_probs}, Ending::kNone, job.cached};
+  job.reported = position + 1;
+  if (event.position >= job.prompt()) {
+    --job.pending;
+    job.tokens.push_back(result->token);
+    if (std::ssize(job.tokens) - job.prompt() == request.max_new_tokens) event.ending = Ending::kLength;
+    if (std::ranges::count(request.stop_tokens, result->token) > 0) event.ending = Ending::kStopToken;
+  }
+  if (std::isnan(result->log_prob)) event.ending = Ending::kNotFinite;
+  if (event.ending != Ending::kNone) end(job.id);
+  return event;
+}
+
+void Scheduler::restart() {
+  while (!running_.empty()) preempt_newest();
+  for (const std::shared_ptr<Job>& job : waiting_) {
+    job->pending = 0;
+    job->scored = job->reported;
+  }
+  pages_.forget_prefixes();
+}
+
+}  // namespace mxfour::engine
