@@ -34,8 +34,13 @@ set(common_kernels
   src/cuda/rows/norm.cu
   src/cuda/rows/rope.cu
   src/cuda/rows/route.cu
-  src/cuda/sampling/sample.cu)
-set(sm90_kernels src/cuda/attention/chunks_sm90.cu src/cuda/dense/tiles.cu src/cuda/experts/product_sm90.cu)
+  src/cuda/sampling/sample.cu
+  src/cuda/staged_copy.cu)
+set(sm90_kernels
+  src/cuda/attention/chunks_sm90.cu
+  src/cuda/dense/tiles.cu
+  src/cuda/experts/product_sm90.cu
+  src/cuda/rows/norm_and_route.cu)
 set(sm80_kernels src/cuda/attention/chunks_sm80.cu src/cuda/experts/product_sm80.cu)
 set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")

@@ -59,12 +59,17 @@ std::tuple<std::vector<int64_t>, double, std::vector<TorchTensor>> read_adapter_
   return {found, adapter.alpha, factors};
 }
 
+bool swaps_experts_op(const std::string& folder, bool is_transposed) {
+  return convert::swaps_experts(folder, is_transposed);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("open_checkpoint(str path) -> int");
   m.def("list_checkpoint(int checkpoint) -> str");
   m.def("read_checkpoint(int checkpoint, str name, int offset, Tensor(a!) out) -> ()");
+  m.def("swaps_experts(str folder, bool is_transposed) -> bool");
   m.def("read_adapter(str folder, str sites, bool is_transposed, Tensor like) -> (int[], float, Tensor[])");
 }
 
@@ -72,6 +77,7 @@ STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("open_checkpoint", TORCH_BOX(&open_op));
   m.impl("list_checkpoint", TORCH_BOX(&list_op));
   m.impl("read_checkpoint", TORCH_BOX(&read_op));
+  m.impl("swaps_experts", TORCH_BOX(&swaps_experts_op));
   m.impl("read_adapter", TORCH_BOX(&read_adapter_op));
 }
 

@@ -57,17 +57,6 @@ class Settings {
     return own / alpha() * (config_["use_rslora"] == true ? std::sqrt(rank) : 1.0);
   }
 
-  /// Some releases of PEFT took an expert's inputs for its outputs, which a square one hides.
-  [[nodiscard]] bool swaps_experts(bool is_transposed) const {
-    std::array<int, 3> version{0, 17, 0};
-    if (!config_["peft_version"].is_null()) {
-      std::istringstream text(io::to_text(config_.where, "peft_version", config_["peft_version"]));
-      for (int& part : version) (text >> part).ignore();
-    }
-    constexpr std::array kTurn{0, 19, 0};
-    return is_transposed ? version == kTurn : version <= kTurn;
-  }
-
  private:
   std::vector<std::pair<std::string, Json>> alphas_;
   Config config_;
@@ -78,7 +67,8 @@ class Reader {
   Reader(const io::Path& folder, bool is_transposed)
       : settings_(folder / kSettings),
         inventory_(folder / kWeights, io::read_safetensors(folder / kWeights)),
-        is_transposed_(is_transposed) {}
+        is_transposed_(is_transposed),
+        is_swapped_(swaps_experts(folder, is_transposed)) {}
 
   Adapter read(const io::Path& folder, const std::vector<Spec>& specs, const Reporter& reporter) {
     Adapter adapter{folder, settings_.alpha(), {}, {folder / kSettings, folder / kWeights}};
@@ -141,9 +131,8 @@ class Reader {
     const int64_t own = spec.shape[1];
     const int64_t outputs = spec.part == Part::kWhole ? own : 2 * own;
     const int64_t inputs = spec.shape[2];
-    const bool is_swapped = settings_.swaps_experts(is_transposed_);
     const auto [rows, columns] =
-        is_swapped ? std::pair(inputs, outputs) : std::pair(outputs, inputs);
+        is_swapped_ ? std::pair(inputs, outputs) : std::pair(outputs, inputs);
 
     // The keys do not name the parameter. With two, gate_up's are nested; alone, its shapes tell.
     std::string stem = kPrefix + module;
@@ -161,14 +150,14 @@ class Reader {
     };
     const Steps in_a{rank * columns, columns, 1};
     const Steps in_b{1, experts, rank * experts};
-    const auto [of_inputs, of_outputs] = is_swapped ? std::pair(in_b, in_a) : std::pair(in_a, in_b);
+    const auto [of_inputs, of_outputs] = is_swapped_ ? std::pair(in_b, in_a) : std::pair(in_a, in_b);
     const bool alternates = is_transposed_ && spec.part != Part::kWhole;
     const int64_t up_row = alternates ? 1 : own;
     const int64_t first = spec.part == Part::kUp ? up_row : 0;
     return Lora{
-        factors_.view(is_swapped ? b : a, {experts, rank, inputs},
+        factors_.view(is_swapped_ ? b : a, {experts, rank, inputs},
                       {of_inputs.expert, of_inputs.rank, of_inputs.side}),
-        factors_.view(is_swapped ? a : b, {experts, own, rank},
+        factors_.view(is_swapped_ ? a : b, {experts, own, rank},
                       {of_outputs.expert, of_outputs.side * (alternates ? 2 : 1), of_outputs.rank},
                       first * of_outputs.side, settings_.correction(spec.parameter, rank))};
   }
@@ -182,12 +171,24 @@ class Reader {
   Settings settings_;
   Inventory inventory_;
   bool is_transposed_;
+  bool is_swapped_;
   Factors factors_;
 };
 
 }  // namespace
 
 bool is_adapter(const io::Path& folder) { return exists(folder / kSettings); }
+
+bool swaps_experts(const io::Path& folder, bool is_transposed) {
+  const Json stated = io::member(io::read_json(folder / kSettings), "peft_version");
+  std::array<int, 3> version{0, 17, 0};
+  if (!stated.is_null()) {
+    std::istringstream text(io::to_text((folder / kSettings).native(), "peft_version", stated));
+    for (int& part : version) (text >> part).ignore();
+  }
+  constexpr std::array kTurn{0, 19, 0};
+  return is_transposed ? version == kTurn : version <= kTurn;
+}
 
 io::Path base_of(const io::Path& folder) {
   const Json base = io::member(io::read_json(folder / kSettings), "base_model_name_or_path");

@@ -20,6 +20,9 @@ struct Adapter {
 
 bool is_adapter(const io::Path& folder);
 
+/// Some releases of PEFT took an expert's inputs for its outputs, which a square one hides.
+bool swaps_experts(const io::Path& folder, bool is_transposed);
+
 /// The model that the adapter's config names, which must be on this machine.
 io::Path base_of(const io::Path& folder);
 

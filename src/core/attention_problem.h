@@ -28,6 +28,8 @@ constexpr int kStepRows = 16;
 constexpr int kGpuChunkRows = 192;
 constexpr int kHostChunkRows = 48;
 
+constexpr int kGroupShift = 21;
+
 constexpr float kLog2E = 1.442695041F;  // scores are kept in units of log 2
 constexpr float kNoScore = -1e30F;      // the largest score of an empty state
 
@@ -83,14 +85,14 @@ struct alignas(16) Step {
   int counters;  // the word of the first KV head's count of finished parts
 };
 
-/// Some rows of one sequence, for each KV head.
+/// Some rows of one sequence, for each KV head. They count from their first token's first row.
 struct alignas(16) Chunk {
-  int first_token;  // the sequence's, in the batch
-  int start;        // that token's position
-  int count;
-  int pages;
+  int token;     // the first, in the batch
+  int position;  // its
   int first_row;
   int end_row;
+  int pages;
+  int is_last;  // of its sequence
   int unused[2];
 };
 
@@ -99,6 +101,7 @@ struct AttentionProblem {
   int heads;
   int kv_heads;
   int group;
+  int inverse_group;  // rounded up, in units of 2^-kGroupShift
   int size;
   int window;   // never 0
   float scale;  // times log2(e)
@@ -123,6 +126,15 @@ struct AttentionProblem {
   [[nodiscard]] MXFOUR_INLINE const Chunk* chunks() const {
     return reinterpret_cast<const Chunk*>(steps() + sizes.steps);
   }
+
+  /// row / group, for a chunk's rows.
+  [[nodiscard]] MXFOUR_INLINE int token_of(int row) const { return row * inverse_group >> kGroupShift; }
+
+  /// A chunk stores the tokens whose first row it has.
+  [[nodiscard]] static MXFOUR_INLINE int first_stored(const Chunk& chunk) {
+    return chunk.first_row > 0 ? 1 : 0;
+  }
+  [[nodiscard]] MXFOUR_INLINE int end_token(const Chunk& chunk) const { return token_of(chunk.end_row - 1) + 1; }
 
   /// A short window is one span wherever it lies.
   [[nodiscard]] MXFOUR_INLINE bool has_spans() const { return window > kSpanKeys; }

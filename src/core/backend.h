@@ -47,6 +47,8 @@ struct Backend {
   Launcher<NormProblem> norm;
   Launcher<RopeProblem> rope;
   Launcher<RouteProblem> route;
+  /// Returns false, having done nothing, where the three ops are as fast.
+  bool (*norm_and_route)(const NormAndRouteProblem&, Device, const Context&);
   Launcher<QdqProblem> qdq;
 
   void (*clear)(std::span<float>, Device, const Context&);

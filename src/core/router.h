@@ -10,10 +10,16 @@ template <class T, class Team>
 class TokenRouter {
  public:
   MXFOUR_INLINE TokenRouter(const RouteProblem& problem, int64_t token, Team team)
+      : TokenRouter(problem, token, team, static_cast<const T*>(problem.logits) + token * problem.experts,
+                    problem.ids + token * problem.top_k) {}
+
+  /// With the token's logits and ids somewhere nearer.
+  MXFOUR_INLINE TokenRouter(const RouteProblem& problem, int64_t token, Team team, const T* logits,
+                            int32_t* ids)
       : p_(problem),
         team_(team),
-        logits_(static_cast<const T*>(problem.logits) + token * problem.experts),
-        ids_(problem.ids + token * problem.top_k),
+        logits_(logits),
+        ids_(ids),
         weights_(static_cast<T*>(problem.weights) + token * problem.top_k),
         token_(token) {}
 
@@ -30,7 +36,7 @@ class TokenRouter {
       if (p_.weights_are_f32) {
         static_cast<float*>(p_.weights)[token_ * p_.top_k + i] = weight;
       } else {
-        assign(weights_[i], weight);
+        static_cast<Bf16*>(p_.weights)[token_ * p_.top_k + i] = to_bf16(weight);
       }
     }
   }
@@ -57,17 +63,28 @@ class TokenRouter {
     return ranking(score, expert);
   }
 
-  /// Each lane offers its best expert that is not yet chosen.
+  /// Each lane offers its best expert that is not yet chosen. It keeps the keys of its first few.
   MXFOUR_INLINE void choose() const {
+    constexpr int kKept = 4;
+    uint64_t kept[kKept];
+    MXFOUR_UNROLL(4)
+    for (int i = 0; i < kKept; ++i) {
+      const int expert = team_.lane + i * Team::kLanes;
+      kept[i] = expert < p_.experts ? key(expert) : 0;
+    }
     uint64_t own = 0;
     uint64_t last = 0;
     for (int i = 0; i < p_.top_k; ++i) {
+      const auto offer = [&](uint64_t candidate) {
+        if (candidate > own && (i == 0 || candidate < last)) own = candidate;
+      };
       if (own == last) {
         own = 0;
-        for (int expert = team_.lane; expert < p_.experts; expert += Team::kLanes) {
-          const uint64_t candidate = key(expert);
-          if (candidate > own && (i == 0 || candidate < last)) own = candidate;
-        }
+        MXFOUR_UNROLL(4)
+        for (const uint64_t candidate : kept) offer(candidate);
+        MXFOUR_UNROLL(1)
+        for (int expert = team_.lane + kKept * Team::kLanes; expert < p_.experts; expert += Team::kLanes)
+          offer(key(expert));
       }
       last = team_.max(own);
       if (team_.lane == 0) ids_[i] = ranked_index(last);

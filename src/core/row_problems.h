@@ -100,4 +100,12 @@ struct RouteProblem {
   void* grad_logits;  // null in the forward pass
 };
 
+/// A norm of BF16 with a branch, the router's product, and the choice from its rounded logits.
+struct NormAndRouteProblem {
+  NormProblem norm;
+  const Bf16* weight;
+  const Bf16* bias;  // or null
+  RouteProblem route;
+};
+
 }  // namespace mxfour

@@ -13,11 +13,14 @@ using Work = std::function<void(const Context&)>;
 struct Runtime {
   std::shared_ptr<void> (*allocate)(int64_t bytes, Device);
 
-  /// Host memory that copy() takes without waiting.
+  /// Host memory that the device can reach.
   std::shared_ptr<void> (*allocate_staging)(int64_t bytes, Device);
 
   /// Between the host and the device, in the stream's order.
   void (*copy)(void* to, const void* from, int64_t bytes, Device, const Context&);
+
+  /// The same to or from staging memory. Both sides reach to a multiple of 8 bytes.
+  void (*copy_staged)(void* to, const void* from, int64_t bytes, Device, const Context&);
 
   /// Returns a function that waits for all that the stream has been given so far.
   std::function<void()> (*mark)(Device, const Context&);

@@ -27,12 +27,11 @@ void turn(const AttentionProblem& p, int64_t token, const Bf16* head, const Bf16
   }
 }
 
-/// The tokens whose first row the chunk has.
 void store(const AttentionProblem& p, const Chunk& chunk, int kv_head) {
   const int64_t size = p.size;
-  for (int i = ceil_div(chunk.first_row, p.group); i * p.group < chunk.end_row; ++i) {
-    const int token = chunk.first_token + i;
-    const int position = chunk.start + i;
+  for (int i = AttentionProblem::first_stored(chunk); i < p.end_token(chunk); ++i) {
+    const int token = chunk.token + i;
+    const int position = chunk.position + i;
     const int64_t place = position % kPageTokens;
     Bf16* keys = p.page(p.words[chunk.pages + position / kPageTokens], kv_head);
     Bf16* values = keys + kPageTokens * size;
@@ -44,9 +43,11 @@ void store(const AttentionProblem& p, const Chunk& chunk, int kv_head) {
       keys[d * kPageTokens + place] = to_bf16(is_finite ? key[d] : quiet_nan());
       values[place * size + d] = is_finite ? value : Bf16{};
     }
-    if (i == chunk.count - 1)
-      std::fill(values + (place + 1) * size, values + kPageTokens * size, Bf16{});
   }
+  if (chunk.is_last == 0) return;
+  const int last = chunk.position + p.end_token(chunk) - 1;
+  Bf16* values = p.page(p.words[chunk.pages + last / kPageTokens], kv_head) + kPageTokens * size;
+  std::fill(values + (last % kPageTokens + 1) * size, values + kPageTokens * size, Bf16{});
 }
 
 void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chunk, int kv_head) {
@@ -58,9 +59,9 @@ void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chun
   rows.window = p.window;
   rows.scale = p.scale;
   for (int row = 0; row < rows.count; ++row) {
-    const int token = chunk.first_token + token_of(row);
+    const int token = chunk.token + token_of(row);
     turn(p, token, p.query(token, head_of(row)), p.query_gain, rows.queries[row]);
-    rows.positions[row] = chunk.start + token_of(row);
+    rows.positions[row] = chunk.position + token_of(row);
     rows.largest[row] = kNoScore;
     std::fill_n(rows.totals[row], kPageTokens, 0);
     std::fill_n(rows.sums[row], p.size, 0);
@@ -78,7 +79,7 @@ void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chun
   for (int row = 0; row < rows.count; ++row) {
     const float total = std::accumulate(rows.totals[row], rows.totals[row] + kPageTokens, 0.0F);
     const float factor = closing_factor(rows.largest[row], total, p.sink(head_of(row)));
-    Bf16* out = p.result(chunk.first_token + token_of(row), head_of(row));
+    Bf16* out = p.result(chunk.token + token_of(row), head_of(row));
     for (int i = 0; i < p.size; ++i) out[i] = to_bf16(rows.sums[row][i] * factor);
   }
 }

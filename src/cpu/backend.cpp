@@ -35,10 +35,19 @@ std::shared_ptr<void> allocate(int64_t bytes, Device /*device*/) {
   return {operator new(bytes, kLine), [](void* memory) { operator delete(memory, kLine); }};
 }
 
-constexpr Runtime kRuntime{
-    allocate, allocate,
-    [](void* to, const void* from, int64_t bytes, Device, const Context&) { std::memcpy(to, from, bytes); },
-    [](Device, const Context&) -> std::function<void()> { return [] {}; }, nullptr};
+void copy(void* to, const void* from, int64_t bytes, Device /*device*/, const Context& /*context*/) {
+  std::memcpy(to, from, bytes);
+}
+
+std::function<void()> mark(Device /*device*/, const Context& /*context*/) {
+  return [] {};
+}
+
+bool norm_and_route(const NormAndRouteProblem& /*problem*/, Device /*device*/, const Context& /*context*/) {
+  return false;
+}
+
+constexpr Runtime kRuntime{allocate, allocate, copy, copy, mark, nullptr};
 
 }  // namespace
 
@@ -62,7 +71,7 @@ const Backend& backend() {
                                     sample, look_up, expand, checksum,
                                     norm,
                                     rope,
-                                    route,
+                                    route, norm_and_route,
                                     qdq,
                                     clear, &kRuntime};
   return kBackend;

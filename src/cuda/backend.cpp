@@ -31,7 +31,7 @@ const Backend& backend() {
                                     sample, look_up, expand, checksum,
                                     norm,
                                     rope,
-                                    route,
+                                    route, norm_and_route,
                                     qdq,
                                     clear, &kRuntime};
   return kBackend;

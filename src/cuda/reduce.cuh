@@ -47,11 +47,15 @@ struct Warp {
 };
 
 /// The same in every thread, and in a fixed order. A barrier must come between two calls.
-__device__ __forceinline__ float sum_over_block(float value) {
-  __shared__ float parts[32];
+__device__ __forceinline__ float sum_over_block(float value, float (&parts)[32]) {
   parts[threadIdx.x / 32] = sum_over_warp(value);
   __syncthreads();
   return sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? parts[threadIdx.x % 32] : 0);
+}
+
+__device__ __forceinline__ float sum_over_block(float value) {
+  __shared__ float parts[32];
+  return sum_over_block(value, parts);
 }
 
 __device__ __forceinline__ void operator+=(float4& a, const float4& b) {

@@ -66,6 +66,6 @@ Work record(const Work& work, Device device, const Context& context) {
 
 }  // namespace
 
-const Runtime kRuntime{allocate, allocate_staging, copy, mark, record};
+const Runtime kRuntime{allocate, allocate_staging, copy, copy_staged, mark, record};
 
 }  // namespace mxfour::cuda

@@ -17,6 +17,8 @@ std::vector<std::string> kernels_of(Device device);
 
 void clear(std::span<float> values, Device device, const Context& context);
 
+void copy_staged(void* to, const void* from, int64_t bytes, Device device, const Context& context);
+
 /// A CUtensorMap of rows in groups, whose boxes are 128 swizzled bytes of each of `box_rows`.
 struct alignas(64) TensorMap {
   struct Extent {

@@ -99,6 +99,18 @@ __device__ __forceinline__ Values<float, kWidth> gains_at(const Gain& gain, int 
   return gains;
 }
 
+/// values + scale * branch, rounded after both.
+template <class T, int kWidth>
+__device__ __forceinline__ Values<T, kWidth> with_branch(const Values<T, kWidth>& values,
+                                                         const Values<T, kWidth>& branch, float scale) {
+  float sums[kWidth] = {};
+  branch.add_to(sums, scale);
+  const auto scaled = Values<T, kWidth>::of(sums);
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) sums[i] = values[i] + scaled[i];
+  return Values<T, kWidth>::of(sums);
+}
+
 template <class T, int kWidth>
 __device__ __forceinline__ Values<T, kWidth> normalised(const Values<T, kWidth>& values,
                                                         float factor, const Gain& gain,

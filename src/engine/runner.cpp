@@ -157,7 +157,7 @@ Runner::Flight Runner::launch(std::vector<Piece> batch, const Context& context) 
   reserve(staged_words_[turn_], room, true);
   if (std::exchange(stream_, context.stream) != context.stream) wait_();
   std::memcpy(staged_words_[turn_].memory.get(), words.data(), bytes);
-  runtime_->copy(words_.memory.get(), staged_words_[turn_].memory.get(), bytes, device, context);
+  runtime_->copy_staged(words_.memory.get(), staged_words_[turn_].memory.get(), bytes, device, context);
 
   try {
     // Several adapters share a batch in too many ways for a graph to come round again.
@@ -172,7 +172,7 @@ Runner::Flight Runner::launch(std::vector<Piece> batch, const Context& context) 
     throw;
   }
   void* results = results_[turn_].memory.get();
-  runtime_->copy(results, drawn_.memory.get(), sizes.outputs * kRowBytes, device, context);
+  runtime_->copy_staged(results, drawn_.memory.get(), sizes.outputs * kRowBytes, device, context);
   wait_ = runtime_->mark(device, context);
   return {std::move(batch), wait_, static_cast<const Scored*>(results)};
 }

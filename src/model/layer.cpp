@@ -107,8 +107,7 @@ void Layer::forward() const {
   project(weights_->qkv, &LayerAdapter::qkv, b.normed, b.qkv);
   attend();
   project(weights_->out, &LayerAdapter::out, b.heads, b.branch);
-  add_and_norm(*architecture_, b, weights_->experts_gain, true, b.normed, *context_);
-  run_experts();
+  run_experts(norm_and_route());
 }
 
 void Layer::attend() const {
@@ -129,9 +128,11 @@ void Layer::attend() const {
                  reshaped(buffers_->heads, {sizes.tokens, heads, size}), *context_);
 }
 
-Routing Layer::route() const {
+Routing Layer::norm_and_route() const {
   const int tokens = sizes_->tokens;
   const std::optional<Linear>& router = weights_->router;
+  if (router && try_norm_and_route(*router)) return buffers_->routing;
+  add_and_norm(*architecture_, *buffers_, weights_->experts_gain, true, buffers_->normed, *context_);
   if (!router) {
     const auto column = [&](TokenWords array, DType type) {
       return Tensor::dense(pass_->words.as<int32_t>() + first_word(array, tokens), type, {tokens, 1},
@@ -146,8 +147,20 @@ Routing Layer::route() const {
   return routing;
 }
 
-void Layer::run_experts() const {
-  const Routing all = route();
+bool Layer::try_norm_and_route(const Linear& router) const {
+  const Architecture& a = *architecture_;
+  const Buffers& b = *buffers_;
+  const NormAndRouteProblem problem{
+      .norm = {sizes_->tokens, static_cast<int>(b.x.shape[1]), false, a.eps, a.branch_scale,
+               {weights_->experts_gain.data, true, a.norms_round_first}, b.x.data, b.branch.data, nullptr, b.normed.data},
+      .weight = router.weight.as<Bf16>(),
+      .bias = router.bias ? router.bias->as<Bf16>() : nullptr,
+      .route = {sizes_->tokens, static_cast<int>(router.weight.shape[0]), a.top_k, false, a.wide_routing, a.scoring,
+                true, 1, nullptr, nullptr, b.routing.ids.as<int32_t>(), b.routing.weights.data, nullptr}};
+  return Arguments("route", b.x.device).backend().norm_and_route(problem, b.x.device, *context_);
+}
+
+void Layer::run_experts(const Routing& all) const {
   for (const Range& range : sizes_->ranges) {
     const auto own = [&](const Tensor& tensor) { return rows_of(tensor, range.first, range.count); };
     const Routing routing{own(all.ids), own(all.weights)};

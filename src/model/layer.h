@@ -44,8 +44,9 @@ class Layer {
   using Range = BatchSizes::Range;
 
   void attend() const;
-  void run_experts() const;
-  [[nodiscard]] Routing route() const;
+  [[nodiscard]] Routing norm_and_route() const;
+  [[nodiscard]] bool try_norm_and_route(const Linear& router) const;
+  void run_experts(const Routing& all) const;
   void project(const Linear& linear, std::optional<DenseLora> LayerAdapter::* site,
                const Tensor& x, const Tensor& out) const;
   void project_adapted(const Linear& linear, const DenseLora& lora, const Tensor& x,

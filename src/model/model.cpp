@@ -55,6 +55,8 @@ void check_layer(const Model& model, int index) {
   check("sinks", layer.sinks, {architecture.heads});
   const int64_t experts = layer.experts ? layer.experts->gate_up.data.shape[0] : kAny;
   if (layer.router) check("router", *layer.router, experts, hidden);
+  if (layer.router && (architecture.top_k < 1 || architecture.top_k > layer.router->weight.shape[0]))
+    fail(kWhere, "top_k must be from 1 to ", layer.router->weight.shape[0], ", got ", architecture.top_k);
   if (!layer.router && experts > 1) fail(kWhere, "layer ", index, " has experts and no router");
 }
 

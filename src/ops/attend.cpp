@@ -38,6 +38,7 @@ void attend(const Tensor& qkv, const Attention& attention, const AttentionSizes&
       .heads = heads,
       .kv_heads = kv_heads,
       .group = heads / kv_heads,
+      .inverse_group = ceil_div(1 << kGroupShift, heads / kv_heads),
       .size = size,
       .window = window == 0 ? INT_MAX : window,
       .scale = attention.scale * kLog2E,

@@ -49,8 +49,9 @@ class Planner {
     } else {
       const int most = sizes_.device.is_cuda() ? kGpuChunkRows : kHostChunkRows;
       for (int row = 0; row < extent.count * group; row += most) {
-        chunks_.push_back({sizes_.tokens, extent.start, extent.count, pages, row,
-                           std::min(row + most, extent.count * group), {}});
+        const int rows = std::min(most, extent.count * group - row);
+        chunks_.push_back({sizes_.tokens + row / group, extent.start + row / group, row % group, row % group + rows,
+                           pages, row + rows == extent.count * group ? 1 : 0, {}});
       }
     }
     sizes_.tokens += extent.count;
@@ -62,7 +63,7 @@ class Planner {
     std::ranges::stable_sort(steps_, std::greater{},
                              [](const Step& step) { return step.last_key - step.first_key; });
     std::ranges::stable_sort(chunks_, std::greater{}, [&](const Chunk& chunk) {
-      return chunk.start + chunk.end_row / group - first_key(chunk.start + chunk.first_row / group);
+      return chunk.position + chunk.end_row / group - first_key(chunk.position);
     });
     const AttentionHeader header{
         static_cast<int>(steps_.size()), static_cast<int>(chunks_.size()), {}};

@@ -99,6 +99,8 @@ def write_family(folder, family, dtype=torch.bfloat16, **settings):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.2)
+        if name.endswith("norm.weight"):  # BF16 errs widely on sharp attention
+            torch.nn.init.uniform_(parameter, *((0.4, 0.9) if "self_attn" in name else (0.8, 1.2)))
     model.to(dtype).save_pretrained(folder)
     return model.float().eval()
 

@@ -7,11 +7,13 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import mxfour
 import torch
 from mxfour._ranks import joined
 from mxfour.generated import random_normal
+from mxfour.generation import _engine, _sizes
 from safetensors.torch import save_file
 from support import Case, seeded
 
@@ -57,6 +59,22 @@ def of_models(root, out, device, parallel):
     return found
 
 
+def of_an_engine(root, device, ranks=None):
+    """The last rank has room for so few tokens that requests are preempted."""
+    model = mxfour.load(root / "gpt-oss", device, expert_parallel=ranks is not None)
+    options = {"batch_tokens": 64, "sequences": 8}
+    wanted = mxfour.Engine(model, 224, **options)._core.bytes
+    is_short = ranks is None or ranks.rank == ranks.size - 1
+    free = (wanted + 1) / _engine._SHARES[torch.device(device).type] * (1 if is_short else 8)
+    with patch.object(_sizes, "free_bytes", lambda *_: free):
+        engine = mxfour.Engine(model, **options)
+    requests = [mxfour.Request(range(i, 60 + i), 9, seed=i, stop_tokens=[]) for i in range(4)]
+    return {
+        "the engine's cache_tokens": torch.tensor([engine.cache_tokens]),
+        "the engine's tokens": torch.tensor([done.tokens for done in engine.generate(requests)]),
+    }
+
+
 def of_blocks(device, kind):
     found = {}
     for recipe in ("gpt-oss", "deepseek-v4", "silu"):
@@ -93,6 +111,7 @@ def main(root, device):
         train(root, "gpt-oss", out / "resumed", device, expert_parallel=True, resume=True)
 
         found = of_models(root, alone, device, True) | of_blocks(device, mxfour.nn.SplitExperts)
+        found |= of_an_engine(root, device, ranks)
         backend = torch.distributed.get_backend_config()
         tensors = {name: tensor.cpu().contiguous() for name, tensor in found.items()}
         save_file(tensors, out / f"{ranks.rank}.safetensors", {"backend": backend})

@@ -114,6 +114,13 @@ def test_a_file_of_prompts(generate, small_gpt_oss, tmp_path, capsys):
     assert "line 2: expected messages, prompt or text" in capsys.readouterr().err
 
 
+def test_a_chat_reuses_its_history(small_gpt_oss, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a" * 200 + "\nGo on\n"))
+    assert main(["generate", str(small_gpt_oss), "--chat", "--max-new-tokens", "3"]) == 0
+    counts = re.findall(r"(\d+) prompt tokens(?: \((\d+) cached\))?", capsys.readouterr().err)
+    assert (counts[0], counts[1][1]) == (("218", ""), "192")
+
+
 def test_a_chat_keeps_answers_and_shows_reasoning_apart(scratch_gpt_oss, monkeypatch, capsys):
     tokenizer = AutoTokenizer.from_pretrained(scratch_gpt_oss)
     tokenizer.add_tokens(["<|channel|>", "<|return|>"], special_tokens=True)
@@ -127,13 +134,15 @@ def test_a_chat_keeps_answers_and_shows_reasoning_apart(scratch_gpt_oss, monkeyp
 
     asked = []
 
-    def complete(_model, jobs, _sampling, _batch_size, on_token):
-        asked.append(tokenizer.decode(jobs[0].prompt))
-        return [on_token(0, token) for token in reply]
+    def stream(_engine, requests, on_token):
+        asked.append(tokenizer.decode(requests[0].token_ids))
+        for token in reply:
+            on_token(0, token)
+        yield mxfour.Completion(reply)
 
     tokenizer.save_pretrained(scratch_gpt_oss)
     (scratch_gpt_oss / "generation_config.json").write_text('{"eos_token_id": 0}')
-    monkeypatch.setattr("mxfour.generation._command.complete", complete)
+    monkeypatch.setattr(mxfour.Engine, "stream", stream)
     monkeypatch.setattr("sys.stdin", io.StringIO("One\r\n\nTwo\n/new\nThree"))
     assert main(["generate", str(scratch_gpt_oss), "--chat"]) == 0
     out, err = capsys.readouterr()

@@ -1,4 +1,4 @@
-"""The C++ example, which `make test` builds against an installed copy of the library."""
+"""The C++ examples, which `make test` builds against an installed copy of the library."""
 
 import subprocess
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import mxfour
 import pytest
 import torch
+from checkpoints import prompt
 from safetensors.torch import load_file
 from support import TOLERANCE, relative_error
 
@@ -39,3 +40,12 @@ def test_a_missing_tensor_is_named(small_gpt_oss):
     done = subprocess.run([PROGRAM, shard], capture_output=True, text=True, check=False)
     assert done.returncode == 1
     assert "there is no tensor model.layers.0.mlp.experts.gate_up_proj_scales" in done.stderr
+
+
+def test_it_generates_the_tokens_that_python_gets(device, data):
+    folder, prompts = data / "tiny-gpt-oss" / "hf", [prompt(150), prompt(3, 1)]
+    model = mxfour.load(folder, device)
+    expected = mxfour.generate(model, prompts, 40, temperature=0, stop_tokens=[])
+    words = [PROGRAM.with_name("generate"), folder, device.type, "40"]
+    printed = subprocess.check_output(words + [" ".join(map(str, ids)) for ids in prompts], text=True)
+    assert [list(map(int, line.split())) for line in printed.splitlines()] == [done.tokens for done in expected]

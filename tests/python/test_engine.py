@@ -300,6 +300,22 @@ def test_threads_are_served(model):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt_oss", {"num_local_experts": 32, "hidden_size": 2880}),
+        ("qwen3_moe", {"num_experts": 128, "num_experts_per_tok": 8, "hidden_size": 2048}),
+        ("mixtral", {"num_local_experts": 16}),
+        ("granitemoe", {"num_local_experts": 48, "hidden_size": 128, "residual_multiplier": 0.22}),
+    ],
+)
+def test_a_few_tokens_are_routed_in_one_launch_with_the_same_bits(family, settings, tmp_path):
+    write_family(tmp_path, family, **settings)
+    model, requests = mxfour.load(tmp_path, "cuda", quantize=True), varied(60)
+    assert Engine(model, 16384).generate(requests)[:6] == alone(model, requests[:6])
+
+
+@pytest.mark.gpu
 def test_experts_on_the_host(small_gpt_oss, monkeypatch):
     model = with_random_adapter(mxfour.load(small_gpt_oss, "cuda", experts_device="cpu"))
     engine, requests = Engine(model, 512), varied(8)

@@ -18,7 +18,8 @@ from mxfour.models._backbone import on_stock_layers
 from mxfour.models.generated import packed_moe
 from peft import PeftModel
 from safetensors.torch import load_file
-from support import row_errors, same_bits, seeded
+from support import row_errors, rows_agree, same_bits, seeded
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GptOssConfig
 
 pytestmark = pytest.mark.filterwarnings("error:the native model")
@@ -36,7 +37,7 @@ def rope(kind, **settings):
 GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}
 CASES = {
     "gpt-oss": ("gpt_oss", {"num_local_experts": 6, "sliding_window": 40, **rope("yarn", factor=8.0, truncate=False)}),
-    "qwen3": ("qwen3_moe", {"head_dim": 128, "initializer_range": 0.03, "norm_topk_prob": True, **rope("yarn", factor=8.0)}),
+    "qwen3": ("qwen3_moe", {"head_dim": 128, "norm_topk_prob": True, **rope("yarn", factor=8.0)}),
     "qwen3 with a window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 50, "attention_bias": True}),
     "mixtral": ("mixtral", {"head_dim": 64, "sliding_window": 70}),
     "granite": ("granitemoe", {**GRANITE, "hidden_size": 128, "attention_multiplier": 1.0}),
@@ -57,9 +58,10 @@ def exact(stock, ids):
     """The logits, and the rows whose choice of experts BF16 cannot change."""
     is_clear = torch.ones(ids.numel(), dtype=torch.bool)
 
-    def note(router, _inputs, outputs):
-        best = outputs[0].float().topk(router.top_k + 1).values
-        is_clear.logical_and_(best[:, -2] - best[:, -1] > 0.05 * outputs[0].std())
+    def note(router, inputs, _outputs):
+        logits = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
+        best = logits.flatten(0, -2).topk(router.top_k + 1).values
+        is_clear.logical_and_(best[:, -2] - best[:, -1] > 0.05 * logits.std())
 
     routers = [module for module in stock.modules() if type(module).__name__.endswith("Router")]
     hooks = [router.register_forward_hook(note) for router in routers]
@@ -192,6 +194,26 @@ def test_what_the_native_model_lacks_runs_on_transformers_layers(tmp_path):
         assert row_errors(model(ids).logits, 2 * stock(ids).logits).max() < WORST
     with pytest.raises(ValueError, match=r"the engine lacks Doubled at model\.norm"):
         mxfour.Engine(model)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, _types, arguments=(), options=None):
+        result = op(*arguments, **options or {})
+        self.elements = max(self.elements, result.numel() if torch.is_tensor(result) else 0)
+        return result
+
+
+@torch.no_grad()
+def test_long_passes_take_linear_memory_and_fallbacks_the_same_arithmetic(device, small_gpt_oss):
+    model, ids = mxfour.load(small_gpt_oss, device), torch.tensor([prompt(4096)], device=device)
+    with LargestTensor() as native:
+        logits = model(ids).logits
+    with LargestTensor() as fallback, pytest.warns(UserWarning, match="lacks output_hidden_states"):
+        found = mxfour.add_lora(model, 4)(ids, output_hidden_states=True).logits
+    assert max(native.elements, fallback.elements) < 4096**2 / 2
+    assert rows_agree(found, logits)
 
 
 @pytest.mark.parametrize(

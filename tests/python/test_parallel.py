@@ -15,7 +15,7 @@ import torch
 from checkpoints import stock_gpt_oss
 from deepseek import write_small_v4
 from mxfour.cli import main
-from parallel_job import AfterSteps, of_blocks, of_models, train
+from parallel_job import AfterSteps, of_an_engine, of_blocks, of_models, train
 from safetensors import safe_open
 from safetensors.torch import load_file
 from support import median_row_error, relative_error
@@ -50,7 +50,8 @@ def alone(root, device):
     for name in ("gpt-oss", "v4"):
         train(root, name, out / name, device)
     train(root, "gpt-oss", out / "stopped", device, cancel=AfterSteps(out / "stopped", 2))
-    return out, of_models(root, out, device, False), of_blocks(device, mxfour.nn.Experts)
+    models = of_models(root, out, device, False) | of_an_engine(root, device)
+    return out, models, of_blocks(device, mxfour.nn.Experts)
 
 
 @pytest.fixture(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -12,7 +11,8 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from mxfour._hub import locate
-from mxfour.models._checkpoint import tensor_types
+from mxfour._native import native
+from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, blaming, readable
 from mxfour.models._lora import prepare_for_training
 from mxfour.models._modules import RoutedExperts
@@ -28,7 +28,7 @@ def load_adapter(
             raise FileNotFoundError(
                 f"{folder} has no {ADAPTER_WEIGHTS}; pickled adapters are never loaded"
             )
-        stored = set(tensor_types(clean / ADAPTER_WEIGHTS))
+        stored = set(Checkpoint(clean / ADAPTER_WEIGHTS).files)
         # What PEFT only warns about is an error below.
         with blaming(f"the adapter in {folder}"), warnings.catch_warnings(action="ignore"):
             source = _in_todays_layout(model, clean, Path(scratch))
@@ -44,17 +44,15 @@ def load_adapter(
 
 
 def _in_todays_layout(model: Any, folder: Path, scratch: Path) -> Path:
-    """Some releases of PEFT took an expert's inputs for its outputs, which a square one hides."""
+    """`folder`, or a copy whose experts' factors lie as today's PEFT reads them."""
     settings = (folder / ADAPTER_CONFIG).read_text(encoding="utf-8")
-    config = json.loads(settings)
-    if not config.get("target_parameters"):
+    if not json.loads(settings).get("target_parameters"):
         return folder
-    version = tuple(map(int, re.findall(r"\d+", config.get("peft_version") or "0.17.0")[:3]))
     swapped = {
         name: module.all_experts
         for name, module in model.named_modules()
         if isinstance(module, RoutedExperts)
-        and (version == (0, 19, 0) if module.is_transposed else version <= (0, 19, 0))
+        and native.swaps_experts(str(folder), module.is_transposed)
     }
     if not swapped:
         return folder

@@ -1,30 +1,50 @@
-"""The tensors in a folder of safetensors, read one at a time."""
+"""The tensors in safetensors files, read one at a time by the converter's reader."""
 
 import json
+import math
 import re
 from collections.abc import Set
-from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from mxfour._native import Owned, native, refusals
+
+_TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_ENTRANCES = ("model.safetensors", "model.safetensors.index.json")  # that transformers knows
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.files: dict[str, Path] = {}
-        self.types: dict[str, str] = {}  # as safetensors spells them
-        for path in _shards(folder):
-            for name, dtype in tensor_types(path).items():
-                if self.files.setdefault(name, path) != path:
-                    raise ValueError(f"{name} is in both {self.files[name].name} and {path.name}")
-                self.types[name] = dtype
-        _check_single_experts(self.files.keys())
+    """A model's folder, or one file."""
+
+    def __init__(self, path: Path) -> None:
+        if path.is_dir() and not any((path / name).is_file() for name in _ENTRANCES):
+            raise FileNotFoundError(
+                f"{path} has neither {' nor '.join(_ENTRANCES)}; pickled weights are never loaded"
+            )
+        with refusals():
+            self._native = Owned(native.open_checkpoint(str(path)))
+        entries = json.loads(native.list_checkpoint(self._native.number)).items()
+        folder = path if path.is_dir() else path.parent
+        self.files: dict[str, Path] = {name: folder / file for name, (file, _, _) in entries}
+        self.types: dict[str, str] = {name: stored for name, (_, stored, _) in entries}
+        self._shapes = {name: shape for name, (_, _, shape) in entries}
         self.unread = set(self.files)
-        self._open: Any = lru_cache(2)(partial(safe_open, framework="pt"))
+        if path.is_dir():
+            _check_single_experts(self.unread)
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, rows: range | None = None
@@ -35,29 +55,17 @@ class Checkpoint:
                 f"the checkpoint has no {name}; expected {dtype} with shape {list(shape)}"
             )
         self.unread.discard(name)
-        file = self._open(self.files[name])
-        stored = file.get_slice(name)
-        found = stored.get_shape()
-        tensor = (
-            stored[rows.start : rows.stop]
-            if rows and found == list(shape)
-            else file.get_tensor(name)
-        )
-        converts = all(t.is_floating_point and t.itemsize > 1 for t in (tensor.dtype, dtype))
-        if found != list(shape) or not (tensor.dtype == dtype or converts):
+        stored, found = _TYPES[self.types[name]], self._shapes[name]
+        converts = all(t.is_floating_point and t.itemsize > 1 for t in (stored, dtype))
+        if found != list(shape) or not (stored == dtype or converts):
             raise ValueError(
-                f"{name} must be {dtype} with shape {list(shape)}, "
-                f"got {tensor.dtype} with shape {found}"
+                f"{name} must be {dtype} with shape {list(shape)}, got {stored} with shape {found}"
             )
+        tensor = torch.empty((len(rows), *shape[1:]) if rows else shape, dtype=stored, device="cpu")
+        offset = rows.start * math.prod(shape[1:]) * stored.itemsize if rows else 0
+        with refusals():
+            native.read_checkpoint(self._native.number, name, offset, tensor.view(-1).view(torch.uint8))
         return tensor.to(dtype)
-
-
-def tensor_types(path: Path) -> dict[str, str]:
-    try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_slice(name).get_dtype() for name in list(file.keys())}
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
 
 
 def _check_single_experts(names: Set[str]) -> None:
@@ -70,19 +78,3 @@ def _check_single_experts(names: Set[str]) -> None:
     for parts in product(*(sorted(set(column)) for column in zip(*pieces, strict=True))):
         if parts and (name := "".join(parts)) not in names:
             raise ValueError(f"the checkpoint has no {name}, which its other experts have")
-
-
-def _shards(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.is_file():
-        return [single]
-    if not index.is_file():
-        raise FileNotFoundError(
-            f"{folder} has neither {single.name} nor {index.name}; pickled weights are never loaded"
-        )
-    files = json.loads(index.read_bytes()).get("weight_map")
-    if not isinstance(files, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in files.values()
-    ):
-        raise ValueError(f"{index} must have a weight_map from tensors to files in the same folder")
-    return [folder / name for name in sorted(set(files.values()))]

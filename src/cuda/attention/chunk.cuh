@@ -1,4 +1,4 @@
-// What the two kernels for chunks share: which keys some rows need, and a lane's two rows.
+// What the kernels for chunks share: which keys some rows need, and a lane's two rows.
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
@@ -8,7 +8,7 @@ namespace mxfour::cuda {
 /// The keys of a chunk's rows from `first_row` to `end_row`.
 template <int kSize>
 struct Reach {
-  static constexpr int kTileKeys = PageLayout<kSize>::kTileKeys;
+  static constexpr uint32_t kTileKeys = PageLayout<kSize>::kTileKeys;
 
   int first_key;
   int last_key;
@@ -17,8 +17,8 @@ struct Reach {
 
   __device__ __forceinline__ Reach(const AttentionProblem& p, const Chunk& chunk, int first_row,
                                    int end_row)
-      : last_key(chunk.start + (end_row - 1) / p.group),
-        last_common(chunk.start + first_row / p.group) {
+      : last_key(chunk.position + p.token_of(end_row - 1)),
+        last_common(chunk.position + p.token_of(first_row)) {
     first_key = p.first_key(last_common);
     first_common = p.first_key(last_key);
   }
@@ -36,6 +36,17 @@ struct Reach {
   }
 };
 
+template <int kSize>
+struct Queries {
+  Head<kSize> heads[2];
+  Head<kSize> turns[2];
+
+  __device__ __forceinline__ void turn(const AttentionProblem& p) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) heads[half].turn(turns[half], p.query_gain, p.eps);
+  }
+};
+
 /// Rows g and g + 8 of a warp's 16. Those past the chunk's end repeat its last row.
 template <int kSize>
 struct OwnRows {
@@ -48,32 +59,35 @@ struct OwnRows {
     return first + 8 * half + ptx::lane_id() / 4;
   }
   [[nodiscard]] __device__ __forceinline__ int token(int half) const {
-    return min(row(half), chunk.end_row - 1) / p.group;
+    return p.token_of(min(row(half), chunk.end_row - 1));
   }
   [[nodiscard]] __device__ __forceinline__ int head(int half) const {
-    return kv_head * p.group + min(row(half), chunk.end_row - 1) % p.group;
+    return (kv_head - token(half)) * p.group + min(row(half), chunk.end_row - 1);
   }
   [[nodiscard]] __device__ __forceinline__ int position(int half) const {
-    return chunk.start + token(half);
+    return chunk.position + token(half);
   }
 
-  __device__ __forceinline__ void load(Head<kSize> (&queries)[2]) const {
-    Head<kSize> turns[2];
+  [[nodiscard]] __device__ __forceinline__ Queries<kSize> load() const {
+    Queries<kSize> queries;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t at = chunk.first_token + token(half);
-      queries[half] = Head<kSize>::at(p.query(at, head(half)));
-      turns[half] = Head<kSize>::at(p.turns + at * kSize);
+      const int64_t at = chunk.token + token(half);
+      queries.heads[half] = Head<kSize>::at(p.query(at, head(half)));
+      queries.turns[half] = Head<kSize>::at(p.turns + at * kSize);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) queries[half].turn(turns[half], p.query_gain, p.eps);
+    return queries;
   }
 
-  __device__ __forceinline__ void close(const Running<kSize / 8>& running) const {
+  [[nodiscard]] __device__ __forceinline__ float2 sinks() const {
+    return {p.sink(head(0)), p.sink(head(1))};
+  }
+
+  __device__ __forceinline__ void close(const Running<kSize / 8>& running, float2 sinks) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row(half) >= chunk.end_row) continue;
-      running.close(half, p.sink(head(half)), p.result(chunk.first_token + token(half), head(half)));
+      running.close(half, half == 0 ? sinks.x : sinks.y, p.result(chunk.token + token(half), head(half)));
     }
   }
 };

@@ -11,6 +11,19 @@ constexpr int kParts = kGpuChunkRows / kBlockRows;
 template <int kSize>
 constexpr int kStageBytes = 2 * PageLayout<kSize>::kTilePages * PageLayout<kSize>::kBytes;
 
+/// Starts a block's copy of one page of a tile. A stage has all the keys, and then the values.
+template <int kSize>
+__device__ __forceinline__ void copy_page(uint32_t stage, int place, const Bf16* page) {
+  using Layout = PageLayout<kSize>;
+  const uint32_t to = stage + place * Layout::kBytes + threadIdx.x * 16;
+  const char* from = reinterpret_cast<const char*>(page) + threadIdx.x * 16;
+#pragma unroll
+  for (int at = 0; at < Layout::kBytes; at += kThreads * 16) {
+    ptx::copy_own<false>(to + at, from + at, 16);
+    ptx::copy_own<false>(to + Layout::kTilePages * Layout::kBytes + at, from + Layout::kBytes + at, 16);
+  }
+}
+
 template <int kSize>
 __global__ void __launch_bounds__(kThreads)
     chunks_kernel(const __grid_constant__ AttentionProblem p) {
@@ -30,7 +43,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < Layout::kTilePages; ++i) {
       const int page = p.words[chunk.pages + reach.nearest_page(tile * Layout::kTilePages + i)];
-      copy_page<kSize, kThreads>(stage_of(tile), i, p.page(page, kv_head));
+      copy_page<kSize>(stage_of(tile), i, p.page(page, kv_head));
     }
     ptx::close_group();
   };
@@ -38,8 +51,8 @@ __global__ void __launch_bounds__(kThreads)
 
   const OwnRows<kSize> rows{p, chunk, kv_head, first_row + static_cast<int>(threadIdx.x) / 32 * 16};
   const int positions[] = {rows.position(0), rows.position(1)};
-  Head<kSize> queries[2];
-  rows.load(queries);
+  Queries<kSize> queries = rows.load();
+  queries.turn(p);
   Running<kSize / 8> running, earlier;
 #pragma unroll 1
   for (int tile = reach.first_tile(); tile <= reach.last_tile(); ++tile) {
@@ -53,10 +66,11 @@ __global__ void __launch_bounds__(kThreads)
     }
 
     float scores[Layout::kTileKeys / 8][4] = {};
-    score(queries, stage_of(tile), scores);
+    score(queries.heads, stage_of(tile), scores);
     if (reach.is_edge(tile)) mask(scores, tile * Layout::kTileKeys, positions, p.window);
-    running.rescale({weigh(scores, 0, largest_of(scores, 0), p.scale, running.largest[0]),
-                     weigh(scores, 1, largest_of(scores, 1), p.scale, running.largest[1])});
+    float factors[2];
+    softmax(scores, p.scale, running.largest, factors);
+    running.rescale(factors);
 #pragma unroll
     for (int i = 0; i < Layout::kTilePages; ++i) {
       uint32_t weights[2][4];
@@ -67,7 +81,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   running.follow(earlier);
-  rows.close(running);
+  rows.close(running, rows.sinks());
 }
 
 }  // namespace

@@ -26,27 +26,35 @@ struct Shared {
   Ring::Barriers barriers[2];
 };
 
-/// Calls visit(chunk, KV head) for the block's share. The work is sorted by length, and going back
-/// and forth through the blocks evens it out.
-template <class Visit>
-__device__ __forceinline__ void for_own_work(const AttentionProblem& p, const Visit& visit) {
-#pragma unroll 1
-  for (int round = 0;; ++round) {
-    const int item = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    if (item >= p.sizes.chunks * p.kv_heads) return;
-    visit(p.chunks()[item / p.kv_heads], item % p.kv_heads);
+/// The block's share. The work is sorted by length, and going back and forth through the blocks
+/// evens it out.
+struct Work {
+  int round = -1;
+  int kv_head = 0;
+  Chunk chunk = {};
+
+  /// False after the last.
+  __device__ __forceinline__ bool advance(const AttentionProblem& p) {
+    ++round;
+    const uint32_t item = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    if (item >= p.sizes.chunks * p.kv_heads) return false;
+    kv_head = item % p.kv_heads;
+    chunk = p.chunks()[item / p.kv_heads];
+    return true;
   }
-}
+};
 
 template <int kSize>
 __device__ __forceinline__ void produce(const AttentionProblem& p, Ring keys, Ring values) {
   using Layout = PageLayout<kSize>;
-  for_own_work(p, [&](const Chunk& chunk, int kv_head) {
+  for (Work work; work.advance(p);) {
+    const Chunk& chunk = work.chunk;
+    const int kv_head = work.kv_head;
     const Reach<kSize> reach(p, chunk, chunk.first_row, chunk.end_row);
     const int32_t* pages = p.words + chunk.pages;
     // The consumers are still at the chunk before.
-    for (int i = chunk.first_row / p.group + ptx::lane_id(); i * p.group < chunk.end_row; i += 32)
-      ptx::prefetch(p.query(chunk.first_token + i, kv_head * p.group), p.group * kSize * 2);
+    for (int i = ptx::lane_id(); i < p.end_token(chunk); i += 32)
+      ptx::prefetch(p.query(chunk.token + i, kv_head * p.group), p.group * kSize * 2);
     __syncwarp();
 #pragma unroll 1
     for (int tile = reach.first_tile(); tile <= reach.last_tile(); ++tile) {
@@ -64,7 +72,7 @@ __device__ __forceinline__ void produce(const AttentionProblem& p, Ring keys, Ri
       fill(keys, 0, Layout::kBytes);
       fill(values, kPageTokens * kSize, sizeof(Shared<kSize>::values[0][0]));
     }
-  });
+  }
 }
 
 template <int kSize>
@@ -83,20 +91,44 @@ struct Consumer {
   float scores[kKeyOctets][4] = {};
   uint32_t weights[kKeyOctets / 2][4] = {};
 
-  __device__ __forceinline__ void attend(const Chunk& chunk, int kv_head) {
-    const Reach<kSize> reach(p, chunk, chunk.first_row, chunk.end_row);
-    const OwnRows<kSize> rows{p, chunk, kv_head,
-                              chunk.first_row + static_cast<int>(threadIdx.x) / 32 * 16};
-    const int positions[] = {rows.position(0), rows.position(1)};
-    const auto softmax = [&](int tile, float(&largest)[2], float(&factors)[2]) {
+  __device__ __forceinline__ OwnRows<kSize> rows_of(const Work& work) const {
+    return {p, work.chunk, work.kv_head, work.chunk.first_row + static_cast<int>(threadIdx.x) / 32 * 16};
+  }
+
+  /// A chunk's queries load while the one before it ends.
+  __device__ __forceinline__ void consume() {
+    Work work;
+    work.advance(p);
+    share(rows_of(work).load());
+    while (true) {
+      const bool has_earlier = add_tiles(work);
+      values.wait();
+      start_values();
+      const float2 sinks = rows_of(work).sinks();
+      Work next = work;
+      const bool goes_on = next.advance(p);
+      const Queries<kSize> queries = rows_of(next).load();
+      finish_values();
+      if (has_earlier) follow_earlier();
+      rows_of(work).close(running, sinks);
+      if (!goes_on) return;
+      share(queries);
+      work = next;
+    }
+  }
+
+  /// All but the last tile's values. Returns whether spans have been put away.
+  __device__ __forceinline__ bool add_tiles(const Work& work) {
+    const Reach<kSize> reach(p, work.chunk, work.chunk.first_row, work.chunk.end_row);
+    const auto weigh_tile = [&](int tile, float(&largest)[2], float(&factors)[2]) {
       keys.release();
-      if (reach.is_edge(tile)) mask(scores, tile * Layout::kTileKeys, positions, p.window);
-      const float tops[] = {largest_of(scores, 0), largest_of(scores, 1)};
-      factors[0] = weigh(scores, 0, tops[0], p.scale, largest[0]);
-      factors[1] = weigh(scores, 1, tops[1], p.scale, largest[1]);
+      if (reach.is_edge(tile)) {
+        const OwnRows<kSize> rows = rows_of(work);
+        mask(scores, tile * Layout::kTileKeys, {rows.position(0), rows.position(1)}, p.window);
+      }
+      softmax(scores, p.scale, largest, factors);
       pin(scores);
     };
-    share_queries(rows);
 
     float factors[2];
     running.clear();
@@ -104,7 +136,7 @@ struct Consumer {
     start_scores();
     ptx::wgmma_wait();
     pin(scores);
-    softmax(reach.first_tile(), running.largest, factors);
+    weigh_tile(reach.first_tile(), running.largest, factors);
     pack();
 
     bool has_earlier = false;
@@ -121,7 +153,8 @@ struct Consumer {
       const bool begins_span = tile % kSpanTiles == 0 && p.has_spans();
       float largest[] = {begins_span ? kNoScore : running.largest[0],
                          begins_span ? kNoScore : running.largest[1]};
-      softmax(tile, largest, factors);
+      weigh_tile(tile, largest, factors);
+      if constexpr (kSize < 128) ptx::keep_order();  // or the wait comes before the softmax
       finish_values();
       if (begins_span) {
         if (has_earlier) follow_earlier();
@@ -134,23 +167,15 @@ struct Consumer {
       running.largest[1] = largest[1];
       pack();
     }
-
-    values.wait();
-    start_values();
-    finish_values();
-    if (has_earlier) follow_earlier();
-    rows.close(running);
+    return has_earlier;
   }
 
+  /// Within a short window the groups are better left out of step.
   template <class Start>
   __device__ __forceinline__ void take_turn(const Start& start) const {
-#ifndef NO_TURNS
-    ptx::wait_for_turn(group);
-#endif
+    if (p.has_spans()) ptx::wait_for_turn(group);
     start();
-#ifndef NO_TURNS
-    ptx::pass_turn(group == kGroups - 1 ? 0 : group + 1);
-#endif
+    if (p.has_spans()) ptx::pass_turn(group == kGroups - 1 ? 0 : group + 1);
   }
 
   template <class T, int kCount>
@@ -159,13 +184,12 @@ struct Consumer {
     for (int i = 0; i < 4 * kCount; ++i) ptx::pin(registers[i / 4][i % 4]);
   }
 
-  __device__ __forceinline__ void share_queries(const OwnRows<kSize>& rows) const {
-    Head<kSize> queries[2];
-    rows.load(queries);
+  __device__ __forceinline__ void share(Queries<kSize> queries) const {
+    queries.turn(p);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = threadIdx.x / 32 % 4 * 16 + 8 * half + ptx::lane_id() / 4;
-      queries[half].store(shared.queries[group] + Layout::key(row, 0), 128);
+      queries.heads[half].store(shared.queries[group] + Layout::key(row, 0), 128);
     }
     ptx::publish_to_copy_engine();
     ptx::sync_group(group);
@@ -261,13 +285,9 @@ __global__ void __launch_bounds__(kConsumers + 128, 1)
   } else {
     ptx::claim_registers<160>();
     Consumer<kSize> consumer{p, shared, keys, values, warp / 4};
-#ifndef NO_TURNS
     if (consumer.group == kGroups - 1) ptx::pass_turn(0);
-#endif
-    for_own_work(p, [&](const Chunk& chunk, int kv_head) { consumer.attend(chunk, kv_head); });
-#ifndef NO_TURNS
+    consumer.consume();
     if (consumer.group == 0) ptx::wait_for_turn(0);  // which the last group passed on
-#endif
   }
 }
 

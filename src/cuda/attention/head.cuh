@@ -50,8 +50,8 @@ struct Head {
       const uint32_t second = pairs[kOctets / 2 + j];
       const uint32_t cos = turns.pairs[j];
       const uint32_t sin = turns.pairs[kOctets / 2 + j];
-      pairs[j] = add(ptx::multiply_bf16(first, cos), ptx::multiply_bf16(second, sin ^ 0x80008000));
-      pairs[kOctets / 2 + j] = add(ptx::multiply_bf16(second, cos), ptx::multiply_bf16(first, sin));
+      pairs[j] = ptx::add_bf16(ptx::multiply_bf16(first, cos), ptx::multiply_bf16(second, sin ^ 0x80008000));
+      pairs[kOctets / 2 + j] = ptx::add_bf16(ptx::multiply_bf16(second, cos), ptx::multiply_bf16(first, sin));
     }
   }
 
@@ -63,10 +63,6 @@ struct Head {
   }
 
  private:
-  static __device__ __forceinline__ uint32_t add(uint32_t a, uint32_t b) {
-    return pack_bf16(low_bf16(a) + low_bf16(b), high_bf16(a) + high_bf16(b));
-  }
-
   __device__ __forceinline__ void normalise(const Head& gain, float eps) {
     float squares = 0;
 #pragma unroll
@@ -92,19 +88,6 @@ __device__ __forceinline__ void contain(Head<kSize>& key, Head<kSize>& value) {
   if ((carries & 0x80008000) == 0) return;
   value = {};
   key.pairs[0] = ~0U;
-}
-
-/// Starts a block's copy of one page of a tile. A stage has all the keys, and then the values.
-template <int kSize, int kThreads>
-__device__ __forceinline__ void copy_page(uint32_t stage, int place, const Bf16* page) {
-  using Layout = PageLayout<kSize>;
-  const uint32_t to = stage + place * Layout::kBytes + threadIdx.x * 16;
-  const char* from = reinterpret_cast<const char*>(page) + threadIdx.x * 16;
-#pragma unroll
-  for (int at = 0; at < Layout::kBytes; at += kThreads * 16) {
-    ptx::copy_own<false>(to + at, from + at, 16);
-    ptx::copy_own<false>(to + Layout::kTilePages * Layout::kBytes + at, from + Layout::kBytes + at, 16);
-  }
 }
 
 /// Zeros for a page's values from `token` on. For a block.

@@ -13,12 +13,19 @@ constexpr uint32_t kOnes = 0x3F803F80;
 /// Hides the keys that a row at `positions` does not see.
 template <int kOctets>
 __device__ __forceinline__ void mask(float (&scores)[kOctets][4], int first_key,
-                                     const int (&positions)[2], uint32_t window) {
-  const int own = first_key + ptx::lane_id() % 4 * 2;
+                                     const int (&positions)[2], int window) {
+  // A bit for each of the lane's own keys before `end`.
+  const auto before = [own = first_key + ptx::lane_id() % 4 * 2](int end) {
+    const int ahead = max(end, own) - own;
+    return __funnelshift_lc(~0U, 0, ahead / 8 * 2 + min(ahead % 8, 2));
+  };
 #pragma unroll
-  for (int i = 0; i < 4 * kOctets; ++i) {
-    const uint32_t age = positions[i / 2 % 2] - own - (i / 4 * 8 + i % 2);
-    if (age >= window) scores[i / 4][i % 4] = -INFINITY;
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t seen = before(positions[half] + 1) & ~before(positions[half] + 1 - window);
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      if ((seen & 1U << i) == 0) scores[i / 2][2 * half + i % 2] = -INFINITY;
+    }
   }
 }
 
@@ -36,19 +43,32 @@ __device__ __forceinline__ float largest_of(const float (&scores)[kOctets][4], i
   return fmaxf(even, __shfl_xor_sync(~0U, even, 2));
 }
 
-/// Turns a half's scores into weights, given the largest of the whole tile. Returns the factor for
-/// the earlier sums, which is exactly 1 if `largest` stays.
-template <int kOctets>
-__device__ __forceinline__ float weigh(float (&scores)[kOctets][4], int half, float top, float scale,
-                                       float& largest) {
+/// Takes a tile's largest score into `largest`. Returns the factor for the earlier sums, which is
+/// exactly 1 if that stays.
+__device__ __forceinline__ float raise(float& largest, float top, float scale) {
   const float before = largest;
   largest = fmaxf(before, top * scale);
+  return two_to(before - largest);
+}
+
+/// Turns a half's scores into weights.
+template <int kOctets>
+__device__ __forceinline__ void weigh(float (&scores)[kOctets][4], int half, float scale, float largest) {
 #pragma unroll
   for (int i = 0; i < 2 * kOctets; ++i) {
     float& score = scores[i / 2][2 * half + i % 2];
     score = two_to(fmaf(score, scale, -largest));
   }
-  return two_to(before - largest);
+}
+
+/// Both, for a warp that has a whole tile.
+template <int kOctets>
+__device__ __forceinline__ void softmax(float (&scores)[kOctets][4], float scale, float (&largest)[2],
+                                        float (&factors)[2]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) factors[half] = raise(largest[half], largest_of(scores, half), scale);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) weigh(scores, half, scale, largest[half]);
 }
 
 /// Sixteen keys' weights as an A operand.

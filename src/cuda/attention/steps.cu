@@ -1,121 +1,136 @@
 // One new token a sequence: a block takes one KV head of a step, with the query heads as rows.
 //
-// Its four warps share a tile's scores by keys and its values by columns, so that every sum has the
-// order that it has in a chunk. The token's own key and value go to the page and into the tile.
+// It goes through the keys in rounds of a few tiles. The warps share a round's scores by keys and
+// its values by columns, and scan the tiles' largest scores in between, so every sum has the order
+// that it has in a chunk. The token's own key and value go to the page and into the tile.
 #include "cuda/attention/softmax.cuh"
 
 namespace mxfour::cuda {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = 32 * kWarps;
+constexpr int kTileWarps = 4;
+constexpr int kTileThreads = 32 * kTileWarps;
 
 struct Parameters : AttentionProblem {
   bool reads_early;  // nothing that may still be running writes the cache
   bool runs_ahead;
 };
 
-template <int kSize, int kStages>
-struct Shared {
-  using Layout = PageLayout<kSize>;
-
-  char stages[kStages][2][Layout::kTilePages][Layout::kBytes];
-  uint4 weights[Layout::kTileKeys / 16][32];
-  float4 tops[kStepRows];  // each warp's largest score
-  bool is_last;
-};
-
-template <int kSize, int kStages>
+template <int kSize, int kTiles, int kStages>
 struct StepBlock {
   using Layout = PageLayout<kSize>;
-  static constexpr int kOwnKeys = Layout::kTileKeys / kWarps;
-  static constexpr int kOwnOctets = kSize / 8 / kWarps;  // of columns
+  static constexpr int kThreads = kTiles * kTileThreads;
+  static constexpr int kOwnKeys = Layout::kTileKeys / kTileWarps;
+  static constexpr int kValueWarps = kTiles > 1 && kSize > 32 ? 8 : 4;
+  static constexpr int kOwnOctets = kSize / 8 / kValueWarps;
   using Sums = Running<kOwnOctets>;
 
+  struct Shared {
+    char tiles[kStages][kTiles][2][Layout::kTilePages][Layout::kBytes];
+    uint4 weights[kTiles][Layout::kTileKeys / 16][32];
+    float4 tops[kTiles][kStepRows];  // each warp's largest score
+    bool is_last;
+  };
+
   const Parameters& p;
-  Shared<kSize, kStages>& shared;
+  Shared& shared;
   Step step;
   int kv_head;
-  int warp = threadIdx.x / 32;
-  int first_tile = step.first_key / Layout::kTileKeys;
-  int last_tile = step.last_key / Layout::kTileKeys;
+  int warp = ptx::uniform(threadIdx.x / 32);
+  int own_tile = warp / kTileWarps;  // within a round
+  int first_key = 0;                 // of the span at hand
+  int last_key = 0;
 
   __device__ __forceinline__ void run() {
     if (!p.reads_early) ptx::follow_previous_kernel();
-#pragma unroll 1
-    for (int i = 0; i < kStages; ++i) fetch(first_tile + i, i);
+    begin_span(step.first_key);
     const float sinks[] = {p.sink(head(0)), p.sink(head(1))};
     char* own_page = reinterpret_cast<char*>(page(step.position / kPageTokens));
+    const Bf16* sources[] = {p.query(step.token, head(0)), p.query(step.token, head(1)),
+                             p.fresh(step.token, kv_head, 0), p.fresh(step.token, kv_head, 1)};
     if (p.reads_early) ptx::follow_previous_kernel();
 
     // Rotate.
     const auto turns = Head<kSize>::at(p.turns + int64_t{step.token} * kSize);
-    Head<kSize> queries[] = {Head<kSize>::at(p.query(step.token, head(0))),
-                             Head<kSize>::at(p.query(step.token, head(1)))};
-    auto key = Head<kSize>::at(p.fresh(step.token, kv_head, 0));
-    auto value = Head<kSize>::at(p.fresh(step.token, kv_head, 1));
+    Head<kSize> queries[] = {Head<kSize>::at(sources[0]), {}};
+    Head<kSize> key{}, value{};
+    if (p.group > 8) queries[1] = Head<kSize>::at(sources[1]);
+    if (is_owner()) key = Head<kSize>::at(sources[2]), value = Head<kSize>::at(sources[3]);
     queries[0].turn(turns, p.query_gain, p.eps);
     if (p.group > 8) queries[1].turn(turns, p.query_gain, p.eps);
-    if (warp == 0) key.turn(turns, p.key_gain, p.eps);
-    contain(key, value);
+    if (is_owner()) {
+      key.turn(turns, p.key_gain, p.eps);
+      contain(key, value);
+    }
 
     // Attend.
-    Sums running, earlier;
-#pragma unroll 1
-    for (int tile = first_tile, stage = 0; tile <= last_tile; ++tile) {
-      ptx::wait_for_groups<kStages - 2>();
+    Sums running;
+    add_span(queries, key, value, running);
+    while (last_key < step.last_key) {
+      const Sums earlier = running;
+      running.clear();
       __syncthreads();
-      if (tile > first_tile) fetch(tile - 1 + kStages, stage == 0 ? kStages - 1 : stage - 1);
-      if (tile == step.position / Layout::kTileKeys) {
-        const int place = step.position / kPageTokens % Layout::kTilePages;
-        put(key, value, shared.stages[stage][0][place], shared.stages[stage][1][place]);
-        __syncthreads();
-      }
-      if (tile % (kSpanKeys / Layout::kTileKeys) == 0 && tile > first_tile && p.has_spans()) {
-        running.follow(earlier);
-        earlier = running;
-        running.clear();
-      }
-      add_tile(queries, tile, stage, running);
-      stage = stage + 1 == kStages ? 0 : stage + 1;
+      begin_span(last_key + 1);
+      add_span(queries, key, value, running);
+      running.follow(earlier);
     }
-    running.follow(earlier);
     if (step.last_key == step.position) put(key, value, own_page, own_page + Layout::kBytes);
 
     if (step.parts > 1) return share(running);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row(half) < p.group)
+      if (row(half) < p.group && warp < kValueWarps)
         running.close(half, sinks[half], p.result(step.token, head(half)) + warp * kOwnOctets * 8);
     }
   }
 
   static __device__ __forceinline__ int row(int half) { return 8 * half + ptx::lane_id() / 4; }
 
-  /// Rows past the group repeat its last head.
+  /// Rows past the group stand for its last head.
   __device__ __forceinline__ int head(int half) const {
     return kv_head * p.group + min(row(half), p.group - 1);
   }
 
-  __device__ __forceinline__ bool has_page(int index) const {
-    return index >= step.first_key / kPageTokens && index <= step.last_key / kPageTokens;
+  __device__ __forceinline__ int first_tile() const { return first_key / Layout::kTileKeys; }
+  __device__ __forceinline__ int last_tile() const { return last_key / Layout::kTileKeys; }
+
+  /// Whether this warp scores the token's own key.
+  __device__ __forceinline__ bool is_owner() const {
+    const int span = p.has_spans() ? step.position / kSpanKeys * kSpanKeys : 0;
+    const int keys_before = max(span, step.first_key) / Layout::kTileKeys * Layout::kTileKeys;
+    return step.last_key == step.position &&
+           (step.position - keys_before) / kOwnKeys % (kTiles * kTileWarps) == warp;
   }
 
   __device__ __forceinline__ Bf16* page(int index) const {
     return p.page(__ldg(p.words + step.pages + index), kv_head);
   }
 
-  __device__ __forceinline__ void fetch(int tile, int stage) const {
-    const Bf16* pages[Layout::kTilePages];
+  __device__ __forceinline__ void begin_span(int key) {
+    first_key = key;
+    last_key = p.has_spans() ? min(step.last_key, key | (kSpanKeys - 1)) : step.last_key;
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage) fetch(first_tile() + stage * kTiles, stage);
+  }
+
+  /// Each warp starts the copy of one page of a round, or of half a page. Values that do not exist
+  /// become zeros, and such keys are masked whatever they are.
+  __device__ __forceinline__ void fetch(int round_tile, int stage) const {
+    constexpr int kParts = kTileWarps / Layout::kTilePages;
+    constexpr int kBytes = Layout::kBytes / kParts;
+    const int place = warp % kTileWarps / kParts;
+    const int index = (round_tile + own_tile) * Layout::kTilePages + place;
+    if (round_tile <= last_tile()) {
+      const int nearest = max(first_key / kPageTokens, min(index, last_key / kPageTokens));
+      const int offset = warp % kParts * kBytes + ptx::lane_id() * 16;
+      const char* from = reinterpret_cast<const char*>(page(nearest)) + offset;
+      const uint32_t to = ptx::shared_address(shared.tiles[stage][own_tile][0][place]) + offset;
+      const int bytes = index == nearest ? 16 : 0;
 #pragma unroll
-    for (int i = 0; i < Layout::kTilePages; ++i) {
-      const int index = tile * Layout::kTilePages + i;
-      pages[i] = has_page(index) ? page(index) : nullptr;
-    }
-#pragma unroll
-    for (int i = 0; i < Layout::kTilePages; ++i) {
-      if (has_page(tile * Layout::kTilePages + i))
-        copy_page<kSize, kThreads>(ptx::shared_address(shared.stages[stage]), i, pages[i]);
+      for (int at = 0; at < kBytes; at += 512) {
+        ptx::copy_own<false>(to + at, from + at, bytes);
+        ptx::copy_own<false>(to + sizeof shared.tiles[0][0][0] + at, from + Layout::kBytes + at, bytes);
+      }
     }
     ptx::close_group();
   }
@@ -124,51 +139,83 @@ struct StepBlock {
                                       char* values) const {
     const int place = step.position % kPageTokens;
     if (place == 0) clear_values<kSize>(values, 1);
-    if (threadIdx.x >= 4) return;
-    key.store(keys + Layout::key(place, 0), 128);
-    value.store(values + Layout::value(place, 0), Layout::kValueOctetBytes);
+    if (is_owner() && ptx::lane_id() < 4) {
+      key.store(keys + Layout::key(place, 0), 128);
+      value.store(values + Layout::value(place, 0), Layout::kValueOctetBytes);
+    }
+    __syncwarp();
   }
 
-  __device__ __forceinline__ void add_tile(const Head<kSize> (&queries)[2], int tile, int stage,
-                                           Sums& running) const {
-    const uint32_t keys = ptx::shared_address(shared.stages[stage]);
+  __device__ __forceinline__ void add_span(const Head<kSize> (&queries)[2], const Head<kSize>& key,
+                                           const Head<kSize>& value, Sums& running) const {
+#pragma unroll 1
+    for (int tile = first_tile(), stage = 0; tile <= last_tile(); tile += kTiles) {
+      if (tile > first_tile()) {
+        __syncthreads();
+        fetch(tile + (kStages - 1) * kTiles, stage == 0 ? kStages - 1 : stage - 1);
+      }
+      ptx::wait_for_groups<kStages - 1>();
+      __syncthreads();
+      const int ahead = step.position / Layout::kTileKeys - tile;
+      if (ahead < kTiles && last_key == step.position) {
+        const int place = step.position / kPageTokens % Layout::kTilePages;
+        put(key, value, shared.tiles[stage][ahead][0][place], shared.tiles[stage][ahead][1][place]);
+      }
+      add_round(queries, tile, stage, running);
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+    }
+  }
+
+  __device__ __forceinline__ void add_round(const Head<kSize> (&queries)[2], int tile, int stage,
+                                            Sums& running) const {
+    // Score. The span's end hides keys as the token's position does.
+    const int quarter = warp % kTileWarps;
     float scores[kOwnKeys / 8][4] = {};
-    score(queries, keys + Layout::key(warp * kOwnKeys, 0), scores);
-    mask(scores, tile * Layout::kTileKeys + warp * kOwnKeys, {step.position, step.position},
-         p.window);
+    score(queries, ptx::shared_address(shared.tiles[stage][own_tile]) + Layout::key(quarter * kOwnKeys, 0),
+          scores);
+    mask(scores, tile * Layout::kTileKeys + warp * kOwnKeys, {last_key, last_key}, last_key - first_key + 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = largest_of(scores, half);
-      if (ptx::lane_id() % 4 == 0) reinterpret_cast<float*>(shared.tops + row(half))[warp] = top;
+      if (ptx::lane_id() % 4 == 0) reinterpret_cast<float*>(&shared.tops[own_tile][row(half)])[quarter] = top;
     }
     __syncthreads();
 
-    float factors[2];
+    // Weigh.
+    float factors[kTiles][2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float4 tops = shared.tops[row(half)];
-      const float top = fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
-      factors[half] = weigh(scores, half, top, p.scale, running.largest[half]);
+      float own_largest = 0;
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) {
+        const float4 tops = shared.tops[i][row(half)];
+        const float top = fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
+        factors[i][half] = raise(running.largest[half], top, p.scale);
+        if (i == own_tile) own_largest = running.largest[half];
+      }
+      weigh(scores, half, p.scale, own_largest);
     }
 #pragma unroll
     for (int i = 0; i < kOwnKeys / 16; ++i) {
       uint32_t a[4];
       pack_weights(scores, i, a);
-      shared.weights[warp * kOwnKeys / 16 + i][ptx::lane_id()] = {a[0], a[1], a[2], a[3]};
+      shared.weights[own_tile][quarter * kOwnKeys / 16 + i][ptx::lane_id()] = {a[0], a[1], a[2], a[3]};
     }
-    running.rescale(factors);
     __syncthreads();
 
+    // Sum the values.
+    if (warp >= kValueWarps) return;
 #pragma unroll
-    for (int i = 0; i < Layout::kTilePages; ++i) {
-      if (!has_page(tile * Layout::kTilePages + i)) continue;
-      uint32_t weights[2][4];
-      ptx::load_shared(ptx::shared_address(&shared.weights[2 * i][ptx::lane_id()]), weights[0]);
-      ptx::load_shared(ptx::shared_address(&shared.weights[2 * i + 1][ptx::lane_id()]), weights[1]);
-      add_page<kSize>(
-          weights,
-          keys + (Layout::kTilePages + i) * Layout::kBytes + Layout::value(0, warp * kOwnOctets),
-          running.sums);
+    for (int i = 0; i < kTiles; ++i) {
+      running.rescale(factors[i]);
+#pragma unroll
+      for (int place = 0; place < Layout::kTilePages; ++place) {
+        const uint4 first = shared.weights[i][2 * place][ptx::lane_id()];
+        const uint4 second = shared.weights[i][2 * place + 1][ptx::lane_id()];
+        add_page<kSize>({{first.x, first.y, first.z, first.w}, {second.x, second.y, second.z, second.w}},
+                        ptx::shared_address(shared.tiles[stage][i][1][place]) + Layout::value(0, warp * kOwnOctets),
+                        running.sums);
+      }
     }
   }
 
@@ -181,7 +228,7 @@ struct StepBlock {
     const int part = step.first_key / kSpanKeys - p.first_key(step.position) / kSpanKeys;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row(half) >= p.group) continue;
+      if (row(half) >= p.group || warp >= kValueWarps) continue;
       auto* to = reinterpret_cast<float2*>(partial(part, head(half)));
 #pragma unroll
       for (int j = 0; j < kOwnOctets; ++j) {
@@ -193,67 +240,82 @@ struct StepBlock {
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-      __threadfence();
-      auto* counter = reinterpret_cast<unsigned*>(p.words + step.counters + kv_head);
-      shared.is_last = atomicInc(counter, step.parts - 1) == step.parts - 1;  // and back to 0
-      __threadfence();
+      auto* counter = reinterpret_cast<uint32_t*>(p.words + step.counters + kv_head);
+      shared.is_last = ptx::count_arrival(counter, step.parts);
     }
     __syncthreads();
-    if (!shared.is_last) return;
-    for (int at = threadIdx.x * 4; at < p.group * kSize; at += kThreads * 4)
-      fold(kv_head * p.group + at / kSize, at % kSize);
+    if (shared.is_last) fold();
   }
 
-  __device__ __forceinline__ void fold(int head, int column) const {
-    constexpr int kBatch = 12;  // loads in flight
-    float largest = kNoScore;
-    float total = 0;
-    float4 sums{};
-    for (int first = 0; first < step.parts; first += kBatch) {
-      float4 parts[kBatch];
-      float2 ends[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float* from = partial(min(first + i, step.parts - 1), head);
-        parts[i] = __ldcg(reinterpret_cast<const float4*>(from + column));
-        ends[i] = __ldcg(reinterpret_cast<const float2*>(from + kSize));
+  /// The parts come through shared memory, as many at once as the tiles have room for.
+  __device__ __forceinline__ void fold() const {
+    constexpr int kFloats = partial_floats(kSize);
+    constexpr int kOwn = ceil_div(kStepRows * kSize / 4, kThreads);
+    const auto* room = reinterpret_cast<const float*>(shared.tiles);
+    const int part_floats = p.group * kFloats;
+    const int most = sizeof shared.tiles / 4 / part_floats;
+    float largest[kOwn], totals[kOwn] = {};
+    float4 sums[kOwn] = {};
+    for (float& each : largest) each = kNoScore;
+    for (int first = 0; first < step.parts; first += most) {
+      const int count = min(most, step.parts - first);
+      __syncthreads();
+      for (int part = warp; part < count; part += kThreads / 32) {
+        const float* from = partial(first + part, kv_head * p.group);
+        for (int at = ptx::lane_id() * 4; at < part_floats; at += 128)
+          ptx::copy_own<false>(ptx::shared_address(room + part * part_floats + at), from + at, 16);
       }
+      ptx::close_group();
+      ptx::wait_for_groups<0>();
+      __syncthreads();
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i >= step.parts) break;
-        const Merge merge(largest, ends[i].x);
-        largest = merge.largest;
-        total = merge(total, ends[i].y);
-        sums = {merge(sums.x, parts[i].x), merge(sums.y, parts[i].y), merge(sums.z, parts[i].z),
-                merge(sums.w, parts[i].w)};
+      for (int i = 0; i < kOwn; ++i) {
+        const int at = (i * kThreads + threadIdx.x) * 4;
+        if (at >= p.group * kSize) break;
+#pragma unroll 8
+        for (int part = 0; part < count; ++part) {
+          const float* from = room + part * part_floats + at / kSize * kFloats;
+          const float4 own = *reinterpret_cast<const float4*>(from + at % kSize);
+          const Merge merge(largest[i], from[kSize]);
+          largest[i] = merge.largest;
+          totals[i] = merge(totals[i], from[kSize + 1]);
+          sums[i] = {merge(sums[i].x, own.x), merge(sums[i].y, own.y), merge(sums[i].z, own.z),
+                     merge(sums[i].w, own.w)};
+        }
       }
     }
-    const float factor = closing_factor(largest, total, p.sink(head));
-    *reinterpret_cast<uint2*>(p.result(step.token, head) + column) = {
-        pack_bf16(sums.x * factor, sums.y * factor), pack_bf16(sums.z * factor, sums.w * factor)};
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const int at = (i * kThreads + threadIdx.x) * 4;
+      if (at >= p.group * kSize) break;
+      const int own = kv_head * p.group + at / kSize;
+      const float factor = closing_factor(largest[i], totals[i], p.sink(own));
+      *reinterpret_cast<uint2*>(p.result(step.token, own) + at % kSize) = {
+          pack_bf16(sums[i].x * factor, sums[i].y * factor),
+          pack_bf16(sums[i].z * factor, sums[i].w * factor)};
+    }
   }
 };
 
-template <int kSize, int kStages>
-__global__ void __launch_bounds__(kThreads) steps_kernel(const __grid_constant__ Parameters p) {
+template <class Block>
+__global__ void __launch_bounds__(Block::kThreads, Block::kThreads == kTileThreads ? 3 : 1) steps_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(128) char memory[];
   if (p.runs_ahead) ptx::start_next_kernel();
   const int index = blockIdx.x / p.kv_heads;
   const Step step = p.steps()[index];
   if (index >= p.header().steps) return ptx::follow_previous_kernel();
-  StepBlock<kSize, kStages>{p, *reinterpret_cast<Shared<kSize, kStages>*>(memory), step,
-                            static_cast<int>(blockIdx.x % p.kv_heads)}
-      .run();
+  Block{p, *reinterpret_cast<Block::Shared*>(memory), step, static_cast<int>(blockIdx.x % p.kv_heads)}.run();
 }
 
-template <int kSize, int kStages>
+template <int kSize, int kTiles, int kStages>
 bool try_launch(const Stream& stream, const AttentionProblem& p) {
-  constexpr int kBytes = sizeof(Shared<kSize, kStages>);
+  using Block = StepBlock<kSize, kTiles, kStages>;
+  constexpr int kBytes = sizeof(typename Block::Shared);
   if (kBytes > stream.card().shared_bytes) return false;
   const bool is_alone = p.sizes.chunks == 0;
   stream.launch(
-      steps_kernel<kSize, kStages>,
-      {.x = int64_t{p.sizes.steps} * p.kv_heads, .threads = kThreads, .shared_bytes = kBytes},
+      steps_kernel<Block>,
+      {.x = int64_t{p.sizes.steps} * p.kv_heads, .threads = Block::kThreads, .shared_bytes = kBytes},
       Parameters{p, is_alone, is_alone && stream.runs_ahead()});
   return true;
 }
@@ -263,11 +325,11 @@ bool try_launch(const Stream& stream, const AttentionProblem& p) {
 /// Few blocks hold all that they can before the queries come. Many share an SM and take turns.
 void launch_steps(const Stream& stream, const AttentionProblem& p) {
   with_head_size(p.size, [&]<int kSize>() {
-    const bool is_short = p.window <= PageLayout<kSize>::kTileKeys;
-    const bool are_few = 3 * p.sizes.steps * p.kv_heads <= stream.card().multiprocessors;
-    if (!is_short && are_few && try_launch<kSize, 6>(stream, p)) return;
-    if (!is_short && try_launch<kSize, 3>(stream, p)) return;
-    try_launch<kSize, 2>(stream, p);
+    const bool are_few = p.sizes.steps * p.kv_heads <= stream.card().multiprocessors;
+    if (are_few && p.window <= PageLayout<kSize>::kTileKeys && try_launch<kSize, 2, 1>(stream, p)) return;
+    if (are_few && try_launch<kSize, 3, 2>(stream, p)) return;
+    if (getenv("STEP3") && atoi(getenv("STEP3")) && p.window > 128 && try_launch<kSize, 1, 3>(stream, p)) return;
+    try_launch<kSize, 1, 2>(stream, p);
   });
 }
 

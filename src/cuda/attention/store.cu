@@ -11,27 +11,27 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   using Layout = PageLayout<kSize>;
   const Chunk chunk = p.chunks()[blockIdx.x];
   const int kv_head = blockIdx.y;
-  const int end = ceil_div(chunk.end_row, p.group);
+  const int end = p.end_token(chunk);
   const auto page_of = [&](int position) {
     return reinterpret_cast<char*>(p.page(p.words[chunk.pages + position / kPageTokens], kv_head));
   };
   ptx::follow_previous_kernel();
 
-  for (int first = ceil_div(chunk.first_row, p.group); first < end; first += kThreads / 4) {
+  for (int first = p.first_stored(chunk); first < end; first += kThreads / 4) {
     const int own = first + threadIdx.x / 4;
-    const int64_t token = chunk.first_token + min(own, end - 1);
+    const int64_t token = chunk.token + min(own, end - 1);
     auto key = Head<kSize>::at(p.fresh(token, kv_head, 0));
     auto value = Head<kSize>::at(p.fresh(token, kv_head, 1));
     key.turn(Head<kSize>::at(p.turns + token * kSize), p.key_gain, p.eps);
     if (own >= end) continue;
     contain(key, value);
-    char* page = page_of(chunk.start + own);
-    const int place = (chunk.start + own) % kPageTokens;
+    char* page = page_of(chunk.position + own);
+    const int place = (chunk.position + own) % kPageTokens;
     key.store(page + Layout::key(place, 0), 128);
     value.store(page + Layout::kBytes + Layout::value(place, 0), Layout::kValueOctetBytes);
   }
-  if (chunk.end_row == chunk.count * p.group) {
-    const int last = chunk.start + chunk.count - 1;
+  if (chunk.is_last != 0) {
+    const int last = chunk.position + end - 1;
     clear_values<kSize>(page_of(last) + Layout::kBytes, last % kPageTokens + 1);
   }
 }

@@ -10,11 +10,12 @@ DenseParameters DenseParameters::of(const DenseProblem& problem, const DenseLaun
   const int chunks = ceil_div(problem.columns, kSegmentUnit);
   return {.items = Items::of(problem, launch),
           .segments = launch.segments,
-          .segment_length = ceil_div(chunks << 8, launch.segments),
+          .segment_length = cuda::segment_length(problem.columns, launch.segments),
           .chunks = chunks,
           .has_vectors = has_vectors(problem.parts[0]) && has_vectors(problem.parts[1]),
           .prefetches = stream.overlaps() && launch.may_overlap,
           .runs_ahead = stream.runs_ahead(),
+          .knob = getenv("AHEAD") && stream.runs_ahead() && launch.clusters * launch.splits <= 132 ? atoi(getenv("AHEAD")) : 0,
           .problem = problem};
 }
 

@@ -6,6 +6,10 @@
 
 namespace mxfour::cuda {
 
+inline int segment_length(int columns, int segments) {
+  return ceil_div(ceil_div(columns, kSegmentUnit) << 8, segments);
+}
+
 /// What is needed first comes first: each line of 64 bytes is a cache miss.
 struct DenseParameters {
   Items items;
@@ -15,6 +19,7 @@ struct DenseParameters {
   bool has_vectors;    // the outputs are BF16, and every four make one
   bool prefetches;     // the previous kernel may still be running
   bool runs_ahead;     // and does not write the weights
+  int knob;
   DenseProblem problem;
 
   static DenseParameters of(const DenseProblem& problem, const DenseLaunch& launch,

@@ -22,8 +22,6 @@ constexpr int kStageBytes = kRowAt + kCopyBytes;
 
 // Small enough that an SM holds its share of both kernels at once. Otherwise blocks that start
 // early crowd onto the SMs that have room.
-constexpr int kStages = 2;
-constexpr int kRingBytes = kStages * kStageBytes;
 constexpr int kRegisters = 96;
 
 /// The start of a block's shared memory, in the order of the token's sum. The warps' rings follow.
@@ -43,14 +41,16 @@ struct Parameters {
   Rows<float> low;
   int chunks;
   int64_t scaling_offset;
-  int knob;
 };
 
 /// One warp's strip of one expert's matrix, times one row.
 ///
 /// A warp has few others to hide behind, so each instruction in its loop counts. That is why a
 /// stage with fewer chunks comes first, as if the matrix began with some that are skipped.
+template <int kStages>
 class StripProduct {
+  static constexpr int kRingBytes = kStages * kStageBytes;
+
  public:
   __device__ __forceinline__ StripProduct(const Parameters& p, const Matrices& weights, int expert,
                                           const Bf16* row)
@@ -195,18 +195,9 @@ class StripProduct {
   float sums_[4] = {};
 };
 
-/// Asks L2 for this block's share of an expert's matrix.
-__device__ __forceinline__ void prefetch_share(const Matrices& weights, int expert) {
-  const int units = weights.stride / 128;
-  const int share = ceil_div(units, gridDim.x);
-  const int count = min(share, units - static_cast<int>(blockIdx.x) * share);
-  if (count > 0 && ptx::is_elected())
-    ptx::prefetch(weights.data + expert * weights.stride + int64_t{blockIdx.x} * share * 128, count * 128);
-}
-
 /// With an adapter, the kernel before is its first factor's, and the routing and the input are two
 /// kernels old. So the two run side by side.
-template <bool kAdapted>
+template <bool kAdapted, int kStages>
 __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ Parameters p) {
   const Block& block = p.problem.block;
   const Slots& slots = p.problem.slots;
@@ -217,15 +208,12 @@ __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ P
   if (expert == Slots::kInvalid) *p.problem.status = 1;
   if (!slots.is_local(expert)) return ptx::follow_previous_kernel();
 
-  StripProduct product(p, block.gate_up, expert, p.problem.x[token]);
-  product.start<true, true>();
-  if (p.knob & 1) prefetch_share(block.gate_up, expert);
-  if (p.knob & 2) prefetch_share(block.down, expert);
+  StripProduct<kStages> product(p, block.gate_up, expert, p.problem.x[token]);
+  product.template start<true, true>();
   const float2 bias =
       load_gated_bias(block.gate_up_bias, block.shape.intermediate, expert, blockIdx.x);
   const float weight = slots.weight(slot);
   product.run();
-  if (p.knob & 4) prefetch_share(block.down, expert);
   if constexpr (kAdapted) product.add_update(block.gate_up_update.b, expert, p.low[slot]);
   const auto [gate, up] = product.finish(block.recipe, bias);
   if (ptx::lane_id() % 4 != 0) return;
@@ -235,7 +223,7 @@ __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ P
 
 /// The routing is two kernels old, so the first weights arrive while gate and up still run. With
 /// an adapter the activations are as old, and it runs beside the first factor's kernel.
-template <bool kAdapted>
+template <bool kAdapted, int kStages>
 __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Parameters p) {
   Terms& terms = terms_of_block();
   const Block& block = p.problem.block;
@@ -249,13 +237,12 @@ __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Para
   float2 outputs{};
   float weight = Slots::filler(expert);
   if (slots.is_local(expert)) {
-    StripProduct product(p, block.down, expert, p.activations[slot]);
-    product.start<true, false>();
+    StripProduct<kStages> product(p, block.down, expert, p.activations[slot]);
+    product.template start<true, false>();
     const float2 bias = load_plain_bias(block.down_bias, block.shape.hidden, expert, blockIdx.x);
     weight = weighs_activation(block.recipe) ? 1 : slots.weight(slot);
-    if (p.knob & 8) prefetch_share(block.down, expert);
     if constexpr (!kAdapted) ptx::follow_previous_kernel();
-    product.start<false, true>();
+    product.template start<false, true>();
     product.run();
     if constexpr (kAdapted) product.add_update(block.down_update.b, expert, p.low[slot]);
     outputs = product.finish(block.recipe, bias);
@@ -287,15 +274,15 @@ void forward_directly(const Stream& stream, ForwardProblem problem, const Direct
   const Block& block = problem.block;
   const Slots& slots = problem.slots;
   const Rows<const Bf16> activations{scratch.activations.data, scratch.activations.stride};
-  const auto launch = [&](void (*kernel)(Parameters), const MatrixShape& shape, Rows<float> low) {
+  const auto launch = [&](void (*kernel)(Parameters), const MatrixShape& shape, Rows<float> low, int stages) {
     const tiles::Grid grid = tiles::grid_of(shape);
     stream.launch(kernel,
                   {.x = shape.rows / 16,
                    .y = slots.tokens,
                    .threads = 32 * slots.top_k,
-                   .shared_bytes = int{sizeof(Terms)} + slots.top_k * kRingBytes},
+                   .shared_bytes = int{sizeof(Terms)} + slots.top_k * stages * kStageBytes},
                   Parameters{problem, scratch.activations, low, static_cast<int>(grid.columns),
-                             tiles::scaling_offset(grid), getenv("KNOB") ? atoi(getenv("KNOB")) : 0});
+                             tiles::scaling_offset(grid)});
   };
   const int qdq = qdq_block(block.recipe);
   if (qdq != 0) {
@@ -305,13 +292,14 @@ void forward_directly(const Stream& stream, ForwardProblem problem, const Direct
   const bool adapts_gate_up = block.shape.gate_up_rank > 0;
   if (adapts_gate_up)
     shrink_directly(stream, {slots, problem.x, slots.top_k, block.gate_up_update, scratch.gate_up_low, false});
-  launch(adapts_gate_up ? gate_up_kernel<true> : gate_up_kernel<false>, block.gate_up.shape, scratch.gate_up_low);
+  const int gs = getenv("GS") ? atoi(getenv("GS")) : 2, ds = getenv("DS") ? atoi(getenv("DS")) : 2;
+  launch(adapts_gate_up ? gate_up_kernel<true, 2> : gs == 2 ? gate_up_kernel<false, 2> : gate_up_kernel<false, 3>, block.gate_up.shape, scratch.gate_up_low, adapts_gate_up ? 2 : gs);
 
   if (qdq != 0)
     quantize_rows(stream, {activations, scratch.activations, slots.count(), block.shape.intermediate, qdq});
   const bool adapts_down = block.shape.down_rank > 0;
   if (adapts_down) shrink_directly(stream, {slots, activations, 1, block.down_update, scratch.down_low, true});
-  launch(adapts_down ? down_kernel<true> : down_kernel<false>, block.down.shape, scratch.down_low);
+  launch(adapts_down ? (ds == 2 ? down_kernel<true, 2> : down_kernel<true, 4>) : ds == 2 ? down_kernel<false, 2> : ds == 3 ? down_kernel<false, 3> : ds == 4 ? down_kernel<false, 4> : down_kernel<false, 6>, block.down.shape, scratch.down_low, adapts_down && ds != 2 ? 4 : ds);
 }
 
 }  // namespace mxfour::cuda

@@ -34,15 +34,20 @@ __global__ void __launch_bounds__(kShrinkWarps * 32)
   factor.gated = false;  // for the compiler
   const auto* row = reinterpret_cast<const uint4*>(p.in[slot / p.slots_per_row]);
   float sums[1][4] = {};
-  constexpr int kBatch = 4;  // loads in flight
-  for (int first = warp * 4 + lane % 4; first - lane % 4 < factor.side / 8;
-       first += kBatch * kShrinkWarps * 4) {
+  constexpr int kBatch = 6;  // loads in flight
+#pragma unroll 1
+  for (int first = warp * 4; first < factor.side / 8; first += kBatch * kShrinkWarps * 4) {
+    ShrinkingFactor a[kBatch];
+    uint4 b[kBatch][1];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int group = first + i * kShrinkWarps * 4;
-      const uint4 b[] = {group < factor.side / 8 ? row[group] : uint4{}};
-      ShrinkingFactor(factor, expert, blockIdx.y, group).multiply(b, sums);
+      const int group = first + i * kShrinkWarps * 4 + lane % 4;
+      a[i] = ShrinkingFactor(factor, expert, blockIdx.y, group);
+      b[i][0] = group < factor.side / 8 ? row[group] : uint4{};
     }
+    ptx::keep_order();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) a[i].multiply(b[i], sums);
   }
   if (lane % 4 == 0) parts[warp][lane / 4] = sums[0][0], parts[warp][lane / 4 + 8] = sums[0][2];
   __syncthreads();

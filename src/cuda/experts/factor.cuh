@@ -13,6 +13,8 @@ constexpr int kShrinkWarps = 8;
 /// Ranks g and g + 8 of a slab, for the lane's group of 8 columns. Zeros lie beyond the factor.
 class ShrinkingFactor {
  public:
+  ShrinkingFactor() = default;
+
   __device__ __forceinline__ ShrinkingFactor(const Factor& factor, int expert, int slab, int group) {
     const int rank = slab * kSlabRanks + ptx::lane_id() / 4;
     load(factor, expert, rank, group, top_);
@@ -23,8 +25,14 @@ class ShrinkingFactor {
   __device__ __forceinline__ void multiply(const uint4 (&b)[kOctets], float (&sums)[kOctets][4]) const {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const uint32_t high[4] = {top_[i].high, bottom_[i].high, top_[i + 1].high, bottom_[i + 1].high};
-      const uint32_t low[4] = {top_[i].low, bottom_[i].low, top_[i + 1].low, bottom_[i + 1].low};
+      uint32_t high[4], low[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float2 values = (j % 2 == 0 ? top_ : bottom_)[i + j / 2];
+        const SplitPair pair = split(values.x, values.y);
+        high[j] = pair.high;
+        low[j] = pair.low;
+      }
 #pragma unroll
       for (int j = 0; j < kOctets; ++j) {
         ptx::mma(sums[j], low, i == 0 ? b[j].x : b[j].z, i == 0 ? b[j].y : b[j].w);
@@ -35,7 +43,7 @@ class ShrinkingFactor {
 
  private:
   static __device__ __forceinline__ void load(const Factor& factor, int expert, int rank, int group,
-                                              SplitPair (&pairs)[4]) {
+                                              float2 (&pairs)[4]) {
     const int first = factor.gated ? group / 2 * 16 : group * 8;
     const bool exists = rank < factor.rank && first < factor.side;
     const auto* from = reinterpret_cast<const float4*>(factor.row(expert, rank) + first);
@@ -44,20 +52,20 @@ class ShrinkingFactor {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float4 v = at(i);
-        pairs[i] = group % 2 == 0 ? split(v.x, v.z) : split(v.y, v.w);
+        pairs[i] = group % 2 == 0 ? float2{v.x, v.z} : float2{v.y, v.w};
       }
     } else {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float4 v = at(i);
-        pairs[2 * i] = split(v.x, v.y);
-        pairs[2 * i + 1] = split(v.z, v.w);
+        pairs[2 * i] = {v.x, v.y};
+        pairs[2 * i + 1] = {v.z, v.w};
       }
     }
   }
 
-  SplitPair top_[4];
-  SplitPair bottom_[4];
+  float2 top_[4];
+  float2 bottom_[4];
 };
 
 /// A slab's ranks for one strip of outputs, divided by the gain that the strip's sums will get.

@@ -28,6 +28,13 @@ __device__ __forceinline__ T uniform(T value) {
   return __shfl_sync(~0U, value, 0);
 }
 
+/// Keeps ptxas from moving instructions across this point: a branch that is never taken ends the
+/// basic block.
+__device__ __forceinline__ void keep_order() {
+  asm volatile("{ .reg .pred never; setp.eq.u32 never, %0, 65535;\n"
+               "again: @never nanosleep.u32 0; @never bra.uni again; }" ::"r"(blockIdx.z) : "memory");
+}
+
 /// An mbarrier, by its shared-memory address.
 struct Barrier {
   uint32_t address;
@@ -74,6 +81,14 @@ __device__ __forceinline__ void sync_first() {
 /// __syncthreads() for one of the block's warp groups.
 __device__ __forceinline__ void sync_group(int group) {
   asm volatile("bar.sync %0, 128;" ::"r"(2 + group) : "memory");
+}
+
+/// True for the last of `count` threads on the card, which then sees what the others had written.
+/// The counter starts at 0, and is 0 again afterwards.
+__device__ __forceinline__ bool count_arrival(uint32_t* counter, uint32_t count) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  return before == count - 1;
 }
 
 /// Warp groups that take turns: each waits for its own, which the one before it passes on.

@@ -71,6 +71,11 @@ __device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   return a;
 }
 
+__device__ __forceinline__ uint32_t add_bf16(uint32_t a, uint32_t b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3F803F80), "r"(b));
+  return a;
+}
+
 /// One half of a pair in both halves. Written as a move, ptxas folds it into the next operand.
 template <int kHalf>
 __device__ __forceinline__ uint32_t broadcast(uint32_t pair) {

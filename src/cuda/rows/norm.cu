@@ -18,13 +18,9 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(const Parameters p
   const auto summed = [&](int column) {
     const Row values = Row::at(x, column);
     if (p.branch == nullptr) return values;
-    float sums[kWidth] = {};
-    Row::at(static_cast<const T*>(p.branch) + first, column).add_to(sums, p.branch_scale);
-    const Row branch = Row::of(sums);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) sums[i] = values[i] + branch[i];
-    Row::of(sums).store(x, column);
-    return Row::of(sums);
+    const Row sum = with_branch(values, Row::at(static_cast<const T*>(p.branch) + first, column), p.branch_scale);
+    sum.store(x, column);
+    return sum;
   };
   const int own = threadIdx.x * kWidth;
   const bool has_own = own < p.columns;

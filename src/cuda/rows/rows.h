@@ -8,6 +8,7 @@ namespace mxfour::cuda {
 void norm(const NormProblem& problem, Device device, const Context& context);
 void rope(const RopeProblem& problem, Device device, const Context& context);
 void route(const RouteProblem& problem, Device device, const Context& context);
+bool norm_and_route(const NormAndRouteProblem& problem, Device device, const Context& context);
 void look_up(const LookUpProblem& problem, Device device, const Context& context);
 void expand(const ExpandProblem& problem, Device device, const Context& context);
 void checksum(const ChecksumProblem& problem, Device device, const Context& context);

@@ -1,0 +1,219 @@
+// The scheduler and the page table, on a device that stores a hash of each position's history in
+// place of its key, and checks every key that a token sees.
+#include "engine/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+namespace mxfour::engine {
+namespace {
+
+constexpr int kVocabulary = 50;
+
+uint64_t mixed(uint64_t history, uint64_t token) {
+  history = (history + token + 1) * 0x9E3779B97F4A7C15;
+  return history ^ history >> 29;
+}
+
+Scored drawn_after(uint64_t history) { return {static_cast<int32_t>(history % kVocabulary), -1}; }
+
+/// What a request gives when it runs alone.
+struct Truth {
+  std::vector<int32_t> tokens;
+  std::vector<uint64_t> keys;
+  int next_event;
+
+  explicit Truth(const Request& request)
+      : tokens(request.prompt), next_event(request.prompt_log_probs ? 1 : static_cast<int>(tokens.size())) {
+    uint64_t history = request.adapter ? request.adapter->id() : 0;
+    for (const int32_t token : tokens) keys.push_back(history = mixed(history, token));
+    for (int i = 0; i < request.max_new_tokens; ++i) {
+      tokens.push_back(drawn_after(history).token);
+      keys.push_back(history = mixed(history, tokens.back()));
+      if (std::ranges::count(request.stop_tokens, tokens.back()) > 0) break;
+    }
+    length = static_cast<int>(tokens.size());
+    keys.push_back(mixed(history, 0));  // a stop is seen late
+  }
+
+  int length;
+};
+
+class Simulation {
+ public:
+  explicit Simulation(int seed) : random_(seed), limits_(draw_limits()), scheduler_(limits_) {
+    for (const LayerKind kind : {kFull, kWindowed}) cache_[kind].resize(limits_.pages[kind]);
+    for (std::vector<int32_t>& stem : stems_) stem = text(room());
+  }
+
+  void run() {
+    for (int step = 0; step < 300 || scheduler_.is_busy(); ++step) {
+      if (step < 300) disturb();
+      if (flights_.empty() || between(0, 3) > 0) launch();
+      if (flights_.size() == 1 && between(0, 1) > 0) launch();
+      land();
+      if (testing::Test::HasFailure()) return;
+    }
+    for (const LayerKind kind : {kFull, kWindowed})
+      EXPECT_EQ(scheduler_.pages().free_pages(kind), limits_.pages[kind]) << "pages have leaked";
+    EXPECT_TRUE(live_.empty());
+  }
+
+  int reuses = 0;
+  int preemptions = 0;
+  int endings = 0;
+
+ private:
+  struct Flight {
+    std::vector<Piece> batch;
+    std::vector<Scored> results;
+  };
+
+  int between(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
+  [[nodiscard]] int room() const { return limits_.pages[kFull] * kPageTokens; }
+
+  std::vector<int32_t> text(int length) {
+    std::vector<int32_t> tokens(length);
+    for (int32_t& token : tokens) token = between(0, kVocabulary - 1);
+    return tokens;
+  }
+
+  Limits draw_limits() {
+    const int pages = between(1, 14);
+    const int window = between(0, 2) == 0 ? 0 : between(1, 100);
+    const int least = std::min(pages, (window + kPageTokens - 1) / kPageTokens + 2);
+    return {{pages, window == 0 ? 0 : between(least, pages)}, window, between(1, 150), between(1, 9)};
+  }
+
+  void disturb() {
+    if (live_.size() < 20 && between(0, 2) == 0) submit();
+    if (!live_.empty() && between(0, 19) == 0) {
+      const auto chosen = std::next(live_.begin(), between(0, static_cast<int>(live_.size()) - 1));
+      scheduler_.end(chosen->first);
+      live_.erase(chosen);
+    }
+    if (between(0, 149) > 0) return;
+    // As if the weights had changed.
+    scheduler_.restart();
+    flights_.clear();
+    idle_ = 0;
+    for (auto& pages : cache_) std::ranges::fill(pages, Page{});
+  }
+
+  void submit() {
+    Request request{stems_[between(0, 1)]};
+    request.prompt.resize(between(1, room()));
+    request.prompt[between(0, static_cast<int>(request.prompt.size()) - 1)] ^= between(0, 1);
+    request.max_new_tokens = between(1, std::min(70, room() + 1 - static_cast<int>(request.prompt.size())));
+    request.stop_tokens = text(between(0, 1));
+    request.prompt_log_probs = between(0, 5) == 0;
+    request.adapter = between(0, 3) == 0 ? adapter_ : nullptr;
+    live_.emplace(scheduler_.submit(request), request);
+  }
+
+  uint64_t& key(const Job& job, LayerKind kind, int position) {
+    return cache_[kind].at(job.lease.pages[kind].at(position / kPageTokens))[position % kPageTokens];
+  }
+
+  void launch() {
+    if (flights_.size() == 2) return;
+    Flight flight{scheduler_.plan(), {}};
+    check_progress(flight.batch);
+    // A chunk's keys are there for the whole batch, and a single token's for itself alone.
+    for (const Piece& piece : flight.batch) {
+      if (piece.count > 1) store(piece);
+    }
+    for (const Piece& piece : flight.batch) attend(piece, flight.results);
+    for (const Piece& piece : flight.batch) store(piece);
+    EXPECT_LE(std::ssize(flight.results), limits_.sequences);
+    if (!flight.batch.empty()) flights_.push_back(std::move(flight));
+  }
+
+  void check_progress(std::span<const Piece> batch) {
+    int tokens = 0;
+    for (const auto& [job, start, count, outputs] : batch) {
+      tokens += count;
+      preemptions += start < reached_[job->id] ? 1 : 0;
+      reached_[job->id] = start + count;
+      if (job->id == live_.begin()->first) idle_ = 0;
+    }
+    EXPECT_LE(tokens, limits_.tokens);
+    if (!live_.empty()) {
+      EXPECT_LT(idle_++, 8) << "the oldest request starves";
+    }
+  }
+
+  void store(const Piece& piece) {
+    const Truth& truth = live_.at(piece.job->id);
+    for (int position = piece.start; position < piece.start + piece.count; ++position) {
+      key(*piece.job, kFull, position) = truth.keys.at(position);
+      if (limits_.window > 0) key(*piece.job, kWindowed, position) = truth.keys[position];
+    }
+  }
+
+  void attend(const Piece& piece, std::vector<Scored>& results) {
+    const Truth& truth = live_.at(piece.job->id);
+    const int end = piece.start + piece.count;
+    for (int position = 0; position < (piece.count > 1 ? end : piece.start); ++position) {
+      ASSERT_EQ(key(*piece.job, kFull, position), truth.keys[position]);
+      if (limits_.window > 0 && position > piece.start - limits_.window) {
+        ASSERT_EQ(key(*piece.job, kWindowed, position), truth.keys[position]);
+      }
+    }
+    for (int position = end - piece.outputs; position < end; ++position) {
+      results.push_back(position + 1 < piece.job->prompt() ? Scored{truth.tokens[position + 1], -1}
+                                                           : drawn_after(truth.keys[position]));
+    }
+  }
+
+  /// Each event comes once, in order.
+  void land() {
+    if (flights_.empty()) return;
+    for (const Event& event : scheduler_.commit(flights_[0].batch, flights_[0].results.data(), 1)) {
+      Truth& truth = live_.at(event.request);
+      ASSERT_EQ(event.position, truth.next_event++);
+      ASSERT_EQ(event.token.token, truth.tokens.at(event.position));
+      ASSERT_EQ(event.ending != Ending::kNone, truth.next_event == truth.length);
+      if (event.ending == Ending::kNone) continue;
+      ++endings;
+      reuses += event.cached_tokens > 0 ? 1 : 0;
+      live_.erase(event.request);
+    }
+    flights_.pop_front();
+  }
+
+  using Page = std::array<uint64_t, kPageTokens>;
+
+  std::mt19937 random_;
+  Limits limits_;
+  Scheduler scheduler_;
+  std::shared_ptr<const Adapter> adapter_ = std::make_shared<Adapter>(std::vector<LayerAdapter>{});
+  std::array<std::vector<int32_t>, 2> stems_;
+  ByKind<std::vector<Page>> cache_;
+  std::map<int64_t, Truth> live_;
+  std::map<int64_t, int> reached_;
+  std::deque<Flight> flights_;
+  int idle_ = 0;  // batches without the oldest request
+};
+
+TEST(Scheduler, ServesEveryRequestItsOwnKeysFromATinyCache) {
+  int reuses = 0;
+  int preemptions = 0;
+  int endings = 0;
+  for (int seed = 0; seed < 400 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation simulation(seed);
+    simulation.run();
+    reuses += simulation.reuses;
+    preemptions += simulation.preemptions;
+    endings += simulation.endings;
+  }
+  EXPECT_GT(endings, 5000);
+  EXPECT_GT(reuses, 1000);
+  EXPECT_GT(preemptions, 1000);
+}
+
+}  // namespace
+}  // namespace mxfour::engine
