@@ -82,7 +82,8 @@ std::span<const int32_t> host_words(std::string_view name, const TorchTensor& te
 
 TorchTensor words_like(const TorchTensor& like, std::vector<int32_t> words) {
   TorchTensor copy = torch::stable::new_empty(like, {std::ssize(words)}, ScalarType::Int);
-  return torch::stable::copy_(copy, borrowed(Tensor::dense(words.data(), DType::kInt32, {std::ssize(words)})));
+  return torch::stable::copy_(
+      copy, borrowed(Tensor::dense(words.data(), DType::kInt32, {std::ssize(words)})));
 }
 
 Threads torch_threads() {
@@ -122,11 +123,8 @@ Call::Call(const TorchTensor& like, std::string kernels, std::optional<TorchTens
   const Device device = device_of("weights", like);
   context_.kernels = std::move(kernels);
   context_.overlap = current_overlap();
-  if (device.is_cuda()) {
-    context_.stream = current_stream(device);
-  } else {
-    context_.threads = torch_threads();
-  }
+  context_.threads = torch_threads();
+  if (device.is_cuda()) context_.stream = current_stream(device);
   if (!workspace_ && bytes == 0) return;
   if (!workspace_) workspace_ = torch::stable::new_empty(like, {bytes}, ScalarType::Byte);
   const Tensor scratch = view("workspace", *workspace_);

@@ -22,8 +22,9 @@ struct Session {
       : engine(std::move(model), std::move(options)), like(std::move(tensor)) {}
 };
 
-EngineOptions options_of(int64_t cache_tokens, int64_t batch_tokens, int64_t sequences) {
-  return {cache_tokens, saturated(batch_tokens), saturated(sequences)};
+EngineOptions options_of(int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
+                         bool compresses_head) {
+  return {cache_tokens, saturated(batch_tokens), saturated(sequences), compresses_head};
 }
 
 std::vector<uint32_t> mask_of(In allowed) {
@@ -31,14 +32,17 @@ std::vector<uint32_t> mask_of(In allowed) {
   return {words.begin(), words.end()};
 }
 
-Integers bytes_op(int64_t model, int64_t cache_tokens, int64_t batch_tokens, int64_t sequences) {
+Integers bytes_op(int64_t model, int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
+                  bool compresses_head) {
   const auto [cache, buffers] =
-      engine_bytes(*find<const Model>(model), options_of(cache_tokens, batch_tokens, sequences));
+      engine_bytes(*find<const Model>(model),
+                   options_of(cache_tokens, batch_tokens, sequences, compresses_head));
   return {cache, buffers};
 }
 
-int64_t new_engine_op(int64_t model, int64_t cache_tokens, int64_t batch_tokens, int64_t sequences, In like) {
-  EngineOptions options = options_of(cache_tokens, batch_tokens, sequences);
+int64_t new_engine_op(int64_t model, int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
+                      bool compresses_head, In like) {
+  EngineOptions options = options_of(cache_tokens, batch_tokens, sequences, compresses_head);
   options.outside = run_experts_in_python;
   options.allocate = [like](int64_t bytes) {
     const auto tensor = std::make_shared<TorchTensor>(
@@ -92,8 +96,9 @@ std::tuple<Integers, Floats> step_op(int64_t number, int64_t seen, const std::st
   Integers integers;
   Floats floats;
   for (const Event& event : session->events) {
-    integers.insert(integers.end(), {event.request, event.position, static_cast<int64_t>(event.ending),
-                                     event.cached_tokens, std::ssize(event.top), event.token.token});
+    integers.insert(integers.end(),
+                    {event.request, event.position, static_cast<int64_t>(event.ending),
+                     event.cached_tokens, std::ssize(event.top), event.token.token});
     floats.push_back(event.token.log_prob);
     for (const Scored& likely : event.top) {
       integers.push_back(likely.token);
@@ -106,10 +111,15 @@ std::tuple<Integers, Floats> step_op(int64_t number, int64_t seen, const std::st
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
-  m.def("engine_bytes(int model, int cache_tokens, int batch_tokens, int sequences) -> int[]");
-  m.def("new_engine(int model, int cache_tokens, int batch_tokens, int sequences, Tensor like) -> int");
   m.def(
-      "submit(int engine, Tensor prompt, int max_new_tokens, int min_new_tokens, float temperature, "
+      "engine_bytes(int model, int cache_tokens, int batch_tokens, int sequences, bool "
+      "compresses_head) -> int[]");
+  m.def(
+      "new_engine(int model, int cache_tokens, int batch_tokens, int sequences, bool "
+      "compresses_head, Tensor like) -> int");
+  m.def(
+      "submit(int engine, Tensor prompt, int max_new_tokens, int min_new_tokens, float "
+      "temperature, "
       "int top_k, float top_p, float min_p, int seed, int[] stop_tokens, float repetition_penalty, "
       "float presence_penalty, float frequency_penalty, int[] biased, float[] biases, "
       "Tensor? allowed, int top_log_probs, bool prompt_log_probs, int adapter) -> int");

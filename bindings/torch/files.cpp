@@ -27,36 +27,41 @@ void read_op(int64_t number, const std::string& name, int64_t offset, In out) {
   const Tensor to = view("out", out);
   if (to.device.is_cuda() || to.dtype != DType::kUInt8 || !to.is_contiguous())
     fail("read", "out must be contiguous bytes on the host");
-  find<const Checkpoint>(number)->read(name, offset, {to.as<std::byte>(), static_cast<size_t>(to.size())});
+  find<const Checkpoint>(number)->read(name, offset,
+                                       {to.as<std::byte>(), static_cast<size_t>(to.size())});
 }
 
 TorchTensor tensor_of(const convert::View& values, In like) {
-  TorchTensor tensor = torch::stable::new_empty(like, values.shape, torch::headeronly::ScalarType::Float);
+  TorchTensor tensor =
+      torch::stable::new_empty(like, values.shape, torch::headeronly::ScalarType::Float);
   values.read({0, io::elements_of(values.shape) / values.columns(), 0, values.columns()},
               static_cast<uint8_t*>(tensor.data_ptr()));
   return tensor;
 }
 
 /// `sites` is JSON: for each matrix that may be adapted, transformers' name for its parameter, its
-/// Part, and its shape. Returns the indices of those that are, alpha, and their A and B in FP32.
-std::tuple<std::vector<int64_t>, double, std::vector<TorchTensor>> read_adapter_op(
+/// Part, and its shape. Returns the indices of those that are, their scales, and their A and B in
+/// FP32.
+std::tuple<std::vector<int64_t>, std::vector<double>, std::vector<TorchTensor>> read_adapter_op(
     const std::string& folder, const std::string& sites, bool is_transposed, In like) {
   std::vector<convert::Spec> specs;
   for (const io::Json& site : io::Json::parse(sites)) {
     const io::Shape shape = site.at(2);
     specs.push_back({std::to_string(specs.size()), shape,
-                     shape.size() == 3 ? convert::Role::kExperts : convert::Role::kDense, site.at(0), "",
-                     to_enum("part", site.at(1), convert::Part::kUp)});
+                     shape.size() == 3 ? convert::Role::kExperts : convert::Role::kDense,
+                     site.at(0), "", to_enum("part", site.at(1), convert::Part::kUp)});
   }
   const convert::Adapter adapter = convert::read_adapter(folder, specs, is_transposed, {});
   std::vector<int64_t> found;
+  std::vector<double> scales;
   std::vector<TorchTensor> factors;
   for (const auto& [name, lora] : adapter.loras) {
     found.push_back(std::stoll(name));
+    scales.push_back(lora.scale);
     factors.push_back(tensor_of(lora.a, like));
     factors.push_back(tensor_of(lora.b, like));
   }
-  return {found, adapter.alpha, factors};
+  return {found, scales, factors};
 }
 
 bool swaps_experts_op(const std::string& folder, bool is_transposed) {
@@ -70,7 +75,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("list_checkpoint(int checkpoint) -> str");
   m.def("read_checkpoint(int checkpoint, str name, int offset, Tensor(a!) out) -> ()");
   m.def("swaps_experts(str folder, bool is_transposed) -> bool");
-  m.def("read_adapter(str folder, str sites, bool is_transposed, Tensor like) -> (int[], float, Tensor[])");
+  m.def(
+      "read_adapter(str folder, str sites, bool is_transposed, Tensor like) -> (int[], float[], "
+      "Tensor[])");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {

@@ -25,6 +25,8 @@ run experts-skewed moe --shapes gpt-oss-20b --skew 1 --tokens 4 64 256 1024 4096
 run decoding model --shapes gpt-oss-20b gpt-oss-120b --tokens 512 4096
 run decoding-long model --no-peers --tokens 32768
 run decoding-batches model --no-peers --batches 8 64
+run engine engine
+run engine-qwen3 engine --shapes qwen3-30b-a3b --cases stream
 run dense dense
 run training train --shapes gpt-oss-20b --expert-ranks 0 8 16 32 64
 run training-120b train --shapes gpt-oss-120b --no-peers

@@ -48,6 +48,10 @@ struct EngineOptions {
   int batch_tokens = 8192;   ///< The most in a step, and so the longest chunk of a prompt
   int sequences = 512;       ///< The most that run at once
 
+  /// A GPU keeps a lossless 12-bit copy of the head, which steps of up to 64 sequences read
+  /// instead. The host makes it in the first step, and again after each rebind().
+  bool compresses_head = false;
+
   /// Device memory, 128-byte aligned on a GPU and 16-byte on the host. By default the device's own.
   std::function<std::shared_ptr<void>(int64_t bytes)> allocate{};
   OutsideExperts outside{};

@@ -184,7 +184,9 @@ class Model {
   void forward(const BatchSizes& sizes, const Pass& pass, const Context& context) const;
 
   /// From BF16 `hidden` [B, H] to FP32 `out` [B, V], without the architecture's logit_scale.
-  void logits(const Tensor& hidden, const Tensor& out, const Context& context) const;
+  /// `compressed_head` is as in DenseWeight, and changes no bit.
+  void logits(const Tensor& hidden, const Tensor& out, const Context& context,
+              const std::optional<Tensor>& compressed_head = {}) const;
 
  private:
   Architecture architecture_;

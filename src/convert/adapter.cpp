@@ -46,15 +46,15 @@ class Settings {
 
   [[nodiscard]] float alpha() const { return config_.positive("lora_alpha"); }
 
-  /// What B must be multiplied by for alpha() / rank to be its whole scale.
-  [[nodiscard]] float correction(const std::string& target, int64_t rank) const {
-    double own = alpha();
-    for (const auto& [pattern, value] : alphas_) {
-      if (!io::ends_in_pattern(config_.where, target, pattern)) continue;
-      own = config_.positive("alpha_pattern's " + pattern, value);
-      break;
-    }
-    return own / alpha() * (config_["use_rslora"] == true ? std::sqrt(rank) : 1.0);
+  /// What PEFT multiplies B A by.
+  [[nodiscard]] double scale(const std::string& target, int64_t rank) const {
+    const auto own = std::ranges::find_if(alphas_, [&](const auto& entry) {
+      return io::ends_in_pattern(config_.where, target, entry.first);
+    });
+    if (own != alphas_.end())
+      std::ignore = config_.positive("alpha_pattern's " + own->first, own->second);
+    const double value = own != alphas_.end() ? own->second : config_["lora_alpha"];
+    return value / (config_["use_rslora"] == true ? std::sqrt(rank) : static_cast<double>(rank));
   }
 
  private:
@@ -64,9 +64,10 @@ class Settings {
 
 class Reader {
  public:
-  Reader(const io::Path& folder, bool is_transposed)
+  Reader(const io::Path& folder, bool is_transposed, bool has_one_alpha)
       : settings_(folder / kSettings),
         inventory_(folder / kWeights, io::read_safetensors(folder / kWeights)),
+        has_one_alpha_(has_one_alpha),
         is_transposed_(is_transposed),
         is_swapped_(swaps_experts(folder, is_transposed)) {}
 
@@ -99,6 +100,13 @@ class Reader {
     int64_t rank;
   };
 
+  /// What goes into B, and the scale that is left.
+  [[nodiscard]] std::pair<float, double> scaling(const std::string& target, int64_t rank) const {
+    const double own = settings_.scale(target, rank);
+    const double left = has_one_alpha_ ? settings_.alpha() / static_cast<double>(rank) : own;
+    return {static_cast<float>(own / left), left};
+  }
+
   Stored take(const std::string& a, const std::string& b, int64_t experts, int64_t outputs,
               int64_t inputs) {
     const io::Stored& first = inventory_.take(a);
@@ -117,13 +125,13 @@ class Reader {
                                    is_table ? inputs : outputs, is_table ? outputs : inputs);
     // A router is adapted as a parameter, and so known by the parameter's name.
     const bool is_router = spec.name.ends_with("ffn_gate_inp.weight");
-    const float scale = settings_.correction(is_router ? spec.parameter : module, rank);
+    const auto [fold, scale] = scaling(is_router ? spec.parameter : module, rank);
     if (is_table) {  // whose update is the transpose of B A
       return Lora{factors_.view(b, {rank, inputs}, {0, 1, rank}),
-                  factors_.view(a, {outputs, rank}, {0, 1, outputs}, 0, scale)};
+                  factors_.view(a, {outputs, rank}, {0, 1, outputs}, 0, fold), scale};
     }
     return Lora{factors_.view(a, {rank, inputs}, {0, inputs, 1}),
-                factors_.view(b, {outputs, rank}, {0, rank, 1}, 0, scale)};
+                factors_.view(b, {outputs, rank}, {0, rank, 1}, 0, fold), scale};
   }
 
   std::optional<Lora> on_experts(const Spec& spec, const std::string& module) {
@@ -150,16 +158,19 @@ class Reader {
     };
     const Steps in_a{rank * columns, columns, 1};
     const Steps in_b{1, experts, rank * experts};
-    const auto [of_inputs, of_outputs] = is_swapped_ ? std::pair(in_b, in_a) : std::pair(in_a, in_b);
+    const auto [of_inputs, of_outputs] =
+        is_swapped_ ? std::pair(in_b, in_a) : std::pair(in_a, in_b);
     const bool alternates = is_transposed_ && spec.part != Part::kWhole;
     const int64_t up_row = alternates ? 1 : own;
     const int64_t first = spec.part == Part::kUp ? up_row : 0;
+    const auto [fold, scale] = scaling(spec.parameter, rank);
     return Lora{
         factors_.view(is_swapped_ ? b : a, {experts, rank, inputs},
                       {of_inputs.expert, of_inputs.rank, of_inputs.side}),
         factors_.view(is_swapped_ ? a : b, {experts, own, rank},
                       {of_outputs.expert, of_outputs.side * (alternates ? 2 : 1), of_outputs.rank},
-                      first * of_outputs.side, settings_.correction(spec.parameter, rank))};
+                      first * of_outputs.side, fold),
+        scale};
   }
 
   [[nodiscard]] bool has_side(const std::string& name, size_t axis, int64_t size) const {
@@ -170,10 +181,18 @@ class Reader {
 
   Settings settings_;
   Inventory inventory_;
+  bool has_one_alpha_;
   bool is_transposed_;
   bool is_swapped_;
   Factors factors_;
 };
+
+Reader open_adapter(const io::Path& folder, bool is_transposed, bool has_one_alpha) {
+  if (!is_adapter(folder)) fail(folder.native(), "is not a folder with ", kSettings);
+  if (!exists(folder / kWeights))
+    fail(folder.native(), "has no ", kWeights, "; pickled adapters are never read");
+  return {folder, is_transposed, has_one_alpha};
+}
 
 }  // namespace
 
@@ -200,15 +219,13 @@ io::Path base_of(const io::Path& folder) {
 }
 
 Adapter read_adapter(const io::Path& folder, const Model& base, const Reporter& reporter) {
-  return read_adapter(folder, base.family->describe(*base.config), base.family->is_transposed, reporter);
+  return open_adapter(folder, base.family->is_transposed, true)
+      .read(folder, base.family->describe(*base.config), reporter);
 }
 
 Adapter read_adapter(const io::Path& folder, const std::vector<Spec>& specs, bool is_transposed,
                      const Reporter& reporter) {
-  if (!is_adapter(folder)) fail(folder.native(), "is not a folder with ", kSettings);
-  if (!exists(folder / kWeights))
-    fail(folder.native(), "has no ", kWeights, "; pickled adapters are never read");
-  return Reader(folder, is_transposed).read(folder, specs, reporter);
+  return open_adapter(folder, is_transposed, false).read(folder, specs, reporter);
 }
 
 }  // namespace mxfour::convert

@@ -5,10 +5,11 @@
 
 namespace mxfour::convert {
 
-/// The update is alpha / rank times B A, with the adapter's one alpha: any other scaling is in B.
+/// The update is `scale` times B A.
 struct Lora {
   View a;  // F32 [rank, K] or [E, rank, K]
   View b;  // F32 [N, rank] or [E, N, rank]
+  double scale;
 };
 
 struct Adapter {
@@ -26,10 +27,11 @@ bool swaps_experts(const io::Path& folder, bool is_transposed);
 /// The model that the adapter's config names, which must be on this machine.
 io::Path base_of(const io::Path& folder);
 
-/// Every tensor in it is checked against the model's config, and is used or refused.
+/// Every tensor in it is checked against the model's config, and is used or refused. As a GGUF
+/// needs, every scale is the adapter's one alpha over the rank, and any other scaling is in B.
 Adapter read_adapter(const io::Path& folder, const Model& base, const Reporter& reporter);
 
-/// The same for any model's tensors. `is_transposed` is as in Family.
+/// For any model's tensors, with the factors as they are stored. `is_transposed` is as in Family.
 Adapter read_adapter(const io::Path& folder, const std::vector<Spec>& specs, bool is_transposed,
                      const Reporter& reporter);
 

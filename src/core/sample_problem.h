@@ -4,6 +4,7 @@
 // that their sums are exact in any order.
 #pragma once
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
@@ -116,6 +117,14 @@ class Draw : public SampleRow {
       score = score * sharpness - logf(-log1pf(-uniform));
     }
     return ranking(score, token);
+  }
+
+  /// At least bid(), without its logarithms: the noise is at most -log(uniform).
+  [[nodiscard]] uint64_t bound_on_bid(int token, float score) const {
+    if (sharpness == 0) return ranking(score, token);
+    const auto zeros = static_cast<float>(std::countl_zero(scramble(stream + token)));
+    const float scaled = score * sharpness;
+    return ranking(scaled + (0.7F * (zeros + 2) + 0x1p-20F * fabsf(scaled)), token);
   }
 
   [[nodiscard]] MXFOUR_INLINE Scored score(int token, float largest, float total) const {

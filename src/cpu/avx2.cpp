@@ -34,6 +34,13 @@ struct Avx2 {
   }
 
   static Operand load(const float* x) { return _mm256_loadu_ps(x); }
+  static Operand widen(const Bf16* x) {
+    const __m256i places = _mm256_setr_epi32(0x0100FFFF, 0x0302FFFF, 0x0504FFFF, 0x0706FFFF,
+                                             0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF);
+    return _mm256_castsi256_ps(
+        _mm256_shuffle_epi8(twice(reinterpret_cast<const uint8_t*>(x)), places));
+  }
+
   static Operand broadcast(float x) { return _mm256_set1_ps(x); }
   static void store(float* to, Sums sums) { _mm256_storeu_ps(to, sums); }
   static Sums dot(Sums sums, Operand a, Operand b) { return _mm256_fmadd_ps(a, b, sums); }
@@ -41,6 +48,15 @@ struct Avx2 {
   static float total(Sums sums) {
     const __m128 four = _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
     return (four[0] + four[2]) + (four[1] + four[3]);
+  }
+
+  static void four_totals(const float (&sums)[4][8], float* out) {
+    const auto two = [](const float* first, const float* second) {
+      const __m128 a = _mm_loadu_ps(first) + _mm_loadu_ps(first + 4);
+      const __m128 b = _mm_loadu_ps(second) + _mm_loadu_ps(second + 4);
+      return _mm_movelh_ps(a, b) + _mm_movehl_ps(b, a);
+    };
+    _mm_storeu_ps(out, _mm_hadd_ps(two(sums[0], sums[1]), two(sums[2], sums[3])));
   }
 };
 

@@ -32,6 +32,11 @@ struct Avx512 {
   }
 
   static Operand load(const float* x) { return _mm512_loadu_ps(x); }
+  static Operand widen(const Bf16* x) {
+    const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(x));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(narrow), 16));
+  }
+
   static Operand broadcast(float x) { return _mm512_set1_ps(x); }
   static void store(float* to, Sums sums) { _mm512_storeu_ps(to, sums); }
   static Sums dot(Sums sums, Operand a, Operand b) { return _mm512_fmadd_ps(a, b, sums); }

@@ -67,8 +67,14 @@ struct LinearWorkspace {
         trace(arena, tokens, static_cast<int>(inputs), rank) {}
 };
 
-float bias_at(const float* bias, const Piece& piece, int64_t outputs, int i) {
-  return bias == nullptr ? 0 : bias[piece.expert * outputs + piece.first + i];
+void add_biases(const float* biases, const Piece& piece, int64_t outputs, bool round_first) {
+  const std::span<float> sums(piece.sums, piece.count);
+  if (round_first) {
+    for (float& sum : sums) sum = round_bf16(sum);
+  }
+  if (biases == nullptr) return;
+  const float* bias = biases + piece.expert * outputs + piece.first;
+  for (float& sum : sums) sum += *bias++;
 }
 
 void widen(const Bf16* in, int columns, float* out) {
@@ -91,15 +97,19 @@ void activate_piece(const ForwardProblem& problem, Rows<Bf16> saved, const Piece
   const Block& block = problem.block;
   Bf16 local[kOutputs];
   Bf16* gate_up = saved.data == nullptr ? local : saved[piece.slot] + piece.first;
-  for (int i = 0; i < piece.count; ++i) {
-    const float bias = bias_at(block.gate_up_bias, piece, block.gate_up.shape.rows, i);
-    gate_up[i] = to_bf16(add_bias(piece.sums[i], bias, rounds_before_bias(block.recipe)));
-  }
+  add_biases(block.gate_up_bias, piece, block.gate_up.shape.rows, rounds_before_bias(block.recipe));
+  std::transform(piece.sums, piece.sums + piece.count, gate_up,
+                 [](float sum) { return to_bf16(sum); });
   const float weight = problem.slots.weight(piece.slot);
-  for (int i = 0; i + 1 < piece.count; i += 2) {
-    out[i / 2] = to_bf16(activate(block.recipe, to_float(gate_up[i]), to_float(gate_up[i + 1]),
-                                  block.limit, weight));
-  }
+  const float limit = block.limit;
+  const auto with = [&]<Recipe kRecipe>() {  // without a branch, the compiler vectorises it
+    for (int64_t i = 0; i < piece.count / 2; ++i)
+      out[i] = to_bf16(
+          activate(kRecipe, to_float(gate_up[2 * i]), to_float(gate_up[2 * i + 1]), limit, weight));
+  };
+  if (block.recipe == Recipe::kGptOss) return with.operator()<Recipe::kGptOss>();
+  is_deepseek(block.recipe) ? with.operator()<Recipe::kDeepSeekV4>()
+                            : with.operator()<Recipe::kSilu>();
 }
 
 /// Sums each token's local slots in FP32, by ascending expert. An invalid id makes the row NaN.
@@ -213,11 +223,11 @@ void forward(const ForwardProblem& problem, Device /*device*/, const Context& co
       block.down, [&](int slot) { return workspace.middle[slot]; },
       [&](const Piece& piece) {
         low_rank.expand(traces.down.low, block.down_update.b, piece);
-        for (int i = 0; i < piece.count; ++i) {
-          const float value =
-              add_bias(piece.sums[i], bias_at(block.down_bias, piece, hidden, i), round_first);
-          slot_out[piece.slot][piece.first + i] = per_slot ? value : round_bf16(value);
-        }
+        add_biases(block.down_bias, piece, hidden, round_first);
+        float* out = slot_out[piece.slot] + piece.first;
+        if (per_slot) return std::copy_n(piece.sums, piece.count, out);
+        return std::transform(piece.sums, piece.sums + piece.count, out,
+                              [](float sum) { return round_bf16(sum); });
       });
 
   if (!per_slot) {
@@ -291,10 +301,9 @@ void linear(const LinearProblem& problem, Device /*device*/, const Context& cont
   const auto row_of = [&](int token) { return in[token]; };
   const auto finish = [&](const Piece& piece) {
     low_rank.expand(workspace.trace.low, problem.expanding(), piece);
-    for (int i = 0; i < piece.count; ++i) {
-      problem.out[piece.slot][piece.first + i] =
-          to_bf16(piece.sums[i] + bias_at(problem.bias, piece, 0, i));
-    }
+    add_biases(problem.bias, piece, 0, false);
+    for (int i = 0; i < piece.count; ++i)
+      problem.out[piece.slot][piece.first + i] = to_bf16(piece.sums[i]);
   };
   if (problem.backward) {
     widen(problem.in, problem.tokens, problem.inputs(), in, context.threads);

@@ -9,11 +9,11 @@
 namespace mxfour::cpu {
 namespace {
 
-constexpr int kTaskRows = 32;
+constexpr int kTaskRows = 64;
 constexpr int kTaskTokens = 48;
 constexpr int kFewTokens = 8;
 
-int64_t padded(int64_t columns) { return round_up(columns, 32); }
+int64_t padded(int64_t columns) { return round_up(columns, 32) + kDensePadding; }
 
 /// Some rows of one weight, and some tokens.
 struct Task {
@@ -28,16 +28,19 @@ struct Task {
 void run(const Kernels& kernels, const DenseProblem& problem, const float* x, const Task& task) {
   const int64_t stride = padded(problem.columns);
   x += (int64_t{task.group} * problem.tokens + task.first_token) * stride;
-  float sums[kTaskRows / kDenseRows][kTaskTokens][kDenseRows] = {};
+  // A tile's rows lie far apart, as memory serves four long streams a third faster than one.
+  const int tiles = ceil_div(task.rows, kDenseRows);
+  float sums[kTaskRows / kDenseRows][kTaskTokens][kDenseRows];
+  for (int tile = 0; tile < tiles; ++tile)
+    std::fill_n(sums[tile][0], task.tokens * kDenseRows, 0.0F);
   const auto add = [&](int tile, int column) {
-    const int row = task.first_row + tile * kDenseRows;
-    kernels.multiply_dense({problem.format, &task.part.weight, task.group, row, column,
+    const int row = task.first_row + tile;
+    kernels.multiply_dense({problem.format, &task.part.weight, task.group, row, tiles, column,
                             std::min(kDenseColumns, problem.columns - column)},
                            x + column, stride, task.tokens, sums[tile][0]);
   };
   // Each sum gets its parts in the same order either way. Few tokens read the weights as they lie,
   // and many keep their own columns in the cache.
-  const int tiles = ceil_div(task.rows, kDenseRows);
   const int segments = ceil_div(problem.columns, kDenseColumns);
   for (int i = 0; i < tiles * segments; ++i) {
     if (task.tokens <= kFewTokens) {
@@ -47,11 +50,12 @@ void run(const Kernels& kernels, const DenseProblem& problem, const float* x, co
     }
   }
   for (int token = 0; token < task.tokens; ++token) {
-    for (int i = 0; i < task.rows; ++i) {
-      const int row = task.first_row + i;
-      task.part.store(
-          task.group, task.first_token + token, row,
-          sums[i / kDenseRows][token][i % kDenseRows] + task.part.bias_at(task.group, row));
+    for (int r = 0; r < kDenseRows; ++r) {
+      for (int tile = 0; tile < std::min(tiles, task.rows - r * tiles); ++tile) {
+        const int row = task.first_row + r * tiles + tile;
+        task.part.store(task.group, task.first_token + token, row,
+                        sums[tile][token][r] + task.part.bias_at(task.group, row));
+      }
     }
   }
 }

@@ -8,7 +8,8 @@
 //   kPanelsFrom              the fewest tokens for which panels.h is faster, or kNever
 //   column(i)                which of a block's columns decode() puts at position i
 //   decode(tables, codes, scale, step), load(elements), dot(sums, a, b), total(sums)
-// and, for the products of FP32 rows, where Operand is Sums: broadcast(x), store(floats, sums).
+// and, for the products of FP32 rows, where Operand is Sums: broadcast(x), widen(BF16s),
+// store(floats, sums). It may have four_totals(sums, out), with the bits of four calls of total().
 //
 // Every function of the products depends on that type, which has internal linkage, so code for one
 // instruction set cannot be linked into another's. For the same reason none of them uses std::.

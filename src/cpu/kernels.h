@@ -22,6 +22,7 @@ constexpr int kRunRows = 48;
 
 constexpr int kDenseRows = 4;
 constexpr int kDenseColumns = 1024;
+constexpr int kDensePadding = 16;  // after each row of FP32, or powers of two would share a set
 
 /// kDenseRows rows of a dense weight, as far as it has them, and up to kDenseColumns columns.
 struct DenseTile {
@@ -29,6 +30,7 @@ struct DenseTile {
   const DenseMatrix* matrix;
   int group;
   int first_row;
+  int row_step;
   int first_column;
   int columns;
 };

@@ -27,7 +27,7 @@ void project_tokens(const Kernels& kernels, const ProjectProblem& p, int64_t fir
                 std::end(wide[t]), 0);
     }
     for (int row = 0; row < p.mixes; row += kDenseRows) {
-      kernels.multiply_dense({DenseFormat::kF32, &fn, 0, row, column, count}, wide[0],
+      kernels.multiply_dense({DenseFormat::kF32, &fn, 0, row, 1, column, count}, wide[0],
                              kDenseColumns, tokens, sums[row / kDenseRows][0]);
     }
   }
@@ -53,7 +53,8 @@ void mix_token(const MixProblem& p, int64_t token) {
     for (int64_t j = 0; j < n; ++j) add(pre[j], x + j * hidden);
   });
   if (p.gain != nullptr)
-    normalise(sum, hidden, {p.gain}, p.settings.norm_eps, static_cast<T*>(p.normed) + token * hidden);
+    normalise(sum, hidden, {p.gain}, p.settings.norm_eps,
+              static_cast<T*>(p.normed) + token * hidden);
 }
 
 template <class T>

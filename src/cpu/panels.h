@@ -37,8 +37,8 @@ class Panels {
           add_panel(matrix, band + r, block, operands, count, sums[r / kRows]);
       }
       for (int64_t t = 0; t < count; ++t) {
-        for (int64_t r = 0; r < kBand; ++r)
-          out[t * matrix.rows + band + r] = Isa::total(Isa::load(sums[r / kRows][t][r % kRows]));
+        for (int64_t r = 0; r < kBand; r += kRows)
+          write_totals(sums[r / kRows][t], out + t * matrix.rows + band + r);
       }
     }
   }
@@ -96,6 +96,14 @@ class Panels {
           blocks * kSteps, x, [&](int64_t k, int r) { return panel[k][r]; },
           [&](int t, int r) { return sums[first + t][r]; });
     });
+  }
+
+  MXFOUR_INLINE static void write_totals(const float (&sums)[kRows][kWidth], float* out) {
+    if constexpr (requires { Isa::four_totals(sums, out); }) {
+      Isa::four_totals(sums, out);
+    } else {
+      for (int r = 0; r < kRows; ++r) out[r] = Isa::total(Isa::load(sums[r]));
+    }
   }
 
   static int64_t at_most(int64_t most, int64_t value) { return value < most ? value : most; }

@@ -24,6 +24,10 @@ struct Portable {
   }
 
   static Operand load(const float* x) { return Operand{x[0], x[1], x[2], x[3]}; }
+  static Operand widen(const Bf16* x) {
+    return Operand{to_float(x[0]), to_float(x[1]), to_float(x[2]), to_float(x[3])};
+  }
+
   static Operand broadcast(float x) { return Operand{x, x, x, x}; }
   static void store(float* to, Sums sums) { memcpy(to, &sums, sizeof sums); }
   static Sums dot(Sums sums, Operand a, Operand b) { return sums + a * b; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attention_tile.h"
+#include "cpu/dense_product.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/panels.h"
@@ -16,7 +17,7 @@ class Products {
   static constexpr int64_t kBlock = mxfp4::kBlock;
   static constexpr int64_t kBlockBytes = mxfp4::kBlockBytes;
   static constexpr int64_t kWidth = kBlock / Isa::kSteps;
-  static constexpr int64_t kAhead = 8;  // rows
+  static constexpr int64_t kAhead = 64;  // blocks
 
  public:
   static void arrange(const Bf16* row, int columns, void* operand) {
@@ -33,7 +34,7 @@ class Products {
     }
     for_each_group<Isa::kTokens>(count, [&]<int kTokens>(int64_t first) {
       constexpr int kRows = kTokens <= 2 ? 4 : Isa::kRows;  // enough sums to hide their latency
-      for (int64_t row = 0; row < matrix.rows; row += kRows) {
+      for (int64_t row = 0; row < matrix.rows / kRows; ++row) {
         multiply_tile<kTokens, kRows>(matrix, row, operands + first,
                                       sums + first * matrix.rows + row, first == 0);
       }
@@ -86,55 +87,11 @@ class Products {
     }
   }
 
-  static void multiply_dense(const DenseTile& tile, const float* x, int64_t stride, int tokens,
-                             float* out) {
-    alignas(64) float weights[kDenseRows][kDenseColumns];
-    const int columns = round_up(tile.columns, kBlock);
-    for (int r = 0; r < kDenseRows; ++r) {
-      const int row = tile.first_row + r;
-      widen(tile, row < tile.matrix->rows ? row : tile.first_row, weights[r]);
-      for (int k = tile.columns; k < columns; ++k) weights[r][k] = 0;
-    }
-    for_each_group<Isa::kTokens * Isa::kRows / kDenseRows>(tokens, [&]<int kTokens>(int64_t first) {
-      Sums sums[kTokens][kDenseRows] = {};
-      const auto for_each_sum = [&](auto visit) {
-#pragma GCC unroll 32
-        for (int i = 0; i < kTokens * kDenseRows; ++i) visit(i / kDenseRows, i % kDenseRows);
-      };
-      for (int k = 0; k < columns; k += kWidth) {
-        for_each_sum([&](int t, int r) {
-          sums[t][r] = Isa::dot(sums[t][r], Isa::load(weights[r] + k),
-                                Isa::load(x + (first + t) * stride + k));
-        });
-      }
-      for_each_sum(
-          [&](int t, int r) { out[(first + t) * kDenseRows + r] += Isa::total(sums[t][r]); });
-    });
-  }
-
  private:
-  static void widen(const DenseTile& tile, int row, float* out) {
-    const auto& [values, rows, scales, compressed] = *tile.matrix;
-    const int columns = tile.columns;
-    if (tile.format == DenseFormat::kF32) {
-      memcpy(out, values.row<float>(tile.group, row) + tile.first_column, columns * sizeof(float));
-    } else if (tile.format == DenseFormat::kBf16) {
-      const Bf16* in = values.row<Bf16>(tile.group, row) + tile.first_column;
-      for (int k = 0; k < columns; ++k) out[k] = to_float(in[k]);
-    } else {
-      const uint8_t* in = values.row<uint8_t>(tile.group, row) + tile.first_column;
-      for (int k = 0; k < columns; ++k) out[k] = e4m3::decode(in[k]);
-      for (int first = 0; first < columns; first += kBlock) {
-        const float scale =
-            scales.at(tile.group, row >> scales.shift, (tile.first_column + first) >> scales.shift);
-        for (int k = first; k < first + kBlock && k < columns; ++k) out[k] *= scale;
-      }
-    }
-  }
-
   static void convert(Bf16 from, Bf16& to) { to = from; }
   static void convert(Bf16 from, float& to) { to = to_float(from); }
 
+  /// A tile's rows lie far apart, so that each goes through the matrix as a stream of its own.
   /// `cold` says that the weights still come from memory.
   template <int kTokens, int kRows>
   static void multiply_tile(const Matrix& matrix, int64_t row, const void* const* operands,
@@ -143,38 +100,40 @@ class Products {
     const int64_t blocks = matrix.blocks;
     const uint8_t* codes = matrix.codes + row * blocks * kBlockBytes;
     const uint8_t* scales = matrix.scales + row * blocks;
+    const int64_t row_step = matrix.rows / kRows;
+    const int64_t step = row_step * blocks;
     Sums sums[kRows][kTokens] = {};
     for (int64_t block = 0; block < blocks; ++block) {
-      // Rows are too short for the hardware to see a stream in each, so fetch later ones.
-      if (cold) {
-        __builtin_prefetch(codes + (kAhead * blocks + block * kRows) * kBlockBytes);
-        __builtin_prefetch(scales + kAhead * blocks + block * kRows);
+      if (cold) {  // the rows take turns
+        const int64_t ahead = block % kRows * step + block + kAhead;
+        __builtin_prefetch(codes + ahead * kBlockBytes);
+        __builtin_prefetch(scales + ahead + kAhead);
       }
       // With few tokens, a row at a time: sharing their loads is not worth the registers.
       constexpr int kTogether = kTokens <= 2 ? 1 : kRows;
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; r += kTogether) {
-        add_products<kTokens, kTogether>(table, codes + r * blocks * kBlockBytes,
-                                         scales + r * blocks, blocks, block, operands, sums + r);
+        add_products<kTokens, kTogether>(table, codes + r * step * kBlockBytes, scales + r * step,
+                                         step, block, operands, sums + r);
       }
     }
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) {
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) out[t * matrix.rows + r] = Isa::total(sums[r][t]);
+      for (int r = 0; r < kRows; ++r) out[t * matrix.rows + r * row_step] = Isa::total(sums[r][t]);
     }
   }
 
   template <int kTokens, int kRows>
   MXFOUR_INLINE static void add_products(const Tables& table, const uint8_t* codes,
-                                         const uint8_t* scales, int64_t blocks, int64_t block,
+                                         const uint8_t* scales, int64_t stride, int64_t block,
                                          const void* const* operands, Sums (*sums)[kTokens]) {
 #pragma GCC unroll 8
     for (int step = 0; step < Isa::kSteps; ++step) {
       Operand weights[kRows];
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
-        const int64_t at = r * blocks + block;
+        const int64_t at = r * stride + block;
         weights[r] = Isa::decode(table, codes + at * kBlockBytes, scales[at], step);
       }
 #pragma GCC unroll 8
@@ -253,8 +212,8 @@ constexpr Kernels make_kernels(const char* name,
           Products<Backward>::multiply_transposed,
           Products<Backward>::dot,
           Products<Backward>::add_rows,
-          Products<Backward>::multiply_dense,
- AttentionTile<Backward>::add};
+          DenseProduct<Backward>::multiply,
+          AttentionTile<Backward>::add};
 }
 
 }  // namespace mxfour::cpu

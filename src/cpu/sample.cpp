@@ -43,7 +43,9 @@ uint64_t best_bid(const Draw& draw, std::vector<float>& logits) {
       draw.filters() ? std::min(limit_of(draw, logits, largest), draw.reach) : Draw::kFarthest;
   uint64_t best = 0;
   for (int i = 0; i < count; ++i) {
-    if (draw.distance(logits[i], largest) <= limit) best = std::max(best, draw.bid(i, logits[i]));
+    if (draw.distance(logits[i], largest) > limit || draw.bound_on_bid(i, logits[i]) < best)
+      continue;
+    best = std::max(best, draw.bid(i, logits[i]));
   }
   return best;
 }

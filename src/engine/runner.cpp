@@ -6,6 +6,7 @@
 
 #include "core/arena.h"
 #include "engine/choices.h"
+#include "mxfour/dense.h"
 #include "ops/arguments.h"
 
 namespace mxfour::engine {
@@ -28,8 +29,9 @@ struct Outputs {
   std::span<std::byte> rest;
 
   Outputs(Arena& arena, const Model& model, const BatchSizes& sizes)
-      : hidden(Tensor::dense(arena.take<Bf16>(sizes.outputs * model.hidden_size()), DType::kBFloat16,
-                             {sizes.outputs, model.hidden_size()}, model.device())),
+      : hidden(Tensor::dense(arena.take<Bf16>(sizes.outputs * model.hidden_size()),
+                             DType::kBFloat16, {sizes.outputs, model.hidden_size()},
+                             model.device())),
         logits(Tensor::dense(arena.take<float>(sizes.outputs * model.vocabulary()), DType::kFloat32,
                              {sizes.outputs, model.vocabulary()}, model.device())) {
     const int64_t bytes = std::max(model.workspace_bytes(sizes),
@@ -51,6 +53,11 @@ int64_t usual_workspace_bytes(const Model& model, const Limits& limits) {
   return workspace_bytes(model, {tokens, outputs, {{0, tokens, nullptr, 0}}});
 }
 
+int64_t head_bytes(const Model& model, const EngineOptions& options) {
+  const bool is_wanted = options.compresses_head && model.device().is_cuda();
+  return is_wanted ? compressed_bytes(model.vocabulary(), model.hidden_size()) : 0;
+}
+
 bool is_all_steps(std::span<const Piece> batch) {
   return std::ranges::all_of(batch, [](const Piece& p) { return p.count == 1 && p.outputs == 1; });
 }
@@ -59,7 +66,8 @@ bool is_all_steps(std::span<const Piece> batch) {
 
 Limits limits_of(const Model& model, const EngineOptions& options) {
   if (options.cache_tokens < 1 || options.cache_tokens > kMaxCacheTokens)
-    fail(kWhere, "cache_tokens must be from 1 to ", kMaxCacheTokens, ", got ", options.cache_tokens);
+    fail(kWhere, "cache_tokens must be from 1 to ", kMaxCacheTokens, ", got ",
+         options.cache_tokens);
   if (options.sequences < 1 || options.sequences > 16384)
     fail(kWhere, "the number of sequences must be from 1 to 16384, got ", options.sequences);
   if (options.batch_tokens < 1 || options.batch_tokens > 1 << 20)
@@ -70,14 +78,16 @@ Limits limits_of(const Model& model, const EngineOptions& options) {
   const int64_t windowed = (ceil_div(int64_t{window}, kPageTokens) + 2) * options.sequences +
                            ceil_div(options.batch_tokens, kPageTokens) + pages / 8;
   return {{static_cast<int>(pages), window == 0 ? 0 : static_cast<int>(std::min(pages, windowed))},
-          window, options.batch_tokens, options.sequences};
+          window,
+          options.batch_tokens,
+          options.sequences};
 }
 
 EngineBytes Runner::bytes_of(const Model& model, const EngineOptions& options) {
   const Limits limits = limits_of(model, options);
   return {limits.pages[kFull] * model.page_bytes(kFull) +
               limits.pages[kWindowed] * model.page_bytes(kWindowed),
-          usual_workspace_bytes(model, limits)};
+          usual_workspace_bytes(model, limits) + head_bytes(model, options)};
 }
 
 Runner::Runner(std::shared_ptr<const Model> model, EngineOptions options)
@@ -88,6 +98,7 @@ Runner::Runner(std::shared_ptr<const Model> model, EngineOptions options)
   for (const LayerKind kind : {kFull, kWindowed})
     reserve(cache_[kind], limits_.pages[kind] * model_->page_bytes(kind));
   reserve(workspace_, usual_workspace_bytes(*model_, limits_));
+  reserve(head_, head_bytes(*model_, options_));
   reserve(drawn_, graph_rows(limits_.sequences) * kRowBytes);
   for (Buffer& results : results_) reserve(results, drawn_.bytes, true);
 }
@@ -102,14 +113,41 @@ Runner::~Runner() {
 bool Runner::runs_ahead() const { return model_->device().is_cuda() && model_->has_all_experts(); }
 
 void Runner::rebind(std::shared_ptr<const Model> model) {
-  if (model->device() != model_->device() || model->page_bytes(kFull) != model_->page_bytes(kFull) ||
+  if (model->device() != model_->device() ||
+      model->page_bytes(kFull) != model_->page_bytes(kFull) ||
       model->page_bytes(kWindowed) != model_->page_bytes(kWindowed) ||
-      limits_of(*model, options_).window != limits_.window || model->vocabulary() < model_->vocabulary()) {
+      limits_of(*model, options_).window != limits_.window ||
+      model->vocabulary() < model_->vocabulary()) {
     fail(kWhere, "the model has moved or changed its shape, so it needs a new engine");
   }
   wait_();
   if (model != model_) graphs_.clear();
   model_ = std::move(model);
+  is_head_stale_ = true;
+}
+
+/// A head whose exponents vary too much is read as it is.
+void Runner::compress_head(const Context& context) {
+  const Tensor& head = model_->weights().head;
+  const int64_t bytes = head_bytes(*model_, options_);
+  if (bytes == 0) return;
+  const int64_t count = head.shape[0] * head.shape[1];
+  const auto values = std::make_unique_for_overwrite<uint16_t[]>(count);
+  const auto packed = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  const auto copy = [&](void* to, const void* from, int64_t size) {
+    runtime_->copy(to, from, size, head.device, context);
+    runtime_->mark(head.device, context)();
+  };
+  copy(values.get(), head.data, count * element_bytes(DType::kBFloat16));
+  graphs_.clear();
+  compressed_head_.reset();
+  if (!compress(Tensor::dense(values.get(), DType::kBFloat16, {head.shape[0], head.shape[1]}),
+                Tensor::dense(packed.get(), DType::kUInt8, {bytes}), context.threads)) {
+    return;
+  }
+  reserve(head_, bytes);
+  copy(head_.memory.get(), packed.get(), bytes);
+  compressed_head_ = Tensor::dense(head_.memory.get(), DType::kUInt8, {bytes}, head.device);
 }
 
 /// The graphs hold the old address, and the latest batch may still be using it.
@@ -120,7 +158,8 @@ void Runner::reserve(Buffer& buffer, int64_t bytes, bool is_staging) {
   buffer = {};
   const Device device = model_->device();
   const auto allocate = is_staging ? runtime_->allocate_staging : runtime_->allocate;
-  buffer = {options_.allocate && !is_staging ? options_.allocate(bytes) : allocate(bytes, device), bytes};
+  buffer = {options_.allocate && !is_staging ? options_.allocate(bytes) : allocate(bytes, device),
+            bytes};
 }
 
 /// The sampler's words follow the model's.
@@ -133,22 +172,29 @@ BatchPlan Runner::plan(std::span<const Piece> batch) const {
     const std::span<const int32_t> tokens = start < std::ssize(job->tokens)
                                                 ? std::span(job->tokens).subspan(start, count)
                                                 : std::span(&awaited.emplace_back(~job->row), 1);
-    sequences.push_back({tokens, start, {job->lease.pages[kFull], job->lease.pages[kWindowed]},
-                         job->request.adapter.get(), outputs});
+    sequences.push_back({tokens,
+                         start,
+                         {job->lease.pages[kFull], job->lease.pages[kWindowed]},
+                         job->request.adapter.get(),
+                         outputs});
     for (int position = start + count - outputs; position < start + count; ++position) {
       job->row = static_cast<int>(choices.size());
       choices.push_back(choice_at(*job, position, edits.emplace_back()));
     }
   }
   const bool pads = runs_ahead() && is_all_steps(batch);
-  BatchPlan plan = model_->plan(sequences, limits_.pages, pads ? graph_rows(static_cast<int>(batch.size())) : 0);
-  const std::vector<int32_t> words = plan_sampling(choices, model_->vocabulary(), plan.sizes.outputs);
+  BatchPlan plan =
+      model_->plan(sequences, limits_.pages, pads ? graph_rows(static_cast<int>(batch.size())) : 0);
+  const std::vector<int32_t> words =
+      plan_sampling(choices, model_->vocabulary(), plan.sizes.outputs);
   plan.words.insert(plan.words.end(), words.begin(), words.end());
   return plan;
 }
 
 Runner::Flight Runner::launch(std::vector<Piece> batch, const Context& context) {
   const Device device = model_->device();
+  if (is_head_stale_) compress_head(context);
+  is_head_stale_ = false;
   const auto [sizes, words] = plan(batch);
   const auto bytes = static_cast<int64_t>(words.size() * sizeof(int32_t));
   const auto room = static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(bytes, 1 << 18)));
@@ -157,7 +203,8 @@ Runner::Flight Runner::launch(std::vector<Piece> batch, const Context& context) 
   reserve(staged_words_[turn_], room, true);
   if (std::exchange(stream_, context.stream) != context.stream) wait_();
   std::memcpy(staged_words_[turn_].memory.get(), words.data(), bytes);
-  runtime_->copy_staged(words_.memory.get(), staged_words_[turn_].memory.get(), bytes, device, context);
+  runtime_->copy_staged(words_.memory.get(), staged_words_[turn_].memory.get(), bytes, device,
+                        context);
 
   try {
     // Several adapters share a batch in too many ways for a graph to come round again.
@@ -193,7 +240,8 @@ void Runner::run(const BatchSizes& sizes, Context context) const {
   const Model& model = *model_;
   const auto view = [&](const Buffer& buffer, DType type, std::initializer_list<int64_t> shape,
                         int64_t offset = 0) {
-    return Tensor::dense(static_cast<char*>(buffer.memory.get()) + offset, type, shape, model.device());
+    return Tensor::dense(static_cast<char*>(buffer.memory.get()) + offset, type, shape,
+                         model.device());
   };
   const auto cache = [&](LayerKind kind) {
     const Architecture& architecture = model.architecture();
@@ -208,11 +256,14 @@ void Runner::run(const BatchSizes& sizes, Context context) const {
   // The copy of the words has waited for all earlier work, and nothing here writes weights.
   if (context.overlap != Overlap::kNone) context.overlap = Overlap::kRunAhead;
   model.forward(sizes,
-                {view(words_, DType::kInt32, {sizes.words}), {cache(kFull), cache(kWindowed)}, drawn,
-                 outputs.hidden, options_.outside},
+                {view(words_, DType::kInt32, {sizes.words}),
+                 {cache(kFull), cache(kWindowed)},
+                 drawn,
+                 outputs.hidden,
+                 options_.outside},
                 context);
   if (sizes.outputs == 0) return;
-  model.logits(outputs.hidden, outputs.logits, context);
+  model.logits(outputs.hidden, outputs.logits, context, compressed_head_);
   sample(outputs.logits, model.architecture().logit_scale,
          view(words_, DType::kInt32, {words_.bytes / 4 - sizes.words}, int64_t{4} * sizes.words),
          drawn, context);

@@ -45,6 +45,7 @@ class Runner {
 
   [[nodiscard]] BatchPlan plan(std::span<const Piece> batch) const;
   void reserve(Buffer& buffer, int64_t bytes, bool is_staging = false);
+  void compress_head(const Context& context);
   void run(const BatchSizes& sizes, Context context) const;
   void replay(const BatchSizes& sizes, const Context& context);
 
@@ -54,6 +55,9 @@ class Runner {
   const Runtime* runtime_;
   ByKind<Buffer> cache_;
   Buffer workspace_;
+  Buffer head_;
+  std::optional<Tensor> compressed_head_;  // in head_
+  bool is_head_stale_ = true;
   Buffer words_;
   Buffer drawn_;
   std::array<Buffer, 2> staged_words_;

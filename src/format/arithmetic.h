@@ -28,6 +28,21 @@ MXFOUR_INLINE float add_bias(float sum, float bias, bool round_first) {
   return (round_first ? round_bf16(sum) : sum) + bias;
 }
 
+/// e^x within two units of the last place, in a form that the host's compiler vectorises. It is 0
+/// below -87.7 and infinite above 88.4.
+MXFOUR_INLINE float exponential(float x) {
+  constexpr float kRounder = 0x1.8p23F + 127;  // leaves the biased exponent in the last bits
+  x = x < -88.0F ? -88.0F : x;
+  x = x > 88.7F ? 88.7F : x;
+  const float shifted = x * 1.442695041F + kRounder;
+  const float whole = shifted - kRounder;
+  const float rest = (x - whole * 0.693359375F) + whole * 2.12194440e-4F;
+  float series = 1.0F / 5040;
+  series = ((series * rest + 1.0F / 720) * rest + 1.0F / 120) * rest + 1.0F / 24;
+  series = (((series * rest + 1.0F / 6) * rest + 0.5F) * rest + 1) * rest + 1;
+  return series * from_bits(to_bits(shifted) << 23);
+}
+
 MXFOUR_INLINE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
   float power, result;
@@ -35,7 +50,7 @@ MXFOUR_INLINE float sigmoid(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
   return result;
 #else
-  return 1 / (1 + expf(-x));
+  return 1 / (1 + exponential(-x));
 #endif
 }
 

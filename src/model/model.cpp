@@ -3,6 +3,7 @@
 
 #include "model/layer.h"
 #include "model/views.h"
+#include "mxfour/dense.h"
 #include "ops/arguments.h"
 
 namespace mxfour {
@@ -20,7 +21,8 @@ class WeightChecks {
     if (tensor) std::ignore = arguments_.dense(prefix_ + name, *tensor, {type}, shape);
   }
 
-  void operator()(const std::string& name, const Linear& linear, int64_t rows, int64_t columns) const {
+  void operator()(const std::string& name, const Linear& linear, int64_t rows,
+                  int64_t columns) const {
     (*this)(name, linear.weight, {rows, columns});
     (*this)(name + "'s bias", linear.bias, {linear.weight.shape[0]});
   }
@@ -55,8 +57,10 @@ void check_layer(const Model& model, int index) {
   check("sinks", layer.sinks, {architecture.heads});
   const int64_t experts = layer.experts ? layer.experts->gate_up.data.shape[0] : kAny;
   if (layer.router) check("router", *layer.router, experts, hidden);
-  if (layer.router && (architecture.top_k < 1 || architecture.top_k > layer.router->weight.shape[0]))
-    fail(kWhere, "top_k must be from 1 to ", layer.router->weight.shape[0], ", got ", architecture.top_k);
+  if (layer.router &&
+      (architecture.top_k < 1 || architecture.top_k > layer.router->weight.shape[0]))
+    fail(kWhere, "top_k must be from 1 to ", layer.router->weight.shape[0], ", got ",
+         architecture.top_k);
   if (!layer.router && experts > 1) fail(kWhere, "layer ", index, " has experts and no router");
 }
 
@@ -117,7 +121,8 @@ int64_t Model::page_bytes(LayerKind kind) const {
 
 void Model::check(const Adapter& adapter) const {
   if (adapter.layers().size() != weights_.layers.size())
-    fail(kWhere, "an adapter must have ", weights_.layers.size(), " layers, got ", adapter.layers().size());
+    fail(kWhere, "an adapter must have ", weights_.layers.size(), " layers, got ",
+         adapter.layers().size());
   for (size_t i = 0; i < weights_.layers.size(); ++i) {
     const WeightChecks check(device(), "the adapter of layer " + std::to_string(i) + "'s ");
     check("qkv", adapter.layers()[i].qkv, 3, weights_.layers[i].qkv.weight);
@@ -125,8 +130,9 @@ void Model::check(const Adapter& adapter) const {
     if (const std::optional<Experts>& experts = weights_.layers[i].experts) {
       const Arguments arguments(kWhere, device());
       const auto check_experts = [&](const std::optional<Lora>& lora, const Weights& matrices) {
-        std::ignore = arguments.update("the experts' adapter", lora, matrices.data.shape[0],
-                                       arguments.rank_of("the experts' adapter", lora), matrices.shape);
+        std::ignore =
+            arguments.update("the experts' adapter", lora, matrices.data.shape[0],
+                             arguments.rank_of("the experts' adapter", lora), matrices.shape);
       };
       check_experts(adapter.layers()[i].gate_up, experts->gate_up);
       check_experts(adapter.layers()[i].down, experts->down);
@@ -150,7 +156,9 @@ void Model::forward(const BatchSizes& sizes, const Pass& pass, const Context& co
   const model::Buffers buffers(arena, *this, sizes);
   Context inner = arguments.resolve(context, arena.used());
   inner.workspace = buffers.scratch;
-  const auto array = [&](model::TokenWords which) { return words + first_word(which, sizes.tokens); };
+  const auto array = [&](model::TokenWords which) {
+    return words + first_word(which, sizes.tokens);
+  };
 
   LookUpProblem embedding =
       look_up(weights_.embedding, array(model::kTokens), architecture_.embedding_scale, buffers.x);
@@ -173,11 +181,15 @@ void Model::forward(const BatchSizes& sizes, const Pass& pass, const Context& co
                 wants_all ? 0 : sizes.outputs, inner);
 }
 
-void Model::logits(const Tensor& hidden, const Tensor& out, const Context& context) const {
+void Model::logits(const Tensor& hidden, const Tensor& out, const Context& context,
+                   const std::optional<Tensor>& compressed_head) const {
   const Arguments arguments(kWhere, device());
   std::ignore = arguments.dense("hidden", hidden, {DType::kBFloat16}, {kAny, hidden_size()});
   std::ignore = arguments.floats("logits", out, {hidden.shape[0], vocabulary()});
-  model::project({weights_.head}, hidden, out, context);
+  const Projection head{
+      {.values = model::as_one_matrix(weights_.head), .compressed = compressed_head},
+      model::in_one_group(out)};
+  dense_forward({&head, 1}, model::in_one_group(hidden), {}, context);
 }
 
 }  // namespace mxfour

@@ -5,6 +5,7 @@
 #include <limits>
 #include <vector>
 
+#include "format/arithmetic.h"
 #include "format/bf16.h"
 #include "format/e2m1.h"
 #include "format/e4m3.h"
@@ -80,6 +81,16 @@ TEST(Codecs, E8m0) {
     EXPECT_EQ(e8m0::floor(static_cast<float>(value * 1.999)), byte);
   }
   EXPECT_TRUE(std::isnan(e8m0::decode(255)));
+}
+
+TEST(Exponential, IsWithinTwoUnitsOfTheLastPlace) {
+  for (int step = -87000; step <= 88000; ++step) {
+    const float x = static_cast<float>(step) / 1000;
+    ASSERT_NEAR(exponential(x) / std::exp(double{x}), 1, 0x1p-22) << x;
+  }
+  EXPECT_EQ(sigmoid(-INFINITY), 0);
+  EXPECT_EQ(sigmoid(INFINITY), 1);
+  EXPECT_TRUE(std::isnan(sigmoid(NAN)));
 }
 
 }  // namespace

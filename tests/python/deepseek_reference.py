@@ -26,10 +26,11 @@ class Reference:
     """One sequence. `updates` holds an adapter's B A for any weight. `inputs` replace the values,
     but not the gradients, of what goes into each sublayer."""
 
-    def __init__(self, values, qdq=True, index_topk=512, updates=(), inputs=()):
+    def __init__(self, values, qdq=True, index_topk=512, updates=(), inputs=(), choices=()):
         self.w = {k: v.double() if v.is_floating_point() else v for k, v in values.items()}
         self.w |= {name: self.w[name] + update for name, update in dict(updates).items()}
         self.qdq, self.index_topk, self.inputs = qdq, index_topk, list(inputs)
+        self.choices = list(choices)  # of experts, for each layer, in place of its own
 
     def logits(self, ids):
         x = self.w["embed.weight"][ids][:, None].expand(-1, 4, -1)
@@ -114,6 +115,9 @@ class Reference:
     def moe(self, at, x, tokens):
         table = self.w.get(f"{at}.gate.tid2eid")
         choice = {"bias": self.w[f"{at}.gate.bias"]} if table is None else {"ids": table[tokens]}
+        if self.choices:
+            chosen = self.choices.pop(0)
+            choice = {"ids": chosen} if table is None else choice
         ids, weights = reference.route(x @ self.w[f"{at}.gate.weight"].T, 3, scale=1.5, **choice)
         total = self.expert(f"{at}.shared_experts", x, 1)
         for expert in range(CONFIG["n_routed_experts"]):

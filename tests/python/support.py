@@ -26,16 +26,17 @@ def row_errors(actual, expected):
     return (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
-def median_row_error(actual, expected):
-    import os,sys
+def worst_row_error(actual, expected):
+    import os
+    import sys
     e=row_errors(actual,expected).flatten(); f=sys._getframe(1)
     print(os.environ.get("PYTEST_CURRENT_TEST","")[13:90], f.f_lineno, len(e), "med %.4f q90 %.4f"%(e.median(), e.quantile(.9)), [round(x,3) for x in e.topk(min(6,len(e))).values.tolist()], file=open(os.environ.get("OUT","/tmp")+"/rows.log","a"))
-    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
-    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+    return float(row_errors(actual, expected).max())
 
 
-def rows_agree(a, b):
-    return median_row_error(a, b) < 0.015
+def differ(a, b, by):
+    """Whether most rows do."""
+    return row_errors(a, b).median() > by
 
 
 def same_bits(a, b):

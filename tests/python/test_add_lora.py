@@ -11,8 +11,9 @@ import torch
 from checkpoints import FAMILIES, logits_of, round_experts, some_ids, stock_gpt_oss, write_family
 from mxfour.models._head import DeferredLogits
 from peft import LoraConfig, PeftModel, get_peft_model
+from routing import EVERY_ROW, following, matches, recording
 from safetensors.torch import load_file, save_file
-from support import median_row_error, relative_error, same_bits, seeded
+from support import differ, relative_error, same_bits, seeded, worst_row_error
 
 WEIGHTS = "adapter_model.safetensors"
 USUAL_NAMES = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -50,15 +51,15 @@ def test_ours_load_in_stock_peft_and_back(pair, device, tmp_path):
     plain = logits_of(stock)
     model = mxfour.add_lora(mxfour.load(folder, device, quantize=True), 8, alpha=16, expert_rank=3)
     assert all(p.dtype == torch.float32 and "lora_" in n for n, p in trained(model).items())
-    assert median_row_error(logits_of(model), plain) <= 0.015
+    assert matches(model, stock)
     randomise(model).save_pretrained(tmp_path)
 
     stock = PeftModel.from_pretrained(stock, tmp_path, torch_device="cpu")
-    assert median_row_error(logits_of(model), logits_of(stock)) <= 0.015
-    assert median_row_error(logits_of(stock), plain) > 0.1
+    assert matches(model, stock)
+    assert differ(logits_of(stock), plain, 0.1)
     assert loss_of(model.train()).item() == pytest.approx(loss_of(stock).item(), rel=3e-3)
-    with model.disable_adapter():
-        assert median_row_error(logits_of(model.eval()), plain) <= 0.015
+    with model.disable_adapter(), stock.disable_adapter():
+        assert matches(model.eval(), stock)
 
     stock.save_pretrained(tmp_path / "stock")
     again = mxfour.load_adapter(mxfour.load(folder, device, quantize=True), tmp_path / "stock")
@@ -132,7 +133,7 @@ def test_pefts_own_target_parameters_train(small_gpt_oss, device, names):
     )
     assert trained(ours).keys() == trained(stock).keys()
     stock.load_state_dict(trained(ours), strict=False)
-    assert median_row_error(logits_of(ours), logits_of(stock)) <= 0.015
+    assert matches(ours, stock)
     loss_of(ours).backward()
     assert all(p.grad.any() for p in trained(ours).values())
 
@@ -182,39 +183,39 @@ def test_packed_documents_and_padding_stay_apart(pair, device):
         padding = (torch.arange(300, device=device) >= 150)[None]
         padded = model(both, position_ids=positions, attention_mask=padding).logits
         joined = model(both).logits
-    assert median_row_error(packed[:, 150:], alone) < 0.005
-    assert median_row_error(padded[:, 150:], alone) < 0.005
-    assert median_row_error(joined[:, 150:], alone) > 0.05
+    assert same_bits(packed[:, 150:], alone)
+    assert same_bits(padded[:, 150:], alone)
+    assert differ(joined[:, 150:], alone, 0.05)
 
 
-def test_training_and_generating_see_the_same_model(pair, device):
+def test_training_and_generating_see_the_same_model(pair, device, tmp_path):
     model = randomise(mxfour.add_lora(mxfour.load(pair[0], device, quantize=True), 4))
-    ids = some_ids(200).to(device)
-    training = model.train()(input_ids=ids, use_cache=False).logits
-    assert median_row_error(training, logits_of(model.eval(), ids)) <= 0.01
+    model.save_pretrained(tmp_path / "adapter")
+    stock = PeftModel.from_pretrained(pair[1], tmp_path / "adapter", torch_device="cpu")
+    ids = some_ids(200)
+    with recording(2) as choices:
+        training = model.train()(input_ids=ids.to(device), use_cache=False).logits
+    assert worst_row_error(training, following(choices, stock, ids)) < EVERY_ROW
+    assert matches(model.eval(), stock, ids)
 
 
 def test_the_window_and_the_cache_match_transformers(small_gpt_oss, device):
-    model = mxfour.add_lora(mxfour.load(small_gpt_oss, device), 4)
+    model, stock = mxfour.add_lora(mxfour.load(small_gpt_oss, device), 4), stock_gpt_oss(small_gpt_oss)
     ids = some_ids(300).to(device)
-    assert (
-        median_row_error(
-            logits_of(model, ids)[:, 128:], logits_of(stock_gpt_oss(small_gpt_oss), ids)[:, 128:]
-        )
-        < 0.015
-    )
+    assert matches(model, stock, ids)
     for cache in ("dynamic", "static"):
-        out = model.generate(
-            input_ids=ids,
-            max_new_tokens=8,
-            min_new_tokens=8,
-            cache_implementation=cache,
-            disable_compile=True,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        whole = logits_of(model, out.sequences)[:, 299:-1]
-        assert median_row_error(torch.stack(out.logits, 1), whole) < 0.015
+        with recording(2) as choices:
+            out = model.generate(
+                input_ids=ids,
+                max_new_tokens=8,
+                min_new_tokens=8,
+                cache_implementation=cache,
+                disable_compile=True,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        whole = following(choices, stock, out.sequences[:, :-1])
+        assert worst_row_error(torch.stack(out.logits, 1), whole[:, 299:]) < EVERY_ROW
 
 
 def test_training_computes_logits_only_if_they_are_read(pair):
@@ -236,7 +237,7 @@ def test_experts_on_the_host(small_gpt_oss, tmp_path):
     apart = mxfour.load_adapter(base, tmp_path, trainable=True).to("cuda")
     homes = {m.device.type for m in apart.modules() if isinstance(m, mxfour.nn.Experts)}
     assert homes == {"cpu"}
-    assert median_row_error(logits_of(apart), logits_of(together)) <= 0.015
+    assert matches(apart, PeftModel.from_pretrained(stock_gpt_oss(small_gpt_oss), tmp_path, torch_device="cpu"))
     assert apart.generate(input_ids=some_ids().cuda(), max_new_tokens=3).shape == (2, 51)
     for model in (apart, together):
         loss_of(model.train()).backward()

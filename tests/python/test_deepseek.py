@@ -14,14 +14,18 @@ from mxfour.models.deepseek_v4 import attention
 from mxfour.models.deepseek_v4.names import published
 from mxfour.ops import _shared_kv
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from routing import EVERY_ROW, Following, following, recording, routed_logits
 from safetensors.torch import load_file, save_file
-from support import median_row_error, relative_error, same_bits, seeded
+from support import differ, relative_error, row_errors, same_bits, seeded, worst_row_error
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore:mtp")
 
 IDS = torch.randint(256, (1, 300), generator=seeded())
-FREE, ON_EQUAL_INPUTS = (0.08, 3e-3, 0.25), (5e-3, 1e-4, 0.02)
+HASHED = CONFIG["num_hash_layers"]
+
+# For the median row, the worst row, the loss and the gradients.
+FREE, ON_EQUAL_INPUTS = (0.08, 0.16, 3e-3, 0.25), (5e-3, 0.02, 1e-4, 0.02)
 
 
 @pytest.fixture(scope="module")
@@ -72,33 +76,22 @@ def worst_kind(found, expected):
 def test_without_qdq_it_matches_transformers(device, small, tmp_path):
     model, plain = mxfour.load(small[0], device, qdq=False), stock(small[1], tmp_path / "plain")
     ids = IDS.to(device)
-    assert median_row_error(model(ids).logits, plain(IDS).logits) < 0.015
+    logits, choices = routed_logits(model, IDS)
+    assert worst_row_error(logits, following(choices[HASHED:], plain, IDS)) < EVERY_ROW
 
     model = adapted(model)
     model.save_pretrained(tmp_path / "adapter")
     plain = PeftModel.from_pretrained(plain, tmp_path / "adapter", is_trainable=True)
-    for own, other in zip(*(each.model.model.layers[2:] for each in (model, plain)), strict=True):
-        share_choices(own.mlp.gate, other.mlp.gate)
-    ours, theirs = model(input_ids=ids, labels=ids), plain(input_ids=IDS, labels=IDS)
-    assert median_row_error(ours.logits, theirs.logits) < 0.015
+    with recording() as choices:
+        ours = model(input_ids=ids, labels=ids)
+    with Following(choices[HASHED:]):
+        theirs = plain(input_ids=IDS, labels=IDS)
+    assert worst_row_error(ours.logits, theirs.logits) < EVERY_ROW
     assert relative_error(ours.loss, theirs.loss) < 1e-3
     ours.loss.backward()
     theirs.loss.backward()
     assert gradients(model).keys() == gradients(plain).keys()
     assert worst_kind(gradients(model), gradients(plain)) < (0.03, "")
-
-
-def share_choices(leader, follower):
-    """A near tie that falls the other way would change a token's whole gradient."""
-    chosen = []
-
-    def follow(_module, _inputs, out):
-        ids = chosen.pop().long().cpu()
-        assert (ids.sort().values == out[2].sort().values).all(1).float().mean() > 0.9
-        return out[0], mxfour.reference.route(out[0], 3, ids=ids, scale=1.5)[1].float(), ids
-
-    leader.register_forward_hook(lambda _module, _inputs, out: chosen.append(out[2]))
-    follower.register_forward_hook(follow)
 
 
 def updates_of(factors):
@@ -131,15 +124,17 @@ def test_with_qdq_it_matches_fp64(device, small):
             module.register_forward_pre_hook(
                 lambda _, x: inputs.append(x[0][0].detach().double().cpu())
             )
-    out = model(input_ids=IDS.to(device), labels=IDS.to(device))
+    with recording() as choices:
+        out = model(input_ids=IDS.to(device), labels=IDS.to(device))
     out.loss.backward()
 
     # Quantising turns a last bit into a whole step, so two free runs soon have separate noise.
-    for given, (of_logits, of_loss, of_gradients) in (((), FREE), (inputs, ON_EQUAL_INPUTS)):
-        exact = Reference(small[1], updates=updates_of(factors), inputs=given).logits(IDS[0])
+    for given, (of_median, of_worst, of_loss, of_gradients) in (((), FREE), (inputs, ON_EQUAL_INPUTS)):
+        exact = Reference(small[1], updates=updates_of(factors), inputs=given, choices=choices if not given else ()).logits(IDS[0])
         loss = torch.nn.functional.cross_entropy(exact[:-1], IDS[0, 1:])
         grads = dict(zip(factors, torch.autograd.grad(loss, [*factors.values()]), strict=True))
-        assert median_row_error(out.logits[0], exact) < of_logits
+        assert row_errors(out.logits[0], exact).median() < of_median
+        assert worst_row_error(out.logits[0], exact) < of_worst
         assert relative_error(out.loss, loss) < of_loss
         assert worst_kind(gradients(model), grads) < (of_gradients, "")
 
@@ -155,20 +150,16 @@ def test_each_sublayer_has_the_references_arithmetic(device, small, scratch, lay
         )
     model(IDS.to(device))
     (x, attended), (rows, mixed) = seen["self_attn"], seen["mlp"]
-    errors = [
-        (
-            median_row_error(
-                attended[0],
-                exact.attention(
-                    f"layers.{layer}.attn", x.double(), CONFIG["compress_ratios"][layer]
-                ),
-            ),
-            median_row_error(mixed, exact.moe(f"layers.{layer}.ffn", rows.double(), IDS[0])),
-        )
-        for exact in (Reference(small[1], qdq, 20) for qdq in (True, False))
-    ]
-    assert max(errors[0]) < 5e-3
-    assert min(errors[1]) > 2e-2
+
+    def errors(qdq):
+        exact, ratio = Reference(small[1], qdq, 20), CONFIG["compress_ratios"][layer]
+        yield row_errors(attended[0], exact.attention(f"layers.{layer}.attn", x.double(), ratio))
+        yield row_errors(mixed, exact.moe(f"layers.{layer}.ffn", rows.double(), IDS[0]))
+
+    for own, without in zip(errors(True), errors(False), strict=True):
+        assert own.median() < 5e-3
+        assert own.max() < 0.03  # a last bit may still move an inner value by a whole step
+        assert without.median() > 2e-2
 
 
 def test_the_indexers_quantisation(device):
@@ -210,7 +201,7 @@ def test_decoding_follows_the_whole_sequence(device, small, implementation):
         output_logits=True,
     )
     whole = model(out.sequences).logits[0, 119:-1]
-    assert median_row_error(torch.cat(out.logits), whole) < 0.015
+    assert worst_row_error(torch.cat(out.logits), whole) < 0.015
 
 
 def test_everything_stays_packed_and_is_saved_as_it_came(device, small, tmp_path):
@@ -238,9 +229,10 @@ def test_stock_peft_on_the_grouped_projection(small):
     factors = {
         k: v.double() * (2 if "_B" in k else 1) for k, v in get_peft_model_state_dict(model).items()
     }
-    exact = Reference(small[1], False, updates=updates_of(factors)).logits(IDS[0])
-    assert median_row_error(model(IDS).logits[0], exact) < 0.015
-    assert median_row_error(Reference(small[1], False).logits(IDS[0]), exact) > 0.1
+    logits, choices = routed_logits(model, IDS)
+    exact = Reference(small[1], False, updates=updates_of(factors), choices=choices).logits(IDS[0])
+    assert worst_row_error(logits[0], exact) < EVERY_ROW
+    assert differ(Reference(small[1], False).logits(IDS[0]), exact, 0.1)
 
 
 def test_the_commands(device, small, tmp_path, capsys):

@@ -149,6 +149,18 @@ def test_every_change_to_the_model_is_seen(model):
     assert engine.generate([request]) == seen[-2:-1]
 
 
+@pytest.mark.gpu
+def test_the_heads_copy_changes_no_bit(small_gpt_oss):
+    """`mxfour.generate` has no copy. The last head is too sparse to compress."""
+    model = mxfour.load(small_gpt_oss, "cuda")
+    engine, head = Engine(model, 256), model.lm_head.weight.data
+    assert engine._core.sizes.compresses_head
+    for change in (head.neg_, head.neg_, head[:, ::2].zero_):
+        change()
+        expected = mxfour.generate(model, [prompt(20)], 8, temperature=0, stop_tokens=[])
+        assert engine.generate([Request(prompt(20), 8, 0, stop_tokens=[])]) == expected
+
+
 def all_log_probs(model, ids):
     """From biased draws, twenty tokens at a time being too few."""
     requests = [Request(ids, 1, 0, logit_bias={token: 1e4}) for token in range(259)]

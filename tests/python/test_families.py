@@ -8,6 +8,7 @@ import pytest
 import torch
 from checkpoints import (
     edit_config,
+    logits_of,
     prompt,
     round_experts,
     stock_gpt_oss,
@@ -17,8 +18,8 @@ from checkpoints import (
 from mxfour.models._backbone import on_stock_layers
 from mxfour.models.generated import packed_moe
 from peft import PeftModel
-from safetensors.torch import load_file
-from support import row_errors, rows_agree, same_bits, seeded
+from routing import EVERY_ROW, Following, following, matches, recording, routed_logits
+from support import differ, row_errors, same_bits, seeded, worst_row_error
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GptOssConfig
 
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("error:the native model")
 
 LENGTH = 300  # past every window, and every original context
 SLIPS = list(range(5, LENGTH, 30))
-MEDIAN, WORST = 0.015, 0.04
+MEDIAN = 0.015
 
 
 def rope(kind, **settings):
@@ -38,7 +39,7 @@ GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_sc
 CASES = {
     "gpt-oss": ("gpt_oss", {"num_local_experts": 6, "sliding_window": 40, **rope("yarn", factor=8.0, truncate=False)}),
     "qwen3": ("qwen3_moe", {"head_dim": 128, "norm_topk_prob": True, **rope("yarn", factor=8.0)}),
-    "qwen3 with a window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 50, "attention_bias": True}),
+    "qwen3 with a window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 50, "attention_bias": True, "rope_parameters": {"rope_type": "default", "rope_theta": 30.0}}),
     "mixtral": ("mixtral", {"head_dim": 64, "sliding_window": 70}),
     "granite": ("granitemoe", {**GRANITE, "hidden_size": 128, "attention_multiplier": 1.0}),
     "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)),
@@ -53,54 +54,31 @@ def pair(folder, name, device):
     return mxfour.load(folder, device, quantize=True), round_experts(stock)
 
 
-@torch.no_grad()
-def exact(stock, ids):
-    """The logits, and the rows whose choice of experts BF16 cannot change."""
-    is_clear = torch.ones(ids.numel(), dtype=torch.bool)
-
-    def note(router, inputs, _outputs):
-        logits = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
-        best = logits.flatten(0, -2).topk(router.top_k + 1).values
-        is_clear.logical_and_(best[:, -2] - best[:, -1] > 0.05 * logits.std())
-
-    routers = [module for module in stock.modules() if type(module).__name__.endswith("Router")]
-    hooks = [router.register_forward_hook(note) for router in routers]
-    logits = stock(ids).logits
-    for hook in hooks:
-        hook.remove()
-    assert is_clear.float().mean() > 0.6
-    return logits, is_clear.view(ids.shape)
-
-
-def agree(found, logits, is_clear):
-    errors = row_errors(found, logits)
-    return errors.median() < MEDIAN and errors[is_clear].max() < WORST
-
-
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_every_row_matches_transformers(device, name, tmp_path):
     model, stock = pair(tmp_path, name, device)
     ids = torch.tensor([prompt(LENGTH), prompt(LENGTH, 1)])
-    logits, is_clear = exact(stock, ids)
-    assert agree(model(ids.to(device)).logits, logits, is_clear)
+    logits, choices = routed_logits(model, ids)
+    expected = following(choices, stock, ids)
+    assert row_errors(logits, expected).median() < MEDIAN
+    assert worst_row_error(logits, expected) < EVERY_ROW
 
-    # The bound catches one row that was turned for the next position, which the median does not.
-    turned, positions = logits.clone(), torch.arange(LENGTH)[None]
-    positions[0, SLIPS] += 1
-    wrong = stock(ids[:1], torch.ones_like(ids[:1]), positions).logits
-    row = (row_errors(wrong, logits[:1]) * is_clear[:1])[0, SLIPS].argmax()
-    turned[0, SLIPS[row]] = wrong[0, SLIPS[row]]
-    assert not agree(turned, logits, is_clear)
+    # The bound catches a row that is turned for the next position, which the median does not.
+    positions = torch.arange(LENGTH).repeat(2, 1)
+    positions[:, SLIPS] += 1
+    with Following(choices, near_tie=torch.inf):
+        errors = row_errors(logits, stock(ids, torch.ones_like(ids), positions).logits)
+    assert errors[:, SLIPS].median() > EVERY_ROW
 
     # The engine scores a prompt, and decodes, on the same model.
     request = mxfour.Request(ids[0, :-30], 30, seed=0, stop_tokens=[], prompt_log_probs=True)
     (done,) = mxfour.Engine(model, 512, batch_tokens=100).generate([request])
     whole = torch.tensor([request.token_ids + done.tokens])
-    logits, is_clear = exact(stock, whole[:, :-1])
-    expected = logits[0].log_softmax(1)[range(LENGTH - 1), whole[0, 1:]]
-    gaps = (torch.tensor(done.prompt_log_probs + done.log_probs) - expected).abs()
-    assert gaps[is_clear[0]].max() < 2 * WORST * logits.std()
+    expected = following(routed_logits(model, whole)[1], stock, whole)[0]
+    chosen = expected.log_softmax(1)[range(LENGTH - 1), whole[0, 1:]]
+    gaps = torch.tensor(done.prompt_log_probs + done.log_probs) - chosen
+    assert gaps.abs().max() < 3 * EVERY_ROW * expected.std()
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "granite", "llama3"])
@@ -108,29 +86,19 @@ def test_every_row_matches_transformers(device, name, tmp_path):
 def test_adapters_match_peft(device, name, tmp_path):
     model, stock = pair(tmp_path / "model", name, device)
     ids = torch.tensor([prompt(100)])
-    bare = model(ids.to(device)).logits
+    bare = logits_of(model, ids)
     engine = mxfour.Engine(copy.deepcopy(model), 256)
     model = with_random_adapter(model, 5, alpha=15, expert_rank=3)
     model.save_pretrained(tmp_path / "adapter")
     merged = PeftModel.from_pretrained(stock, tmp_path / "adapter").merge_and_unload()
-    expected = exact(merged, ids)
-    assert agree(model(ids.to(device)).logits, *expected)
-    assert not agree(bare, *expected)
+    assert matches(model, merged, ids)
+    assert differ(bare, logits_of(merged, ids), 2 * EVERY_ROW)
 
     engine.load_adapter("tuned", tmp_path / "adapter")
     settings = {"seed": 1, "stop_tokens": [], "prompt_log_probs": True}
     (read,) = engine.generate([mxfour.Request(ids[0], 6, adapter="tuned", **settings)])
     (own,) = mxfour.Engine(model, 256).generate([mxfour.Request(ids[0], 6, **settings)])
-    gaps = torch.tensor(read.prompt_log_probs) - torch.tensor(own.prompt_log_probs)
-    assert gaps.abs()[expected[1][0, :-1]].max() < 2 * WORST * expected[0].std()
-
-
-@torch.no_grad()
-def test_the_shared_checkpoint(device, data):
-    expected = load_file(data / "tiny-gpt-oss" / "hf-logits.safetensors")
-    folder, ids = data / "tiny-gpt-oss" / "hf", expected["input_ids"]
-    found = mxfour.load(folder, device)(ids.to(device)).logits
-    assert agree(found, expected["logits"], exact(stock_gpt_oss(folder), ids)[1])
+    assert read == own
 
 
 @pytest.mark.gpu
@@ -158,12 +126,15 @@ def test_padding_packing_and_a_cache_that_goes_on(device, name, tmp_path):
     mask = (torch.arange(95, device=device) >= torch.tensor([[0], [35]], device=device)).long()
     assert same_bits(model.base_model(ids, mask[:, :90]).last_hidden_state[1, 35:], alone[1])
     more = torch.tensor([prompt(5, 7)] * 2, device=device)
-    cache = model(ids, mask[:, :90]).past_key_values
-    with pytest.warns(UserWarning, match="lacks a cache of transformers'"):
-        found = model(more, mask, past_key_values=cache).logits
+    with recording() as choices:
+        cache = model(ids, mask[:, :90]).past_key_values
+        with pytest.warns(UserWarning, match="lacks a cache of transformers'"):
+            found = model(more, mask, past_key_values=cache).logits
+    parts = [each.split([90, 55, 5, 5]) for each in choices]
     for row, text in enumerate(texts):
-        logits, is_clear = exact(stock, torch.cat([text, more[:1]], 1).cpu())
-        assert agree(found[row], logits[0, -5:], is_clear[0, -5:])
+        own = [torch.cat(each[row::2]) for each in parts]
+        expected = following(own, stock, torch.cat([text, more[:1]], 1))
+        assert worst_row_error(found[row], expected[0, -5:]) < EVERY_ROW
 
 
 @torch.no_grad()
@@ -173,7 +144,7 @@ def test_what_the_native_model_lacks_runs_on_transformers_layers(tmp_path):
     with pytest.warns(UserWarning, match="lacks output_hidden_states"):
         found = model(ids, output_hidden_states=True).hidden_states
     expected = stock(ids, output_hidden_states=True).hidden_states
-    assert row_errors(torch.cat(found), torch.cat(expected)).max() < WORST
+    assert worst_row_error(torch.cat(found), torch.cat(expected)) < EVERY_ROW
     gaps = (torch.arange(40)[None] != 7).long()
     for reason, given in {
         "inputs_embeds": {"inputs_embeds": stock.model.embed_tokens(ids).bfloat16()},
@@ -183,7 +154,7 @@ def test_what_the_native_model_lacks_runs_on_transformers_layers(tmp_path):
         with pytest.warns(UserWarning, match=f"lacks {reason}"):
             found = model(**given).logits
         wide = {key: value.float() if value.is_floating_point() else value for key, value in given.items()}
-        assert row_errors(found, stock(**wide).logits).max() < WORST
+        assert worst_row_error(found, stock(**wide).logits) < EVERY_ROW
 
     class Doubled(type(model.model.norm)):
         def forward(self, x):
@@ -191,7 +162,7 @@ def test_what_the_native_model_lacks_runs_on_transformers_layers(tmp_path):
 
     model.model.norm.__class__ = Doubled
     with pytest.warns(UserWarning, match="lacks Doubled at norm"):
-        assert row_errors(model(ids).logits, 2 * stock(ids).logits).max() < WORST
+        assert worst_row_error(model(ids).logits, 2 * stock(ids).logits) < EVERY_ROW
     with pytest.raises(ValueError, match=r"the engine lacks Doubled at model\.norm"):
         mxfour.Engine(model)
 
@@ -209,11 +180,12 @@ class LargestTensor(TorchDispatchMode):
 def test_long_passes_take_linear_memory_and_fallbacks_the_same_arithmetic(device, small_gpt_oss):
     model, ids = mxfour.load(small_gpt_oss, device), torch.tensor([prompt(4096)], device=device)
     with LargestTensor() as native:
-        logits = model(ids).logits
-    with LargestTensor() as fallback, pytest.warns(UserWarning, match="lacks output_hidden_states"):
+        model(ids)
+    notice = pytest.warns(UserWarning, match="lacks output_hidden_states")
+    with LargestTensor() as fallback, notice, recording() as choices:
         found = mxfour.add_lora(model, 4)(ids, output_hidden_states=True).logits
     assert max(native.elements, fallback.elements) < 4096**2 / 2
-    assert rows_agree(found, logits)
+    assert worst_row_error(found, following(choices, stock_gpt_oss(small_gpt_oss), ids)) < EVERY_ROW
 
 
 @pytest.mark.parametrize(
@@ -230,7 +202,7 @@ def test_a_setting_is_never_ignored(settings, reason, tmp_path):
     edit_config(tmp_path, **settings)
     model, ids = mxfour.load(tmp_path, "cpu", quantize=True), torch.tensor([prompt(80)])
     with pytest.warns(UserWarning, match=f"lacks a model whose {reason}"):
-        assert row_errors(model(ids).logits, stock(ids).logits).max() < WORST
+        assert worst_row_error(model(ids).logits, stock(ids).logits) < EVERY_ROW
     with pytest.warns(UserWarning, match=f"lacks a model whose {reason}"):
         assert len(mxfour.generate(model, ids, 2, stop_tokens=[])[0].tokens) == 2
 

@@ -12,16 +12,16 @@ import time
 import mxfour
 import pytest
 import torch
-from checkpoints import FAMILIES, edit_tensors, logits_of, stock_gpt_oss, write_family
+from checkpoints import FAMILIES, edit_tensors, stock_gpt_oss, write_family
 from mxfour.bench import train as bench
 from mxfour.cli import main
 from mxfour.train import _learner
 from mxfour.train._batches import Batch
 from mxfour.train.settings import Settings
 from peft import PeftModel
+from routing import matches
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import median_row_error
 from transformers import GptOssConfig
 
 ADAPTER, STATE = "adapter_model.safetensors", "state.safetensors"
@@ -114,7 +114,7 @@ def test_a_run_learns_and_its_adapter_loads_in_stock_peft(unbroken, small_gpt_os
     assert max(log[-1]["loss"], log[-1]["held_out_loss"]) < log[0]["loss"] - 1
     ours = mxfour.load_adapter(mxfour.load(small_gpt_oss, "cpu"), unbroken)
     stock = PeftModel.from_pretrained(stock_gpt_oss(small_gpt_oss), unbroken, torch_device="cpu")
-    assert median_row_error(logits_of(ours), logits_of(stock)) <= 0.015
+    assert matches(ours, stock)
 
 
 def test_packing_and_accumulation_leave_a_steps_loss_and_gradient_alone(run):

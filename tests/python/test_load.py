@@ -7,31 +7,29 @@ import mxfour
 import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, logits_of, some_ids, stock_gpt_oss, tensors_of
+from routing import EVERY_ROW, following, matches, recording
 from safetensors.torch import load_file
-from support import median_row_error, same_bits
+from support import same_bits, worst_row_error
 
 EXPERTS = "model.layers.1.mlp.experts."
 
 
 def test_logits_match_the_published_reference(data, path):
     expected = load_file(data / "tiny-gpt-oss" / "hf-logits.safetensors")
-    logits = logits_of(
-        mxfour.load(data / "tiny-gpt-oss" / "hf", path), expected["input_ids"].view(1, -1)
-    )
-    assert median_row_error(logits[0], expected["logits"].view(logits[0].shape)) <= 0.015
+    folder, ids = data / "tiny-gpt-oss" / "hf", expected["input_ids"]
+    stock = stock_gpt_oss(folder)
+    assert worst_row_error(logits_of(stock, ids), expected["logits"]) < 1e-4
+    assert matches(mxfour.load(folder, path), stock, ids)
 
 
 def test_scales_in_another_shard(data, device):
     folder = data / "tiny-gpt-oss" / "split-shards"
-    assert (
-        median_row_error(logits_of(mxfour.load(folder, device)), logits_of(stock_gpt_oss(folder)))
-        <= 0.015
-    )
+    assert matches(mxfour.load(folder, device), stock_gpt_oss(folder))
 
 
 def test_logits_match_transformers_on_decoded_weights(small_gpt_oss, device):
     model = mxfour.load(small_gpt_oss, device)
-    assert median_row_error(logits_of(model), logits_of(stock_gpt_oss(small_gpt_oss))) <= 0.015
+    assert matches(model, stock_gpt_oss(small_gpt_oss))
     assert all(
         tensor.device.type == device.type for tensor in (*model.parameters(), *model.buffers())
     )
@@ -40,15 +38,16 @@ def test_logits_match_transformers_on_decoded_weights(small_gpt_oss, device):
 
 def test_generates_with_a_cache(small_gpt_oss, device):
     model = mxfour.load(small_gpt_oss, device)
-    output = model.generate(
-        some_ids(8)[:1].to(device),
-        min_new_tokens=8,
-        max_new_tokens=8,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    expected = logits_of(stock_gpt_oss(small_gpt_oss), output.sequences)[0, 7:-1]
-    assert median_row_error(torch.cat(output.logits), expected) <= 0.015
+    with recording() as choices:
+        output = model.generate(
+            some_ids(8)[:1].to(device),
+            min_new_tokens=8,
+            max_new_tokens=8,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+    expected = following(choices, stock_gpt_oss(small_gpt_oss), output.sequences[:, :-1])
+    assert worst_row_error(torch.cat(output.logits), expected[0, 7:]) < EVERY_ROW
 
 
 def test_the_configs_clamp_is_used(scratch_gpt_oss):
@@ -56,9 +55,7 @@ def test_the_configs_clamp_is_used(scratch_gpt_oss):
     stock = stock_gpt_oss(scratch_gpt_oss)
     for layer in stock.model.layers:
         layer.mlp.experts.limit = 0.5
-    assert (
-        median_row_error(logits_of(mxfour.load(scratch_gpt_oss, "cpu")), logits_of(stock)) <= 0.015
-    )
+    assert matches(mxfour.load(scratch_gpt_oss, "cpu"), stock)
 
 
 @pytest.mark.parametrize("name", ["generated", "hf", "split-shards"])
@@ -183,7 +180,7 @@ def truncate(path):
         (lambda f: (f / "model-00001.safetensors").unlink(), "model-00001.safetensors"),
         (
             lambda f: truncate(f / "model-00001.safetensors"),
-            "model-00001.safetensors is not a whole",
+            "model-00001.safetensors: .* beyond the end of the file",
         ),
         (
             lambda f: (f / "model.safetensors.index.json").rename(f / "pytorch_model.bin"),
@@ -193,7 +190,7 @@ def truncate(path):
             lambda f: (f / "model.safetensors.index.json").write_text(
                 '{"weight_map": {"a": "../b"}}'
             ),
-            "in the same folder",
+            "outside the index's folder",
         ),
     ],
 )

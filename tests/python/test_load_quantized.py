@@ -12,7 +12,8 @@ from checkpoints import (
     tensors_of,
     write_family,
 )
-from support import median_row_error, same_bits
+from routing import matches
+from support import differ, same_bits
 from transformers import AutoConfig
 
 
@@ -25,8 +26,8 @@ def test_matches_transformers(tmp_path, device, family, dtype):
 
     model = mxfour.load(tmp_path, device, quantize=True)
     assert sum(isinstance(module, mxfour.nn.Experts) for module in model.modules()) == 2
-    assert median_row_error(logits_of(model), logits_of(stock)) <= 0.015
-    assert median_row_error(logits_of(model), unrounded) > 0.03, (
+    assert matches(model, stock)
+    assert differ(logits_of(model), unrounded, 0.03), (
         "the experts hardly count in this model"
     )
 

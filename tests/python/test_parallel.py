@@ -18,7 +18,7 @@ from mxfour.cli import main
 from parallel_job import AfterSteps, of_an_engine, of_blocks, of_models, train
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support import median_row_error, relative_error
+from support import relative_error, worst_row_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:mtp")
 
@@ -117,7 +117,7 @@ def test_each_rank_holds_a_share_and_computes_the_whole(root, job):
         elif name.endswith("tokens"):
             assert all(torch.equal(each[name], expected) for each in found), name
         else:
-            assert all(median_row_error(each[name], expected) < 1e-3 for each in found), name
+            assert all(worst_row_error(each[name], expected) < 1e-3 for each in found), name
     for name, expected in blocks.items():
         assert all(relative_error(each[name], expected) < 6e-3 for each in found), name
     with safe_open(out / "0.safetensors", "pt") as file:

@@ -3,9 +3,10 @@
 import mxfour
 import pytest
 import torch
-from checkpoints import logits_of, some_ids, stock_gpt_oss
+from checkpoints import some_ids, stock_gpt_oss
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
-from support import median_row_error, relative_error, same_bits
+from routing import matches
+from support import relative_error, same_bits
 from transformers import Trainer, TrainingArguments
 
 
@@ -62,7 +63,7 @@ def test_training_lowers_the_loss_and_the_adapter_loads_in_stock_peft(
 
     model.save_pretrained(tmp_path)
     stock = PeftModel.from_pretrained(stock_gpt_oss(small_gpt_oss), tmp_path, torch_device="cpu")
-    assert median_row_error(logits_of(model), logits_of(stock)) <= 0.015
+    assert matches(model, stock)
 
 
 def test_transformers_trainer(small_gpt_oss, device, tmp_path):

@@ -7,7 +7,7 @@ import mxfour
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import median_row_error
+from support import differ, worst_row_error
 
 VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
 
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.n
 def test_the_adapter_gives_the_same_logits(stored):
     expected, ids = load_file(stored / "expected.safetensors")["logits"], torch.arange(12)[None]
     model = mxfour.load(stored / "model", "cpu")
-    assert median_row_error(model(ids).logits, expected) > 0.03
-    assert median_row_error(mxfour.load_adapter(model, stored / "run")(ids).logits, expected) < 0.01
+    assert differ(model(ids).logits, expected, 0.03)
+    assert worst_row_error(mxfour.load_adapter(model, stored / "run")(ids).logits, expected) < 0.01
 
 
 def test_the_run_resumes_to_the_same_losses(stored, tmp_path):

@@ -71,9 +71,9 @@ class Engine:
         for name, value in given.items():
             if value is not None and (not isinstance(value, int) or not 1 <= value < 2**31):
                 raise ValueError(f"{name} must be a positive whole number, got {value!r}")
-            sizes = sizes if value is None else sizes._replace(**{name: value})
+            sizes = sizes if value is None else sizes._replace(**{name: value})  # type: ignore[arg-type]
         share = _SHARES[view.device.type] if cache_tokens is None else None
-        self._start(model, new_core(view, sizes, share))
+        self._start(model, new_core(view, sizes, share, lasts=True))
 
     @classmethod
     def on(cls, model: Any, core: Core, snapshot: Snapshot) -> "Engine":
@@ -115,10 +115,12 @@ class Engine:
             if not request.token_ids:
                 raise ValueError("the prompt is empty")
             check_ids(self._model, "token_ids", request.token_ids)
+            missing: dict[str, Any] = {}
             if request.seed is None:
-                request = replace(request, seed=self._core.ranks.from_first(draw_seed))
+                missing["seed"] = self._core.ranks.from_first(draw_seed)
             if request.stop_tokens is None:
-                request = replace(request, stop_tokens=own_stop_tokens(self._model))
+                missing["stop_tokens"] = own_stop_tokens(self._model)
+            request = replace(request, **missing) if missing else request
             self._core.check(request)
             handle = Handle(request, _adapter=self._named.get(request.adapter))  # type: ignore[arg-type]
             self._arrivals.append(handle)
@@ -248,16 +250,22 @@ class Engine:
             self._core.view = None
 
 
-def new_core(view: View, sizes: Sizes, share: float | None) -> Core:
-    """With a `share`, the cache shrinks to fit that much of the free memory. Ranks take the least."""
+def new_core(view: View, sizes: Sizes, share: float | None, lasts: bool = False) -> Core:
+    """With a `share`, the cache shrinks to fit that much of the free memory. Ranks take the least.
+
+    Only a core that `lasts` is worth compressing the head for.
+    """
     shared = (each.ranks for each in view.experts if isinstance(each, ShardedExperts))
     model, ranks = view.build(), next(shared, None) or Ranks(alone=True)
+    if lasts:
+        sizes = sizes.with_head(model, view.device)
     if share is not None:
         sizes = sizes.within(model, view.device, share)
     if ranks.size > 1:
         table = torch.zeros((ranks.size, len(sizes)), dtype=torch.int64, device="cpu")
         table[ranks.rank] = table.new_tensor(sizes)
-        sizes = Sizes(*ranks.sum(table).amin(0).tolist())
+        cache, batch, sequences, head = ranks.sum(table).amin(0).tolist()
+        sizes = Sizes(cache, batch, sequences, bool(head))
     return Core(view, model, sizes, ranks)
 
 

@@ -11,6 +11,7 @@ from mxfour.generation._request import Request
 
 _MOST_CACHE_TOKENS = 2**22  # unless more are asked for
 _GPU_SLACK = 2**28
+_HEAD_SHARE = 0.1
 
 
 class Sizes(NamedTuple):
@@ -19,6 +20,7 @@ class Sizes(NamedTuple):
     cache_tokens: int
     batch_tokens: int
     sequences: int
+    compresses_head: bool = False
 
     @classmethod
     def usual(cls, device: torch.device, context: int) -> "Sizes":
@@ -34,6 +36,12 @@ class Sizes(NamedTuple):
             min(self.batch_tokens, _whole_pages(prompts)),
             min(self.sequences, len(requests)),
         )
+
+    def with_head(self, model: Owned, device: torch.device) -> "Sizes":
+        """With the head's 12-bit copy, if that is a small part of the free memory."""
+        wanted = self._replace(compresses_head=True)
+        extra = wanted.bytes(model) - self.bytes(model)
+        return wanted if 0 < extra <= _HEAD_SHARE * free_bytes(device, _GPU_SLACK) else self
 
     def covers(self, other: "Sizes") -> bool:
         return all(own >= wanted for own, wanted in zip(self, other, strict=True))

@@ -101,17 +101,17 @@ def read_adapter(view: View, model: Any, folder: Path) -> NativeAdapter:
     sites = [_sites(parts, names) for parts in view.parts]
     is_transposed = any(isinstance(e, RoutedExperts) and e.is_transposed for e in view.experts)
     with refusals():
-        found, alpha, tensors = native.read_adapter(
+        found, scales, tensors = native.read_adapter(
             str(folder),
             json.dumps([site for own in sites for site in own]),
             is_transposed,
             torch.empty(0, device="cpu"),
         )
     loras: list[Lora | None] = [None] * sum(map(len, sites))
-    for index, a, b in zip(found, tensors[::2], tensors[1::2], strict=True):
+    for index, scale, a, b in zip(found, scales, tensors[::2], tensors[1::2], strict=True):
         if (rank := a.shape[-2]) > KERNELS_MAX_RANK:
             raise ValueError(f"{folder} has a rank of {rank}, and the most is {KERNELS_MAX_RANK}")
-        a = a if alpha == rank else a * (alpha / rank)
+        a = a if scale == 1 else a * scale
         loras[index] = (a, b) if a.dim() == 3 else (a[None], b[None])
 
     layers = []

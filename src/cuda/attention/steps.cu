@@ -129,7 +129,8 @@ struct StepBlock {
 #pragma unroll
       for (int at = 0; at < kBytes; at += 512) {
         ptx::copy_own<false>(to + at, from + at, bytes);
-        ptx::copy_own<false>(to + sizeof shared.tiles[0][0][0] + at, from + Layout::kBytes + at, bytes);
+        ptx::copy_own<false>(to + sizeof shared.tiles[0][0][0] + at, from + Layout::kBytes + at,
+                             bytes);
       }
     }
     ptx::close_group();
@@ -171,13 +172,16 @@ struct StepBlock {
     // Score. The span's end hides keys as the token's position does.
     const int quarter = warp % kTileWarps;
     float scores[kOwnKeys / 8][4] = {};
-    score(queries, ptx::shared_address(shared.tiles[stage][own_tile]) + Layout::key(quarter * kOwnKeys, 0),
+    score(queries,
+          ptx::shared_address(shared.tiles[stage][own_tile]) + Layout::key(quarter * kOwnKeys, 0),
           scores);
-    mask(scores, tile * Layout::kTileKeys + warp * kOwnKeys, {last_key, last_key}, last_key - first_key + 1);
+    mask(scores, tile * Layout::kTileKeys + warp * kOwnKeys, {last_key, last_key},
+         last_key - first_key + 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = largest_of(scores, half);
-      if (ptx::lane_id() % 4 == 0) reinterpret_cast<float*>(&shared.tops[own_tile][row(half)])[quarter] = top;
+      if (ptx::lane_id() % 4 == 0)
+        reinterpret_cast<float*>(&shared.tops[own_tile][row(half)])[quarter] = top;
     }
     __syncthreads();
 
@@ -199,7 +203,8 @@ struct StepBlock {
     for (int i = 0; i < kOwnKeys / 16; ++i) {
       uint32_t a[4];
       pack_weights(scores, i, a);
-      shared.weights[own_tile][quarter * kOwnKeys / 16 + i][ptx::lane_id()] = {a[0], a[1], a[2], a[3]};
+      shared.weights[own_tile][quarter * kOwnKeys / 16 + i][ptx::lane_id()] = {a[0], a[1], a[2],
+                                                                               a[3]};
     }
     __syncthreads();
 
@@ -212,9 +217,11 @@ struct StepBlock {
       for (int place = 0; place < Layout::kTilePages; ++place) {
         const uint4 first = shared.weights[i][2 * place][ptx::lane_id()];
         const uint4 second = shared.weights[i][2 * place + 1][ptx::lane_id()];
-        add_page<kSize>({{first.x, first.y, first.z, first.w}, {second.x, second.y, second.z, second.w}},
-                        ptx::shared_address(shared.tiles[stage][i][1][place]) + Layout::value(0, warp * kOwnOctets),
-                        running.sums);
+        add_page<kSize>(
+            {{first.x, first.y, first.z, first.w}, {second.x, second.y, second.z, second.w}},
+            ptx::shared_address(shared.tiles[stage][i][1][place]) +
+                Layout::value(0, warp * kOwnOctets),
+            running.sums);
       }
     }
   }
@@ -298,13 +305,16 @@ struct StepBlock {
 };
 
 template <class Block>
-__global__ void __launch_bounds__(Block::kThreads, Block::kThreads == kTileThreads ? 3 : 1) steps_kernel(const __grid_constant__ Parameters p) {
+__global__ void __launch_bounds__(Block::kThreads, Block::kThreads == kTileThreads ? 3 : 1)
+    steps_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(128) char memory[];
   if (p.runs_ahead) ptx::start_next_kernel();
   const int index = blockIdx.x / p.kv_heads;
   const Step step = p.steps()[index];
   if (index >= p.header().steps) return ptx::follow_previous_kernel();
-  Block{p, *reinterpret_cast<Block::Shared*>(memory), step, static_cast<int>(blockIdx.x % p.kv_heads)}.run();
+  Block{p, *reinterpret_cast<Block::Shared*>(memory), step,
+        static_cast<int>(blockIdx.x % p.kv_heads)}
+      .run();
 }
 
 template <int kSize, int kTiles, int kStages>
@@ -313,10 +323,11 @@ bool try_launch(const Stream& stream, const AttentionProblem& p) {
   constexpr int kBytes = sizeof(typename Block::Shared);
   if (kBytes > stream.card().shared_bytes) return false;
   const bool is_alone = p.sizes.chunks == 0;
-  stream.launch(
-      steps_kernel<Block>,
-      {.x = int64_t{p.sizes.steps} * p.kv_heads, .threads = Block::kThreads, .shared_bytes = kBytes},
-      Parameters{p, is_alone, is_alone && stream.runs_ahead()});
+  stream.launch(steps_kernel<Block>,
+                {.x = int64_t{p.sizes.steps} * p.kv_heads,
+                 .threads = Block::kThreads,
+                 .shared_bytes = kBytes},
+                Parameters{p, is_alone, is_alone && stream.runs_ahead()});
   return true;
 }
 
@@ -326,9 +337,9 @@ bool try_launch(const Stream& stream, const AttentionProblem& p) {
 void launch_steps(const Stream& stream, const AttentionProblem& p) {
   with_head_size(p.size, [&]<int kSize>() {
     const bool are_few = p.sizes.steps * p.kv_heads <= stream.card().multiprocessors;
-    if (are_few && p.window <= PageLayout<kSize>::kTileKeys && try_launch<kSize, 2, 1>(stream, p)) return;
+    if (are_few && p.window <= PageLayout<kSize>::kTileKeys && try_launch<kSize, 2, 1>(stream, p))
+      return;
     if (are_few && try_launch<kSize, 3, 2>(stream, p)) return;
-    if (getenv("STEP3") && atoi(getenv("STEP3")) && p.window > 128 && try_launch<kSize, 1, 3>(stream, p)) return;
     try_launch<kSize, 1, 2>(stream, p);
   });
 }

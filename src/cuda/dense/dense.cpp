@@ -15,7 +15,6 @@ DenseParameters DenseParameters::of(const DenseProblem& problem, const DenseLaun
           .has_vectors = has_vectors(problem.parts[0]) && has_vectors(problem.parts[1]),
           .prefetches = stream.overlaps() && launch.may_overlap,
           .runs_ahead = stream.runs_ahead(),
-          .knob = getenv("AHEAD") && stream.runs_ahead() && launch.clusters * launch.splits <= 132 ? atoi(getenv("AHEAD")) : 0,
           .problem = problem};
 }
 

@@ -19,7 +19,6 @@ struct DenseParameters {
   bool has_vectors;    // the outputs are BF16, and every four make one
   bool prefetches;     // the previous kernel may still be running
   bool runs_ahead;     // and does not write the weights
-  int knob;
   DenseProblem problem;
 
   static DenseParameters of(const DenseProblem& problem, const DenseLaunch& launch,

@@ -50,7 +50,7 @@ struct TileProducer {
       early.leave();
     }
 #pragma unroll 1
-    for (int chunk = copied; p.dense.prefetches && chunk < min(last, ahead + p.dense.knob); ++chunk) prefetch(sources, chunk);
+    for (int chunk = copied; p.dense.prefetches && chunk < ahead; ++chunk) prefetch(sources, chunk);
     ptx::follow_previous_kernel();
     while (true) {
 #pragma unroll 1

@@ -19,6 +19,8 @@ constexpr int kCopyBytes = 32 * 16;
 constexpr int kScalesAt = kStageChunks * kCopyBytes;
 constexpr int kRowAt = kScalesAt + kCopyBytes;
 constexpr int kStageBytes = kRowAt + kCopyBytes;
+constexpr int kFewStages = 2;
+constexpr int kManyStages = 6;
 
 // Small enough that an SM holds its share of both kernels at once. Otherwise blocks that start
 // early crowd onto the SMs that have room.
@@ -80,14 +82,18 @@ class StripProduct {
     }
   }
 
-  __device__ __forceinline__ void run() { scaling_.wide != 0 ? sum<true>(sums_) : sum<false>(sums_); }
+  __device__ __forceinline__ void run() {
+    scaling_.wide != 0 ? sum<true>(sums_) : sum<false>(sums_);
+  }
 
   /// Waits for the kernel that makes `low`, the row through an adapter's first factor.
   __device__ __forceinline__ void add_update(const Factor& factor, int expert, const float* low) {
 #pragma unroll 1
     for (int first = 0; first < factor.rank; first += kSlabRanks) {
       const ExpandingFactor own(factor.rank - first, scaling_.gain, [&](int rank, int column) {
-        return factor.row(expert, min(first + rank, factor.rank - 1))[factor_column(factor, blockIdx.x * 16 + column)];
+        return factor.row(
+            expert,
+            min(first + rank, factor.rank - 1))[factor_column(factor, blockIdx.x * 16 + column)];
       });
       if (first == 0) ptx::follow_previous_kernel();
       const auto* pairs = reinterpret_cast<const float2*>(low + first) + ptx::lane_id() % 4;
@@ -197,7 +203,7 @@ class StripProduct {
 
 /// With an adapter, the kernel before is its first factor's, and the routing and the input are two
 /// kernels old. So the two run side by side.
-template <bool kAdapted, int kStages>
+template <bool kAdapted>
 __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ Parameters p) {
   const Block& block = p.problem.block;
   const Slots& slots = p.problem.slots;
@@ -208,8 +214,8 @@ __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ P
   if (expert == Slots::kInvalid) *p.problem.status = 1;
   if (!slots.is_local(expert)) return ptx::follow_previous_kernel();
 
-  StripProduct<kStages> product(p, block.gate_up, expert, p.problem.x[token]);
-  product.template start<true, true>();
+  StripProduct<kFewStages> product(p, block.gate_up, expert, p.problem.x[token]);
+  product.start<true, true>();
   const float2 bias =
       load_gated_bias(block.gate_up_bias, block.shape.intermediate, expert, blockIdx.x);
   const float weight = slots.weight(slot);
@@ -268,13 +274,22 @@ __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Para
   p.problem.out[token][column] = to_bf16(sum);
 }
 
+/// Whether two blocks of down with deep rings fit an SM beside gate and up's, and that many are
+/// all. They then fetch more while they wait, and no third can crowd in.
+bool has_room_for_deep_rings(const Stream& stream, const Slots& slots, const MatrixShape& down) {
+  const int ring_bytes = slots.top_k * (2 * kManyStages + 3 * kFewStages) * kStageBytes;
+  return stream.runs_ahead() && ring_bytes <= stream.card().shared_bytes &&
+         down.rows / 16 * slots.tokens <= int64_t{2} * stream.card().multiprocessors;
+}
+
 }  // namespace
 
 void forward_directly(const Stream& stream, ForwardProblem problem, const DirectScratch& scratch) {
   const Block& block = problem.block;
   const Slots& slots = problem.slots;
   const Rows<const Bf16> activations{scratch.activations.data, scratch.activations.stride};
-  const auto launch = [&](void (*kernel)(Parameters), const MatrixShape& shape, Rows<float> low, int stages) {
+  const auto launch = [&](void (*kernel)(Parameters), const MatrixShape& shape, Rows<float> low,
+                          int stages) {
     const tiles::Grid grid = tiles::grid_of(shape);
     stream.launch(kernel,
                   {.x = shape.rows / 16,
@@ -291,15 +306,22 @@ void forward_directly(const Stream& stream, ForwardProblem problem, const Direct
   }
   const bool adapts_gate_up = block.shape.gate_up_rank > 0;
   if (adapts_gate_up)
-    shrink_directly(stream, {slots, problem.x, slots.top_k, block.gate_up_update, scratch.gate_up_low, false});
-  const int gs = getenv("GS") ? atoi(getenv("GS")) : 2, ds = getenv("DS") ? atoi(getenv("DS")) : 2;
-  launch(adapts_gate_up ? gate_up_kernel<true, 2> : gs == 2 ? gate_up_kernel<false, 2> : gate_up_kernel<false, 3>, block.gate_up.shape, scratch.gate_up_low, adapts_gate_up ? 2 : gs);
+    shrink_directly(
+        stream, {slots, problem.x, slots.top_k, block.gate_up_update, scratch.gate_up_low, false});
+  launch(adapts_gate_up ? gate_up_kernel<true> : gate_up_kernel<false>, block.gate_up.shape,
+         scratch.gate_up_low, kFewStages);
 
   if (qdq != 0)
-    quantize_rows(stream, {activations, scratch.activations, slots.count(), block.shape.intermediate, qdq});
+    quantize_rows(stream,
+                  {activations, scratch.activations, slots.count(), block.shape.intermediate, qdq});
   const bool adapts_down = block.shape.down_rank > 0;
-  if (adapts_down) shrink_directly(stream, {slots, activations, 1, block.down_update, scratch.down_low, true});
-  launch(adapts_down ? (ds == 2 ? down_kernel<true, 2> : down_kernel<true, 4>) : ds == 2 ? down_kernel<false, 2> : ds == 3 ? down_kernel<false, 3> : ds == 4 ? down_kernel<false, 4> : down_kernel<false, 6>, block.down.shape, scratch.down_low, adapts_down && ds != 2 ? 4 : ds);
+  if (adapts_down)
+    shrink_directly(stream, {slots, activations, 1, block.down_update, scratch.down_low, true});
+  const bool is_deep = !adapts_down && has_room_for_deep_rings(stream, slots, block.down.shape);
+  launch(is_deep       ? down_kernel<false, kManyStages>
+         : adapts_down ? down_kernel<true, kFewStages>
+                       : down_kernel<false, kFewStages>,
+         block.down.shape, scratch.down_low, is_deep ? kManyStages : kFewStages);
 }
 
 }  // namespace mxfour::cuda

@@ -111,7 +111,7 @@ DenseLaunch plan_few(const Card& card, const DenseProblem& problem, DenseFormat 
   launch.splits = segments / launch.teams;
   if (runs_ahead && items * launch.splits <= card.multiprocessors) {
     // Whatever the ring holds has arrived by the time that the input does.
-    launch = sized(card, problem, launch, getenv("DSTAGES") ? atoi(getenv("DSTAGES")) : kMaxStages);
+    launch = sized(card, problem, launch, kMaxStages);
     launch.may_overlap = true;
     return launch;
   }

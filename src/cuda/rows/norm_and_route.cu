@@ -20,7 +20,6 @@ constexpr int kWidth = 8;
 constexpr int kMaxTopK = 32;
 
 struct Parameters : NormAndRouteProblem {
-  int early;
   int segments;
   int segment_length;  // as in DenseParameters
 };
@@ -50,13 +49,15 @@ __device__ __forceinline__ void multiply(const Parameters& p, uint32_t row, uint
 #pragma unroll
     for (int i = 0; i < 4; ++i) ptx::load_matrices<false>(own + column * 2 + i * 32, a[i]);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) ptx::load_matrices<false>(row + column * 2 + i * 64 + lane / 8 * 16, b[i]);
+    for (int i = 0; i < 2; ++i)
+      ptx::load_matrices<false>(row + column * 2 + i * 64 + lane / 8 * 16, b[i]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) ptx::mma(sums, a[i], b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
   }
 }
 
-__global__ void __launch_bounds__(kMaxRowThreads) norm_and_route_kernel(const __grid_constant__ Parameters p) {
+__global__ void __launch_bounds__(kMaxRowThreads)
+    norm_and_route_kernel(const __grid_constant__ Parameters p) {
   using Row = Values<Bf16, kWidth>;
   extern __shared__ Shared memory[];
   Shared& shared = *memory;
@@ -72,7 +73,6 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_and_route_kernel(const __
   const bool has_own = own < columns;
 
   // Before the token comes.
-  if (p.early) ptx::start_next_kernel();
   if (warp == 0) {
     if (ptx::is_elected()) {
       has_weights.init(1);
@@ -82,12 +82,14 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_and_route_kernel(const __
     __syncwarp();
     ptx::BulkCopier copier(has_weights);
     for (int i = 0; i < kStripRows; ++i)
-      copier.copy(weights + i * pitch_of(columns), p.weight + (strip * kStripRows + i) * columns, columns * 2);
+      copier.copy(weights + i * pitch_of(columns), p.weight + (strip * kStripRows + i) * columns,
+                  columns * 2);
     copier.commit();
   }
   const auto gains = has_own ? gains_at<kWidth>(p.norm.gain, own) : Values<float, kWidth>{};
   using Four = Values<Bf16, 4>;
-  const Four biases = p.bias == nullptr ? Four{} : Four::at(p.bias, strip * kStripRows + threadIdx.x % 4 * 4);
+  const Four biases =
+      p.bias == nullptr ? Four{} : Four::at(p.bias, strip * kStripRows + threadIdx.x % 4 * 4);
   __syncthreads();
   ptx::arrive_in_cluster();
   ptx::wait_for_cluster();
@@ -95,8 +97,13 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_and_route_kernel(const __
 
   // Normalise.
   auto* x = static_cast<Bf16*>(p.norm.x) + first;
-  const Row values = has_own ? with_branch(Row::at(x, own), Row::at(static_cast<const Bf16*>(p.norm.branch) + first, own), p.norm.branch_scale) : Row{};
-  const float factor = inverse_rms(sum_over_block(values.dot(values, 0), shared.squares), columns, p.norm.eps);
+  const Row values =
+      has_own ? with_branch(Row::at(x, own),
+                            Row::at(static_cast<const Bf16*>(p.norm.branch) + first, own),
+                            p.norm.branch_scale)
+              : Row{};
+  const float factor =
+      inverse_rms(sum_over_block(values.dot(values, 0), shared.squares), columns, p.norm.eps);
   if (has_own) {
     const Row normed = normalised(values, factor, p.norm.gain, gains);
     normed.store(row, own);
@@ -119,11 +126,12 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_and_route_kernel(const __
     float4 total{};
 #pragma unroll
     for (int i = 0; i < kMaxSegments; ++i)
-      total += i < p.segments ? reinterpret_cast<const float4*>(shared.parts[i])[threadIdx.x] : float4{};
+      total +=
+          i < p.segments ? reinterpret_cast<const float4*>(shared.parts[i])[threadIdx.x] : float4{};
     const float logits[] = {round_bf16(total.x + biases[0]), round_bf16(total.y + biases[1]),
                             round_bf16(total.z + biases[2]), round_bf16(total.w + biases[3])};
-    ptx::send_to_block(ptx::shared_address(shared.logits + strip * kStripRows + threadIdx.x * 4), logits,
-                       has_logits, 0, strip == 0);
+    ptx::send_to_block(ptx::shared_address(shared.logits + strip * kStripRows + threadIdx.x * 4),
+                       logits, has_logits, 0, strip == 0);
   }
   if (strip != 0) return;
   __syncwarp();
@@ -134,7 +142,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_and_route_kernel(const __
   // Choose.
   if (warp != 0) return;
   TokenRouter<float, Warp>(p.route, blockIdx.y, {}, shared.logits, shared.ids).run();
-  if (threadIdx.x < p.route.top_k) p.route.ids[blockIdx.y * p.route.top_k + threadIdx.x] = shared.ids[threadIdx.x];
+  if (threadIdx.x < p.route.top_k)
+    p.route.ids[blockIdx.y * p.route.top_k + threadIdx.x] = shared.ids[threadIdx.x];
 }
 
 }  // namespace
@@ -149,7 +158,6 @@ bool norm_and_route(const NormAndRouteProblem& p, Device device, const Context& 
       !are_aligned({p.norm.x, p.norm.branch, p.norm.gain.data, p.norm.out, p.weight, p.bias})) {
     return false;
   }
-  if (getenv("FUSE") && !atoi(getenv("FUSE"))) return false;
   DenseProblem product{.format = DenseFormat::kBf16, .groups = 1, .columns = columns};
   product.parts[0].weight.rows = p.route.experts;
   const int segments = segments_of(stream.card(), product, 0);
@@ -159,7 +167,7 @@ bool norm_and_route(const NormAndRouteProblem& p, Device device, const Context& 
                  .threads = std::max(row_threads(columns, kWidth), 32 * segments),
                  .shared_bytes = int{sizeof(Shared)} + (1 + kStripRows) * pitch_of(columns),
                  .cluster = strips},
-                Parameters{p, getenv("EARLY") ? 1 : 0, segments, segment_length(columns, segments)});
+                Parameters{p, segments, segment_length(columns, segments)});
   return true;
 }
 
