@@ -142,7 +142,11 @@ def _parser() -> argparse.ArgumentParser:
         "--new-tokens", type=_number(int, 2, math.inf), metavar="N", help="for model (default: 256)"
     )
     bench.add_argument(
-        "--cases", nargs="+", choices=ENGINE_CASES, metavar="NAME", help=f"for engine: {', '.join(ENGINE_CASES)}"
+        "--cases",
+        nargs="+",
+        choices=ENGINE_CASES,
+        metavar="NAME",
+        help=f"for engine: {', '.join(ENGINE_CASES)}",
     )
     bench.add_argument("--kernels", metavar="NAME", help="force a family, such as sm80 or avx2")
     bench.add_argument(

@@ -1,4 +1,4 @@
-// The dense projections: both operands widened to FP32, the weights a few rows at a time.
+// The dense projections: the tokens are widened to FP32 once, and the weights in registers.
 #include "cpu/dense.h"
 
 #include <algorithm>

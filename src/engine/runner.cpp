@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::string_view kWhere = "engine";
 constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
-constexpr size_t kMaxGraphs = 256;
+constexpr size_t kMaxGraphs = 512;
 constexpr int64_t kRowBytes = kScoredARow * sizeof(Scored);
 
 /// The rows of the graph that serves so many sequences.
@@ -154,7 +154,7 @@ void Runner::compress_head(const Context& context) {
 void Runner::reserve(Buffer& buffer, int64_t bytes, bool is_staging) {
   if (bytes <= buffer.bytes) return;
   wait_();
-  if (!is_staging) graphs_.clear();
+  graphs_.clear();
   buffer = {};
   const Device device = model_->device();
   const auto allocate = is_staging ? runtime_->allocate_staging : runtime_->allocate;
@@ -197,46 +197,45 @@ Runner::Flight Runner::launch(std::vector<Piece> batch, const Context& context) 
   is_head_stale_ = false;
   const auto [sizes, words] = plan(batch);
   const auto bytes = static_cast<int64_t>(words.size() * sizeof(int32_t));
-  const auto room = static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(bytes, 1 << 18)));
   turn_ ^= 1;
+  const Step step{sizes, turn_,
+                  static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(bytes, 4096)))};
+  const int64_t room = std::max<int64_t>(step.word_bytes, 1 << 18);
   reserve(words_, room);
   reserve(staged_words_[turn_], room, true);
   if (std::exchange(stream_, context.stream) != context.stream) wait_();
   std::memcpy(staged_words_[turn_].memory.get(), words.data(), bytes);
-  runtime_->copy_staged(words_.memory.get(), staged_words_[turn_].memory.get(), bytes, device,
-                        context);
 
   try {
     // Several adapters share a batch in too many ways for a graph to come round again.
     if (runs_ahead() && is_all_steps(batch) && sizes.ranges.size() == 1) {
-      replay(sizes, context);
+      replay(step, context);
     } else {
       reserve(workspace_, workspace_bytes(*model_, sizes));
-      run(sizes, context);
+      run(step, context);
     }
   } catch (...) {
     wait_ = runtime_->mark(device, context);
     throw;
   }
-  void* results = results_[turn_].memory.get();
-  runtime_->copy_staged(results, drawn_.memory.get(), sizes.outputs * kRowBytes, device, context);
   wait_ = runtime_->mark(device, context);
-  return {std::move(batch), wait_, static_cast<const Scored*>(results)};
+  return {std::move(batch), wait_, static_cast<const Scored*>(results_[turn_].memory.get())};
 }
 
-void Runner::replay(const BatchSizes& sizes, const Context& context) {
+void Runner::replay(const Step& step, const Context& context) {
   const auto found = std::ranges::find_if(graphs_, [&](const Graph& graph) {
-    return graph.sizes == sizes && graph.kernels == context.kernels;
+    return graph.step == step && graph.kernels == context.kernels;
   });
   if (found != graphs_.end()) return found->replay(context);
-  reserve(workspace_, workspace_bytes(*model_, sizes));
+  reserve(workspace_, workspace_bytes(*model_, step.sizes));
   if (graphs_.size() == kMaxGraphs) graphs_.erase(graphs_.begin());
-  const auto work = [&](const Context& capturing) { run(sizes, capturing); };
-  graphs_.push_back({sizes, context.kernels, runtime_->record(work, model_->device(), context)});
+  const auto work = [&](const Context& capturing) { run(step, capturing); };
+  graphs_.push_back({step, context.kernels, runtime_->record(work, model_->device(), context)});
   graphs_.back().replay(context);
 }
 
-void Runner::run(const BatchSizes& sizes, Context context) const {
+void Runner::run(const Step& step, Context context) const {
+  const BatchSizes& sizes = step.sizes;
   const Model& model = *model_;
   const auto view = [&](const Buffer& buffer, DType type, std::initializer_list<int64_t> shape,
                         int64_t offset = 0) {
@@ -253,7 +252,9 @@ void Runner::run(const BatchSizes& sizes, Context context) const {
   const Outputs outputs(arena, model, sizes);
   const Tensor drawn = view(drawn_, DType::kInt32, {sizes.outputs, kScoredARow, 2});
   context.workspace = outputs.rest;
-  // The copy of the words has waited for all earlier work, and nothing here writes weights.
+  runtime_->copy_staged(words_.memory.get(), staged_words_[step.turn].memory.get(), step.word_bytes,
+                        model.device(), context);
+  // That copy waits for all earlier work, and nothing here writes weights.
   if (context.overlap != Overlap::kNone) context.overlap = Overlap::kRunAhead;
   model.forward(sizes,
                 {view(words_, DType::kInt32, {sizes.words}),
@@ -267,6 +268,8 @@ void Runner::run(const BatchSizes& sizes, Context context) const {
   sample(outputs.logits, model.architecture().logit_scale,
          view(words_, DType::kInt32, {words_.bytes / 4 - sizes.words}, int64_t{4} * sizes.words),
          drawn, context);
+  runtime_->copy_staged(results_[step.turn].memory.get(), drawn.data, sizes.outputs * kRowBytes,
+                        model.device(), context);
 }
 
 }  // namespace mxfour::engine

@@ -37,8 +37,16 @@ class Runner {
     int64_t bytes = 0;
   };
 
-  struct Graph {
+  /// All that a batch's launches depend on.
+  struct Step {
     BatchSizes sizes;
+    int turn;            // which staging buffers it uses
+    int64_t word_bytes;  // how much of them it fetches
+    bool operator==(const Step&) const = default;
+  };
+
+  struct Graph {
+    Step step;
     std::string kernels;
     Work replay;
   };
@@ -46,8 +54,8 @@ class Runner {
   [[nodiscard]] BatchPlan plan(std::span<const Piece> batch) const;
   void reserve(Buffer& buffer, int64_t bytes, bool is_staging = false);
   void compress_head(const Context& context);
-  void run(const BatchSizes& sizes, Context context) const;
-  void replay(const BatchSizes& sizes, const Context& context);
+  void run(const Step& step, Context context) const;
+  void replay(const Step& step, const Context& context);
 
   std::shared_ptr<const Model> model_;
   EngineOptions options_;

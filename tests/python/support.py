@@ -27,10 +27,6 @@ def row_errors(actual, expected):
 
 
 def worst_row_error(actual, expected):
-    import os
-    import sys
-    e=row_errors(actual,expected).flatten(); f=sys._getframe(1)
-    print(os.environ.get("PYTEST_CURRENT_TEST","")[13:90], f.f_lineno, len(e), "med %.4f q90 %.4f"%(e.median(), e.quantile(.9)), [round(x,3) for x in e.topk(min(6,len(e))).values.tolist()], file=open(os.environ.get("OUT","/tmp")+"/rows.log","a"))
     return float(row_errors(actual, expected).max())
 
 

@@ -200,7 +200,10 @@ def test_training_and_generating_see_the_same_model(pair, device, tmp_path):
 
 
 def test_the_window_and_the_cache_match_transformers(small_gpt_oss, device):
-    model, stock = mxfour.add_lora(mxfour.load(small_gpt_oss, device), 4), stock_gpt_oss(small_gpt_oss)
+    model, stock = (
+        mxfour.add_lora(mxfour.load(small_gpt_oss, device), 4),
+        stock_gpt_oss(small_gpt_oss),
+    )
     ids = some_ids(300).to(device)
     assert matches(model, stock, ids)
     for cache in ("dynamic", "static"):
@@ -237,7 +240,9 @@ def test_experts_on_the_host(small_gpt_oss, tmp_path):
     apart = mxfour.load_adapter(base, tmp_path, trainable=True).to("cuda")
     homes = {m.device.type for m in apart.modules() if isinstance(m, mxfour.nn.Experts)}
     assert homes == {"cpu"}
-    assert matches(apart, PeftModel.from_pretrained(stock_gpt_oss(small_gpt_oss), tmp_path, torch_device="cpu"))
+    assert matches(
+        apart, PeftModel.from_pretrained(stock_gpt_oss(small_gpt_oss), tmp_path, torch_device="cpu")
+    )
     assert apart.generate(input_ids=some_ids().cuda(), max_new_tokens=3).shape == (2, 51)
     for model in (apart, together):
         loss_of(model.train()).backward()

@@ -47,5 +47,9 @@ def test_it_generates_the_tokens_that_python_gets(device, data):
     model = mxfour.load(folder, device)
     expected = mxfour.generate(model, prompts, 40, temperature=0, stop_tokens=[])
     words = [PROGRAM.with_name("generate"), folder, device.type, "40"]
-    printed = subprocess.check_output(words + [" ".join(map(str, ids)) for ids in prompts], text=True)
-    assert [list(map(int, line.split())) for line in printed.splitlines()] == [done.tokens for done in expected]
+    printed = subprocess.check_output(
+        words + [" ".join(map(str, ids)) for ids in prompts], text=True
+    )
+    assert [list(map(int, line.split())) for line in printed.splitlines()] == [
+        done.tokens for done in expected
+    ]

@@ -129,8 +129,16 @@ def test_with_qdq_it_matches_fp64(device, small):
     out.loss.backward()
 
     # Quantising turns a last bit into a whole step, so two free runs soon have separate noise.
-    for given, (of_median, of_worst, of_loss, of_gradients) in (((), FREE), (inputs, ON_EQUAL_INPUTS)):
-        exact = Reference(small[1], updates=updates_of(factors), inputs=given, choices=choices if not given else ()).logits(IDS[0])
+    for given, (of_median, of_worst, of_loss, of_gradients) in (
+        ((), FREE),
+        (inputs, ON_EQUAL_INPUTS),
+    ):
+        exact = Reference(
+            small[1],
+            updates=updates_of(factors),
+            inputs=given,
+            choices=choices if not given else (),
+        ).logits(IDS[0])
         loss = torch.nn.functional.cross_entropy(exact[:-1], IDS[0, 1:])
         grads = dict(zip(factors, torch.autograd.grad(loss, [*factors.values()]), strict=True))
         assert row_errors(out.logits[0], exact).median() < of_median

@@ -55,7 +55,10 @@ def test_the_same_bits_in_any_company_order_chunking_and_cache(model):
     together = Engine(model, 65536, sequences=300).generate(requests)
     assert sum(done.cached_tokens > 0 for done in together) > 100
     assert alone(model, requests[:12]) == together[:12]
-    for sizes in ({"cache_tokens": 320}, {"cache_tokens": 2048, "batch_tokens": 37}):  # these preempt
+    for sizes in (
+        {"cache_tokens": 320},
+        {"cache_tokens": 2048, "batch_tokens": 37},
+    ):  # these preempt
         assert Engine(model, **sizes).generate(requests[59::-1]) == together[59::-1]
 
 
@@ -92,7 +95,11 @@ def test_prefixes_are_reused_within_and_between_calls(model):
 
 def test_several_adapters_share_a_batch(model, small_gpt_oss, tmp_path):
     engine = Engine(model, 8192)
-    for name, rank, targets in (("a", 4, ["attention", "experts"]), ("b", 40, ["attention"]), ("c", 17, ["experts"])):
+    for name, rank, targets in (
+        ("a", 4, ["attention", "experts"]),
+        ("b", 40, ["attention"]),
+        ("c", 17, ["experts"]),
+    ):
         tuned = with_random_adapter(mxfour.load(small_gpt_oss, "cpu"), rank, targets=targets)
         tuned.save_pretrained(tmp_path / name)
         engine.load_adapter(name, tmp_path / name)
@@ -180,11 +187,15 @@ def test_penalties_biases_and_top_log_probs(model):
         edited[list(bias)] += torch.tensor(list(bias.values()))
         assert (token, done.log_probs[i]) == (edited.argmax(), raw[token])
         values, best = raw.topk(5)
-        assert list(done.top_log_probs[i].items()) == list(zip(best.tolist(), values.tolist(), strict=True))
+        assert list(done.top_log_probs[i].items()) == list(
+            zip(best.tolist(), values.tolist(), strict=True)
+        )
     assert raw.exp().sum() == pytest.approx(1, abs=1e-5)
 
     ids = prompt(200)
-    (done,) = Engine(model, 256).generate([Request(ids, 10, 0, stop_tokens=[], repetition_penalty=2.0)])
+    (done,) = Engine(model, 256).generate(
+        [Request(ids, 10, 0, stop_tokens=[], repetition_penalty=2.0)]
+    )
     whole = torch.tensor([ids + done.tokens], device=model.device)
     with torch.no_grad():
         logits = model(whole).logits.float()
@@ -211,7 +222,10 @@ def test_masks_and_the_least_length(model):
 
 
 def test_submit_step_and_cancel(model):
-    engine, requests = Engine(model, 1024), [Request(prompt(50, i), 9, seed=i, stop_tokens=[]) for i in range(3)]
+    engine, requests = (
+        Engine(model, 1024),
+        [Request(prompt(50, i), 9, seed=i, stop_tokens=[]) for i in range(3)],
+    )
     expected = alone(model, requests)
     first, second = map(engine.submit, requests[:2])
     assert engine.step() == engine.step() == [first, second]
@@ -231,7 +245,9 @@ def test_requests_that_can_never_run_are_refused(model):
     engine = Engine(model, 128)
     assert len(engine.generate([Request(prompt(100), 29, stop_tokens=[])])[0].tokens) == 29
     for message, settings in {
-        "100 tokens, which with 30 new ones go past the engine's cache_tokens of 128": {"max_new_tokens": 30},
+        "100 tokens, which with 30 new ones go past the engine's cache_tokens of 128": {
+            "max_new_tokens": 30
+        },
         "past the model's context of 131072": {"max_new_tokens": 2**40},
         "the prompt is empty": {"token_ids": []},
         "token_ids must have ids from 0 to 258": {"token_ids": [2**40]},
@@ -303,7 +319,9 @@ def test_threads_are_served(model):
     heard = [[] for _ in requests]
 
     def run(first):
-        return engine.generate(requests[first : first + 6], lambda i, token: heard[first + i].append(token))
+        return engine.generate(
+            requests[first : first + 6], lambda i, token: heard[first + i].append(token)
+        )
 
     with ThreadPoolExecutor(4) as pool:
         found = [done for some in pool.map(run, range(0, 24, 6)) for done in some]

@@ -153,7 +153,10 @@ def test_what_the_native_model_lacks_runs_on_transformers_layers(tmp_path):
     }.items():
         with pytest.warns(UserWarning, match=f"lacks {reason}"):
             found = model(**given).logits
-        wide = {key: value.float() if value.is_floating_point() else value for key, value in given.items()}
+        wide = {
+            key: value.float() if value.is_floating_point() else value
+            for key, value in given.items()
+        }
         assert worst_row_error(found, stock(**wide).logits) < EVERY_ROW
 
     class Doubled(type(model.model.norm)):

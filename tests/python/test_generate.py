@@ -69,7 +69,10 @@ def test_generating_copies_no_weights_and_leaves_the_model_whole(device, small_g
     model.save_pretrained(tmp_path)
     after = mxfour.load(tmp_path, device).state_dict()
     assert all(same_bits(tensor, after[name]) for name, tensor in before.items())
-    core, weight = weakref.ref(_generate._KEPT[model]), weakref.ref(model.lm_head.weight.untyped_storage())
+    core, weight = (
+        weakref.ref(_generate._KEPT[model]),
+        weakref.ref(model.lm_head.weight.untyped_storage()),
+    )
     assert core().view is None
     del model
     gc.collect()
@@ -126,7 +129,10 @@ def test_what_the_engine_lacks_goes_to_transformers(small_gpt_oss):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_generates_as_transformers_does(device, family, tmp_path):
     write_family(tmp_path, family, max_position_embeddings=48)
-    model, ids = mxfour.load(tmp_path, device, quantize=True), torch.tensor([prompt(40)], device=device)
+    model, ids = (
+        mxfour.load(tmp_path, device, quantize=True),
+        torch.tensor([prompt(40)], device=device),
+    )
     model.generation_config.eos_token_id = None
     model.generation_config.repetition_penalty = 1.7
     found = model.generate(ids, max_new_tokens=4)

@@ -27,9 +27,7 @@ def test_matches_transformers(tmp_path, device, family, dtype):
     model = mxfour.load(tmp_path, device, quantize=True)
     assert sum(isinstance(module, mxfour.nn.Experts) for module in model.modules()) == 2
     assert matches(model, stock)
-    assert differ(logits_of(model), unrounded, 0.03), (
-        "the experts hardly count in this model"
-    )
+    assert differ(logits_of(model), unrounded, 0.03), "the experts hardly count in this model"
 
 
 def test_bf16_gpt_oss_packs_to_the_published_layout(small_gpt_oss, tmp_path, device):

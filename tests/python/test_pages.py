@@ -34,7 +34,9 @@ class Layer:
         pages = self.pages[rows] if paged else self.pages[rows, :0]
         for own, start in zip(pages, starts, strict=True):  # what lies behind the window is gone
             own[: max(0, start - self.window + 1) // PAGE_TOKENS if self.window else 0] = -1
-        plan = Owned(native.plan_attention(self.cache, self.counts[0], self.window, starts, counts, pages))
+        plan = Owned(
+            native.plan_attention(self.cache, self.counts[0], self.window, starts, counts, pages)
+        )
         places = [place for _, start, end in pieces for place in range(start, end)]
         out = self.qkv.new_full((len(places), self.counts[0], self.size), torch.nan)
         given = self.qkv[places], self.cache, self.turns[places], self.size**-0.5, self.sinks
@@ -65,7 +67,19 @@ SHAPES = [
     (6, 1, 128, 70),
     (20, 1, 32, 100),
 ]
-CUTS = [0, 1, 2, *range(126, 131), 140, *range(510, 514), 1000, *range(1022, 1027), 1200, 1201, 1300]
+CUTS = [
+    0,
+    1,
+    2,
+    *range(126, 131),
+    140,
+    *range(510, 514),
+    1000,
+    *range(1022, 1027),
+    1200,
+    1201,
+    1300,
+]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -78,7 +92,9 @@ def test_chunks_and_steps_match_fp64_and_each_other(path, shape):
     assert same_bits(torch.cat(pieces), whole)
 
 
-@pytest.mark.parametrize("shape", [(8, 1, 64, 0), (8, 2, 64, 128), (4, 1, 128, 0), (2, 1, 32, 1500)])
+@pytest.mark.parametrize(
+    "shape", [(8, 1, 64, 0), (8, 2, 64, 128), (4, 1, 128, 0), (2, 1, 32, 1500)]
+)
 def test_a_ragged_batch(device, shape):
     starts = [3300, 1, 255, 256, 64, 2047, 2048, 700]
     layer = Layer(device, *shape, 3500, rows=len(starts))

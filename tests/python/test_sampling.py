@@ -60,7 +60,12 @@ def test_noise_follows_the_seed_the_position_and_the_token(device):
 
 def test_ties_and_logits_that_are_not_finite(device):
     logits = torch.zeros(4, 1000, device=device)
-    logits[0, [700, 300]], logits[1, :600], logits[2, 5], logits[3] = 1, -torch.inf, torch.nan, -torch.inf
+    logits[0, [700, 300]], logits[1, :600], logits[2, 5], logits[3] = (
+        1,
+        -torch.inf,
+        torch.nan,
+        -torch.inf,
+    )
     tokens, log_probs = draw(logits, 0)
     assert tokens.tolist()[:2] == [300, 600]
     assert log_probs.isnan().tolist() == [False, False, True, True]

@@ -91,7 +91,9 @@ class Cases:
         config = self.model.config
         for window in sorted({0, getattr(config, "sliding_window", None) or 0}):
             for length in (4096, 16384, 32768):
-                seconds = measure([_attention(config, self.model.device, length, window)], self.model.device)[0]
+                seconds = measure(
+                    [_attention(config, self.model.device, length, window)], self.model.device
+                )[0]
                 yield f"attention for {length:,}, window {window or 'none'}", 1e6 * seconds, "us"
 
     def adapter(self) -> Figures:
@@ -133,7 +135,11 @@ def _attention(config: Any, device: torch.device, length: int, window: int) -> C
     generator = torch.Generator(device).manual_seed(0)
     heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     normal = partial(random_normal, generator=generator)
-    qkv, sinks, angles = normal((length, heads + 2 * kv_heads, size)), normal((heads,)), normal((length, size // 2))
+    qkv, sinks, angles = (
+        normal((length, heads + 2 * kv_heads, size)),
+        normal((heads,)),
+        normal((length, size // 2)),
+    )
     turns, out = torch.cat([angles.cos(), angles.sin()], 1), qkv.new_empty((length, heads, size))
     pages = torch.arange(length // PAGE_TOKENS, dtype=torch.int32, device="cpu")
     cache = qkv.new_empty((len(pages), kv_heads, 2, PAGE_TOKENS * size))

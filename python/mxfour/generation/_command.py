@@ -75,7 +75,9 @@ def _prompts(arguments: Namespace, prompter: Prompter) -> Iterator[tuple[str, li
 class _Writer:
     def __init__(self, model: Any, tokenizer: Any, arguments: Namespace) -> None:
         self.model, self.tokenizer, self.arguments = model, tokenizer, arguments
-        pattern = pattern_of(model, 1, arguments.temperature, arguments.top_k, arguments.top_p, None)
+        pattern = pattern_of(
+            model, 1, arguments.temperature, arguments.top_k, arguments.top_p, None
+        )
         self.stops = [*(pattern.stop_tokens or ()), *map(self._token, arguments.stop or ())]
         self.pattern = replace(pattern, stop_tokens=self.stops)
         self.complete: Callable[..., Iterator[Completion]] = partial(
@@ -94,7 +96,9 @@ class _Writer:
             for token in completion.tokens[: -1 if completion.stopped else None]:
                 channels.put(token)
             channels.flush()
-            fields = {name: getattr(completion, name) for name in ("tokens", "log_probs", "stopped")}
+            fields = {
+                name: getattr(completion, name) for name in ("tokens", "log_probs", "stopped")
+            }
             print(json.dumps({"index": index, **channels.parts, **fields}), flush=True)
             count += len(completion.tokens)
         rate = count / (time.perf_counter() - start)
@@ -174,7 +178,9 @@ class _Writer:
                 )
         requests = [
             replace(request, max_new_tokens=min(most, context - len(request.token_ids)))
-            for request in requests_of(self.model, prompts.values(), self.pattern, self.arguments.seed)
+            for request in requests_of(
+                self.model, prompts.values(), self.pattern, self.arguments.seed
+            )
         ]
         return self.complete(requests, on_token=on_token)
 

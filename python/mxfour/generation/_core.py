@@ -78,7 +78,10 @@ class Core:
         sums, adapter_sums = ([int(each) for each in own] for own in found)
         adapter_state = places, *adapter_sums
         has_moved = fingerprint != self._fingerprint
-        changes = [has_moved or sums != self._sums, has_moved or adapter_state != self._adapter_state]
+        changes = [
+            has_moved or sums != self._sums,
+            has_moved or adapter_state != self._adapter_state,
+        ]
         weights_changed, adapter_changed = (
             self.ranks.sum(torch.tensor(changes, dtype=torch.int32, device="cpu")).tolist()
             if self.ranks.size > 1
@@ -99,7 +102,9 @@ class Core:
         """Raises what `submit` would."""
         self.cancel(self.submit(request, None, None))
 
-    def submit(self, request: Request, adapter: NativeAdapter | None, allowed: Tensor | None) -> int:
+    def submit(
+        self, request: Request, adapter: NativeAdapter | None, allowed: Tensor | None
+    ) -> int:
         """`request` has its seed and its stop tokens."""
         biases: Any = request.logit_bias or {}
         seed: Any = request.seed
@@ -139,13 +144,17 @@ class Core:
         """The same events come again until they have all been taken."""
         assert self.view is not None
         with lending_experts(self.view, self.adapters):
-            integers, floats = native.step(self._engine.number, self.steps, forced_kernels(self.device))
+            integers, floats = native.step(
+                self._engine.number, self.steps, forced_kernels(self.device)
+            )
         at = taken = 0
         while at < len(integers):
             request, position, ending, cached, count, token = integers[at : at + 6]
             at, taken = at + 6 + count, taken + 1 + count
             top = None
             if count:
-                top = dict(zip(integers[at - count : at], floats[taken - count : taken], strict=True))
+                top = dict(
+                    zip(integers[at - count : at], floats[taken - count : taken], strict=True)
+                )
             yield Event(request, position, ending, cached, token, floats[taken - count - 1], top)
         self.steps += 1

@@ -150,11 +150,15 @@ class Engine:
                 self._record(handle, event)
             return list(touched)
 
-    def generate(self, requests: Iterable[Request], on_token: OnToken | None = None) -> list[Completion]:
+    def generate(
+        self, requests: Iterable[Request], on_token: OnToken | None = None
+    ) -> list[Completion]:
         """`on_token(request's index, token)` is called as tokens come."""
         return list(self.stream(requests, on_token))
 
-    def stream(self, requests: Iterable[Request], on_token: OnToken | None = None) -> Iterator[Completion]:
+    def stream(
+        self, requests: Iterable[Request], on_token: OnToken | None = None
+    ) -> Iterator[Completion]:
         """As `generate`, but each completion comes as soon as it and those before it are done."""
         handles, heard = list[Handle](), deque[Handle]()
         try:
@@ -302,4 +306,6 @@ def _packed(model: Any, allowed: Any) -> Tensor:
         bits[token_ids(model, "a mask", allowed)] = True
     if not bits.any():
         raise ValueError("the mask allows no token")
-    return (bits.view(-1, 32).int() << torch.arange(32, dtype=torch.int32, device="cpu")).sum(1).int()
+    return (
+        (bits.view(-1, 32).int() << torch.arange(32, dtype=torch.int32, device="cpu")).sum(1).int()
+    )

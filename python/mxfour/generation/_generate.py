@@ -75,7 +75,9 @@ def pattern_of(
         temperature,
         first_given(top_k, own.top_k, 0),
         first_given(top_p, own.top_p, 1),
-        stop_tokens=token_ids(model, "stop_tokens", first_given(stop_tokens, own_stop_tokens(model))),
+        stop_tokens=token_ids(
+            model, "stop_tokens", first_given(stop_tokens, own_stop_tokens(model))
+        ),
         min_new_tokens=own.min_new_tokens or 0,
         min_p=own.min_p or 0,
         repetition_penalty=own.repetition_penalty or 1,
@@ -86,7 +88,9 @@ def first_given(*values: Any) -> Any:
     return next(value for value in values if value is not None)
 
 
-def requests_of(model: Any, prompts: Iterable[Any], pattern: Request, seed: int | None) -> list[Request]:
+def requests_of(
+    model: Any, prompts: Iterable[Any], pattern: Request, seed: int | None
+) -> list[Request]:
     lists, new_tokens = [], pattern.max_new_tokens
     for number, prompt in enumerate(prompts, 1):
         if isinstance(prompt, int) or getattr(prompt, "ndim", 1) == 0:
@@ -102,7 +106,9 @@ def requests_of(model: Any, prompts: Iterable[Any], pattern: Request, seed: int 
     if seed is None:
         seed = ranks_of(model).from_first(draw_seed)
     seeds = seeds_of(lists, seed)
-    return [replace(pattern, token_ids=ids, seed=own) for ids, own in zip(lists, seeds, strict=True)]
+    return [
+        replace(pattern, token_ids=ids, seed=own) for ids, own in zip(lists, seeds, strict=True)
+    ]
 
 
 def snapshot_or_notice(model: Any) -> Snapshot | None:

@@ -94,7 +94,9 @@ class _Call:
             self._get("temperature", 1) if self._get("do_sample", False) else 0,
             self._get("top_k", _USUAL_TOP_K),
             self._get("top_p", 1),
-            stop_tokens=[token for token in self.stops if 0 <= token < self.model.config.vocab_size],
+            stop_tokens=[
+                token for token in self.stops if 0 <= token < self.model.config.vocab_size
+            ],
             min_new_tokens=self._get("min_new_tokens", 0),
             min_p=self._get("min_p", 0),
             repetition_penalty=self._get("repetition_penalty", 1),

@@ -25,7 +25,9 @@ class Sizes(NamedTuple):
     @classmethod
     def usual(cls, device: torch.device, context: int) -> "Sizes":
         batch_tokens, sequences = (8192, 512) if device.type == "cuda" else (2048, 256)
-        return cls(min(_MOST_CACHE_TOKENS, sequences * _whole_pages(context)), batch_tokens, sequences)
+        return cls(
+            min(_MOST_CACHE_TOKENS, sequences * _whole_pages(context)), batch_tokens, sequences
+        )
 
     def for_call(self, requests: Sequence[Request]) -> "Sizes":
         """No more than these can use."""

@@ -161,7 +161,9 @@ class _Call:
         with lending_experts(view, {adapter.id: adapter} if adapter else {}):
             number = adapter.native.number if adapter else 0
             kernels = forced_kernels(view.device)
-            native.forward(model.number, number, tokens.int(), self.lengths, *pages, kernels, hidden)
+            native.forward(
+                model.number, number, tokens.int(), self.lengths, *pages, kernels, hidden
+            )
         if len(tokens) < self.ids.numel():
             whole = hidden.new_zeros((*self.ids.shape, hidden.shape[1]))
             hidden = whole.index_put_((self.kept.to(view.device),), hidden)
@@ -193,7 +195,9 @@ class _Call:
         places = (self.kept.cumsum(1) - 1).clamp(min=0).to(view.device)[:, None, :, None]
         turn = None
         if self.offsets.any():  # the native model turns every text from position 0
-            angles = self.offsets.to(view.device)[:, None] * self.backbone.rotary_emb.inv_freq.float()
+            angles = (
+                self.offsets.to(view.device)[:, None] * self.backbone.rotary_emb.inv_freq.float()
+            )
             turn = angles.cos()[:, None, None], angles.sin()[:, None, None]
         for index, kind in enumerate(view.windowed):
             keys, values = (

@@ -64,7 +64,9 @@ class Checkpoint:
         tensor = torch.empty((len(rows), *shape[1:]) if rows else shape, dtype=stored, device="cpu")
         offset = rows.start * math.prod(shape[1:]) * stored.itemsize if rows else 0
         with refusals():
-            native.read_checkpoint(self._native.number, name, offset, tensor.view(-1).view(torch.uint8))
+            native.read_checkpoint(
+                self._native.number, name, offset, tensor.view(-1).view(torch.uint8)
+            )
         return tensor.to(dtype)
 
 

@@ -170,7 +170,9 @@ def _copied(lora: Lora, device: torch.device) -> Lora:
     return a, b
 
 
-def _dense(loras: Sequence[Lora | None], layers: Sequence[Any], device: torch.device) -> Lora | None:
+def _dense(
+    loras: Sequence[Lora | None], layers: Sequence[Any], device: torch.device
+) -> Lora | None:
     """As mxfour::DenseLora. Zeros make the ranks equal."""
     if not any(loras):
         return None
@@ -199,7 +201,9 @@ def lending_experts(view: View, adapters: Mapping[int, NativeAdapter]) -> Iterat
         vars(_running).clear()
 
 
-def _run_experts(layer: int, adapter: int, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> bool:
+def _run_experts(
+    layer: int, adapter: int, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor
+) -> bool:
     try:
         loras = _running.adapters[adapter].outside[layer] if adapter else {}
         with torch.no_grad():
