@@ -28,6 +28,7 @@ CHECKS = {
     ),
     "docs/models.md": lambda n: n["model"].config.model_type == "gpt_oss",
     "docs/generating.md": lambda n: len(n["done"]) == 2 and n["ids"].shape[1] > 3,
+    "docs/engine.md": lambda n: n["handle"].completion.cached_tokens == 96,
     "docs/parallel.md": lambda n: n["y"].shape == (5, 96),
     "docs/finetuning.md": lambda n: n["model"].peft_config["default"].r == 8,
     "README.md": lambda n: all(

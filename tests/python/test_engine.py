@@ -1,4 +1,4 @@
-"""The engine: the same bits whatever else it does, the requests' settings, and what can go wrong."""
+"""The engine: the same bits whatever else it does, the requests' settings, and failures."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor

@@ -37,15 +37,32 @@ def rope(kind, **settings):
 
 GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}
 CASES = {
-    "gpt-oss": ("gpt_oss", {"num_local_experts": 6, "sliding_window": 40, **rope("yarn", factor=8.0, truncate=False)}),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 6, "sliding_window": 40, **rope("yarn", factor=8.0, truncate=False)},
+    ),
     "qwen3": ("qwen3_moe", {"head_dim": 128, "norm_topk_prob": True, **rope("yarn", factor=8.0)}),
-    "qwen3 with a window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 50, "attention_bias": True, "rope_parameters": {"rope_type": "default", "rope_theta": 30.0}}),
+    "qwen3 with a window": (
+        "qwen3_moe",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 50,
+            "attention_bias": True,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 30.0},
+        },
+    ),
     "mixtral": ("mixtral", {"head_dim": 64, "sliding_window": 70}),
     "granite": ("granitemoe", {**GRANITE, "hidden_size": 128, "attention_multiplier": 1.0}),
     "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)),
-    "tied llama": ("llama", {"tie_word_embeddings": True, "num_attention_heads": 6, "hidden_size": 96}),
-    "linear llama": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 1.25}}),
-}  # fmt: skip
+    "tied llama": (
+        "llama",
+        {"tie_word_embeddings": True, "num_attention_heads": 6, "hidden_size": 96},
+    ),
+    "linear llama": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 1.25}},
+    ),
+}
 
 
 def pair(folder, name, device):

@@ -96,7 +96,7 @@ class Engine:
         return self._core.sizes.cache_tokens
 
     def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
-        """Reads a PEFT adapter for requests to name. Those under way keep the one they began with."""
+        """Reads a PEFT adapter for requests to name. Those under way keep their own."""
         with readable(locate(folder), ADAPTER_CONFIG) as clean:
             adapter = read_adapter(_snapshot_of(self._model).view, self._model, clean)
         with self._lock:

@@ -61,7 +61,7 @@ def _blank(stock: type, methods: Callable[[Any], dict[str, Any]]) -> Any:
 
 def install(model: Any) -> None:
     backbone = model.base_model
-    backbone.__class__ = extended(type(backbone), _methods)
+    backbone.__class__ = extended(backbone.__class__, _methods)
     _join(backbone)
 
 
@@ -99,7 +99,7 @@ def _stays_stock() -> bool:
     return (
         torch.is_grad_enabled()
         or torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
         or getattr(_quiet, "is_on", False)
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )

@@ -123,7 +123,7 @@ def install_native(model: Any) -> None:
 
     if model.config.model_type in _backbone.FAMILIES:
         _backbone.install(model)
-        model.__class__ = _backbone.extended(type(model), _method.methods)
+        model.__class__ = _backbone.extended(model.__class__, _method.methods)
 
 
 def _take_quantization(

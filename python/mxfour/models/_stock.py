@@ -56,7 +56,7 @@ def check_modules(module: Any, name: str) -> None:
         homes = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
         if homes - {"mxfour", "transformers"} or "forward" in module.__dict__:
             raise Unsupported(f"the hook on {name or 'the model'}")
-    if not _is_known(type(module)):
+    if not _is_known(module.__class__):
         raise Unsupported(f"{type(module).__name__} at {name or 'the top'}")
     children = module._modules
     if not children:

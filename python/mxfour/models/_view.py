@@ -55,7 +55,7 @@ class View:
             self.experts = [_experts_of(parts) for parts in self.parts]
         except (AttributeError, KeyError, ValueError) as error:
             raise Unsupported(f"layers that were rearranged ({error})") from error
-        self.packed = [
+        self.packed: list[list[Any]] = [
             [each._buffers[name] for name in ("gate_up", "down", "gate_up_bias", "down_bias")]
             for each in self.experts
         ]

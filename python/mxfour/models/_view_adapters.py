@@ -58,7 +58,7 @@ class NativeAdapter:
 
 
 def active_adapter(view: View) -> tuple[Hashable, list[Tensor]]:
-    """Which of PEFT's factors are in use, and those. Raises `Unsupported` for all but plain LoRA."""
+    """Which of PEFT's factors are in use, and those. Raises `Unsupported` unless it is LoRA."""
     places, tensors = [], list[Tensor]()
     wrappers = (each for parts in view.parts for each in _wrappers(parts))
     for place, wrapper in enumerate(wrappers):
@@ -216,6 +216,7 @@ def _run_experts(
 
 _LIBRARY = torch.library.Library("mxfour", "FRAGMENT")
 _LIBRARY.define(
-    "run_experts(int layer, int adapter, Tensor x, Tensor ids, Tensor weights, Tensor(a!) out) -> bool"
+    "run_experts(int layer, int adapter, Tensor x, Tensor ids, Tensor weights, Tensor(a!) out)"
+    " -> bool"
 )
 _LIBRARY.impl("run_experts", _run_experts, "CompositeExplicitAutograd")
