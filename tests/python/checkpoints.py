@@ -101,8 +101,10 @@ def write_family(folder, family, dtype=torch.bfloat16, **settings):
             torch.nn.init.normal_(parameter, std=0.2)
         if name.endswith("norm.weight"):  # BF16 errs widely on sharp attention
             torch.nn.init.uniform_(parameter, *((0.4, 0.9) if "self_attn" in name else (0.8, 1.2)))
+    frequencies = dict(model.base_model.rotary_emb.named_buffers())
     model.to(dtype).save_pretrained(folder)
-    return model.float().eval()
+    model.float().base_model.rotary_emb._buffers.update(frequencies)  # which the cast has rounded
+    return model.eval()
 
 
 def round_experts(stock):

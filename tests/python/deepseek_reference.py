@@ -32,6 +32,8 @@ class Reference:
         self.qdq, self.index_topk, self.inputs = qdq, index_topk, list(inputs)
         self.choices = list(choices)  # of experts, for each layer, in place of its own
 
+    tied = None  # the latest indexer's rows in which topk may choose either way
+
     def logits(self, ids):
         x = self.w["embed.weight"][ids][:, None].expand(-1, 4, -1)
         for layer in range(CONFIG["num_hidden_layers"]):
@@ -86,7 +88,9 @@ class Reference:
         weights = bf(x @ self.w[f"{at}.weights_proj.weight"].T)
         scores = ((q @ keys.T).relu() * weights[..., None]).sum(1).masked_fill(~closed, -torch.inf)
         best = scores.topk(min(self.index_topk, len(keys))).indices
-        return torch.zeros_like(closed).scatter(1, best, True) & closed
+        chosen = torch.zeros_like(closed).scatter(1, best, True) & closed
+        self.tied = (closed & ~chosen & (scores == scores.gather(1, best[:, -1:]))).any(1)
+        return chosen
 
     def attention(self, at, x, ratio):
         low = self.norm(f"{at}.q_norm", self.linear(f"{at}.wq_a", x))

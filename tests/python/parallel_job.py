@@ -59,6 +59,7 @@ def of_models(root, out, device, parallel):
     return found
 
 
+@patch.object(_sizes, "_HEAD_SHARE", 0)
 def of_an_engine(root, device, ranks=None):
     """The last rank has room for so few tokens that requests are preempted."""
     model = mxfour.load(root / "gpt-oss", device, expert_parallel=ranks is not None)

@@ -177,12 +177,13 @@ def test_packed_documents_and_padding_stay_apart(pair, device):
     model = randomise(mxfour.add_lora(mxfour.load(pair[0], device, quantize=True), 4))
     first, second = (row[None].to(device) for row in some_ids(150))
     both, positions = torch.cat([first, second], 1), torch.arange(300, device=device)[None] % 150
+    backbone = model.get_base_model().model
     with torch.no_grad():
-        alone = model(second).logits
-        packed = model(both, position_ids=positions, use_cache=False).logits
+        alone = backbone(second)[0]
+        packed = backbone(both, position_ids=positions, use_cache=False)[0]
         padding = (torch.arange(300, device=device) >= 150)[None]
-        padded = model(both, position_ids=positions, attention_mask=padding).logits
-        joined = model(both).logits
+        padded = backbone(both, position_ids=positions, attention_mask=padding)[0]
+        joined = backbone(both)[0]
     assert same_bits(packed[:, 150:], alone)
     assert same_bits(padded[:, 150:], alone)
     assert differ(joined[:, 150:], alone, 0.05)

@@ -161,7 +161,9 @@ def test_each_sublayer_has_the_references_arithmetic(device, small, scratch, lay
 
     def errors(qdq):
         exact, ratio = Reference(small[1], qdq, 20), CONFIG["compress_ratios"][layer]
-        yield row_errors(attended[0], exact.attention(f"layers.{layer}.attn", x.double(), ratio))
+        own = row_errors(attended[0], exact.attention(f"layers.{layer}.attn", x.double(), ratio))
+        assert exact.tied is None or exact.tied.float().mean() < 0.25
+        yield own if exact.tied is None else own[~exact.tied]
         yield row_errors(mixed, exact.moe(f"layers.{layer}.ffn", rows.double(), IDS[0]))
 
     for own, without in zip(errors(True), errors(False), strict=True):
