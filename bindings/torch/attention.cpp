@@ -20,21 +20,24 @@ int64_t plan_op(In cache, int64_t heads, int64_t window, const std::vector<int64
   std::vector<Extent> batch;
   for (size_t i = 0; i < starts.size(); ++i) {
     const size_t each = numbers.size() / starts.size();
-    batch.push_back({saturated(starts[i]), saturated(counts.at(i)), numbers.subspan(i * each, each)});
+    batch.push_back(
+        {saturated(starts[i]), saturated(counts.at(i)), numbers.subspan(i * each, each)});
   }
-  const AttentionPlan plan = plan_attention(
-      {saturated(heads), saturated(site.shape[1]), saturated(site.shape[3] / kPageTokens), saturated(window)},
-      site.device, batch, saturated(site.shape[0]));
-  return keep(std::make_shared<const Plan>(Plan{plan.sizes, words_like(cache, plan.words), site.shape[0]}));
+  const AttentionPlan plan =
+      plan_attention({saturated(heads), saturated(site.shape[1]),
+                      saturated(site.shape[3] / kPageTokens), saturated(window)},
+                     site.device, batch, saturated(site.shape[0]));
+  return keep(
+      std::make_shared<const Plan>(Plan{plan.sizes, words_like(cache, plan.words), site.shape[0]}));
 }
 
-void attend_op(int64_t number, In qkv, In cache, In turns, double scale, Maybe sinks, Maybe query_gain,
-               Maybe key_gain, const std::string& kernels, In out) {
+void attend_op(int64_t number, In qkv, In cache, In turns, double scale, Maybe sinks,
+               Maybe query_gain, Maybe key_gain, const std::string& kernels, In out) {
   const auto plan = find<const Plan>(number);
   if (cache.size(0) != plan->pages) fail("attention", "the plan is for another cache");
   attend(view("qkv", qkv),
-         {view("cache", cache), view("turns", turns), static_cast<float>(scale), view("sinks", sinks),
-          view("query_gain", query_gain), view("key_gain", key_gain)},
+         {view("cache", cache), view("turns", turns), static_cast<float>(scale),
+          view("sinks", sinks), view("query_gain", query_gain), view("key_gain", key_gain)},
          plan->sizes, view("words", plan->words), view("out", out),
          *Call(qkv, kernels, std::nullopt, attention_workspace_bytes(plan->sizes)));
 }
@@ -42,7 +45,9 @@ void attend_op(int64_t number, In qkv, In cache, In turns, double scale, Maybe s
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
-  m.def("plan_attention(Tensor cache, int heads, int window, int[] starts, int[] counts, Tensor pages) -> int");
+  m.def(
+      "plan_attention(Tensor cache, int heads, int window, int[] starts, int[] counts, Tensor "
+      "pages) -> int");
   m.def(
       "attend(int plan, Tensor qkv, Tensor(a!) cache, Tensor turns, float scale, Tensor? sinks, "
       "Tensor? query_gain, Tensor? key_gain, str kernels, Tensor(b!) out) -> ()");

@@ -33,7 +33,8 @@ inline int saturated(int64_t value) {
   return static_cast<int>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
 }
 
-inline Sampling sampling_of(double temperature, int64_t top_k, double top_p, double min_p, int64_t seed) {
+inline Sampling sampling_of(double temperature, int64_t top_k, double top_p, double min_p,
+                            int64_t seed) {
   return {static_cast<float>(temperature), saturated(top_k), static_cast<float>(top_p),
           static_cast<float>(min_p), static_cast<uint64_t>(seed)};
 }

@@ -13,11 +13,12 @@ namespace {
 int64_t new_layers_op() { return keep(std::make_shared<std::vector<LayerWeights>>()); }
 
 void add_layer_op(int64_t layers, In attention_gain, In qkv, Maybe qkv_bias, Maybe query_gain,
-                  Maybe key_gain, Maybe sinks, In out, Maybe out_bias, In experts_gain, Maybe router,
-                  Maybe router_bias) {
+                  Maybe key_gain, Maybe sinks, In out, Maybe out_bias, In experts_gain,
+                  Maybe router, Maybe router_bias) {
   LayerWeights layer{view("gain", attention_gain), {view("qkv", qkv), view("qkv", qkv_bias)},
-                     view("gain", query_gain), view("gain", key_gain), view("sinks", sinks),
-                     {view("out", out), view("out", out_bias)}, view("gain", experts_gain)};
+                     view("gain", query_gain),     view("gain", key_gain),
+                     view("sinks", sinks),         {view("out", out), view("out", out_bias)},
+                     view("gain", experts_gain)};
   if (router) layer.router = {view("router", *router), view("router", router_bias)};
   find<std::vector<LayerWeights>>(layers)->push_back(layer);
 }
@@ -27,8 +28,12 @@ void add_experts_op(int64_t layers, In gate_up, In down, Maybe gate_up_bias, May
   find<std::vector<LayerWeights>>(layers)->back().experts =
       Experts{{view("gate_up", gate_up), {2 * intermediate, hidden, true}},
               {view("down", down), {hidden, intermediate, false}},
-              view("gate_up_bias", gate_up_bias), view("down_bias", down_bias),
-              to_enum("recipe", recipe, Recipe::kSilu), static_cast<float>(limit), {}, {}};
+              view("gate_up_bias", gate_up_bias),
+              view("down_bias", down_bias),
+              to_enum("recipe", recipe, Recipe::kSilu),
+              static_cast<float>(limit),
+              {},
+              {}};
 }
 
 /// Whether each layer has a window.
@@ -39,8 +44,9 @@ std::vector<int64_t> describe_op(const std::string& config) {
 
 int64_t new_model_op(const std::string& config, In embedding, int64_t layers, In gain, In head) {
   return keep(std::make_shared<const Model>(
-      describe(config), ModelWeights{view("embedding", embedding), *find<std::vector<LayerWeights>>(layers),
-                                     view("gain", gain), view("head", head)}));
+      describe(config),
+      ModelWeights{view("embedding", embedding), *find<std::vector<LayerWeights>>(layers),
+                   view("gain", gain), view("head", head)}));
 }
 
 /// `factors` has a pair for each of `places`, which count LayerAdapter's fields through the layers.
@@ -64,13 +70,16 @@ std::vector<int64_t> new_adapter_op(int64_t count, const std::vector<int64_t>& p
 }
 
 /// Whole texts of these `lengths`. If there is a cache, each text fills an equal share of it.
-void forward_op(int64_t number, int64_t adapter_number, In tokens, const std::vector<int64_t>& lengths,
-                In full, In windowed, const std::string& kernels, In hidden) {
+void forward_op(int64_t number, int64_t adapter_number, In tokens,
+                const std::vector<int64_t>& lengths, In full, In windowed,
+                const std::string& kernels, In hidden) {
   const auto model = find<const Model>(number);
   const auto adapter = find<const Adapter>(adapter_number);
   if (adapter) model->check(*adapter);
-  Pass pass{.words = {}, .cache = {view("cache", full), view("cache", windowed)},
-            .hidden = view("hidden", hidden), .outside = run_experts_in_python};
+  Pass pass{.words = {},
+            .cache = {view("cache", full), view("cache", windowed)},
+            .hidden = view("hidden", hidden),
+            .outside = run_experts_in_python};
   const auto pages = static_cast<int>(pass.cache[kFull].shape[1]);
   std::vector<int32_t> numbers(pages);
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -82,12 +91,17 @@ void forward_op(int64_t number, int64_t adapter_number, In tokens, const std::ve
     const size_t share = pages / lengths.size();
     const std::span<const int32_t> own = std::span(numbers).subspan(i * share, share);
     if (lengths[i] > 0)
-      batch.push_back({all.subspan(first, lengths[i]), 0, {own, own}, adapter.get(), static_cast<int>(lengths[i])});
+      batch.push_back({all.subspan(first, lengths[i]),
+                       0,
+                       {own, own},
+                       adapter.get(),
+                       static_cast<int>(lengths[i])});
   }
   const BatchPlan plan = model->plan(batch, {pages, pages});
   const TorchTensor words = words_like(hidden, plan.words);
   pass.words = view("words", words);
-  model->forward(plan.sizes, pass, *Call(hidden, kernels, std::nullopt, model->workspace_bytes(plan.sizes)));
+  model->forward(plan.sizes, pass,
+                 *Call(hidden, kernels, std::nullopt, model->workspace_bytes(plan.sizes)));
 }
 
 void checksum_op(const std::vector<TorchTensor>& tensors, In sum) {
@@ -99,12 +113,15 @@ void checksum_op(const std::vector<TorchTensor>& tensors, In sum) {
 
 }  // namespace
 
-void run_experts_in_python(int layer, const Adapter* adapter, const Tensor& x, const Routing& routing,
-                           const Tensor& out) {
+void run_experts_in_python(int layer, const Adapter* adapter, const Tensor& x,
+                           const Routing& routing, const Tensor& out) {
   using torch::stable::detail::from;
-  StableIValue stack[] = {from(int64_t{layer}), from(adapter == nullptr ? int64_t{0} : adapter->id()),
-                          from(borrowed(x)), from(borrowed(routing.ids)),
-                          from(borrowed(routing.weights)), from(borrowed(out))};
+  StableIValue stack[] = {from(int64_t{layer}),
+                          from(adapter == nullptr ? int64_t{0} : adapter->id()),
+                          from(borrowed(x)),
+                          from(borrowed(routing.ids)),
+                          from(borrowed(routing.weights)),
+                          from(borrowed(out))};
   if (torch_call_dispatcher("mxfour::run_experts", "", stack, TORCH_ABI_VERSION) != 0 ||
       !torch::stable::detail::to<bool>(stack[0])) {
     fail("model", "the experts of layer ", layer, " failed");
@@ -115,11 +132,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("describe(str config) -> int[]");
   m.def("new_layers() -> int");
   m.def(
-      "add_layer(int layers, Tensor attention_gain, Tensor qkv, Tensor? qkv_bias, Tensor? query_gain, "
+      "add_layer(int layers, Tensor attention_gain, Tensor qkv, Tensor? qkv_bias, Tensor? "
+      "query_gain, "
       "Tensor? key_gain, Tensor? sinks, Tensor out, Tensor? out_bias, Tensor experts_gain, "
       "Tensor? router, Tensor? router_bias) -> ()");
   m.def(
-      "add_experts(int layers, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, "
+      "add_experts(int layers, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? "
+      "down_bias, "
       "int hidden, int intermediate, int recipe, float limit) -> ()");
   m.def("new_model(str config, Tensor embedding, int layers, Tensor gain, Tensor head) -> int");
   m.def("new_adapter(int layers, int[] places, Tensor[] factors) -> int[]");

@@ -24,7 +24,7 @@ std::shared_ptr<T> find(int64_t number) {
 }
 
 /// Calls Python's mxfour::run_experts.
-void run_experts_in_python(int layer, const Adapter* adapter, const Tensor& x, const Routing& routing,
-                           const Tensor& out);
+void run_experts_in_python(int layer, const Adapter* adapter, const Tensor& x,
+                           const Routing& routing, const Tensor& out);
 
 }  // namespace mxfour::binding

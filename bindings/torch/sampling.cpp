@@ -7,12 +7,14 @@ namespace mxfour::binding {
 namespace {
 
 void sample_op(In logits, double temperature, int64_t top_k, double top_p, double min_p,
-               const std::vector<int64_t>& seeds, const std::vector<int64_t>& positions, In scored) {
+               const std::vector<int64_t>& seeds, const std::vector<int64_t>& positions,
+               In scored) {
   const Tensor values = view("logits", logits);
   std::vector<Choice> choices;
   choices.reserve(seeds.size());
   for (size_t i = 0; i < seeds.size(); ++i)
-    choices.push_back({sampling_of(temperature, top_k, top_p, min_p, seeds[i]), saturated(positions.at(i))});
+    choices.push_back(
+        {sampling_of(temperature, top_k, top_p, min_p, seeds[i]), saturated(positions.at(i))});
   const TorchTensor words = words_like(logits, plan_sampling(choices, values.shape[1]));
   sample(values, 1, view("words", words), view("scored", scored),
          *Call(logits, "", std::nullopt, sample_workspace_bytes(values.shape[0], values.shape[1])));

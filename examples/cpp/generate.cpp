@@ -28,14 +28,17 @@ std::vector<int32_t> ids_of(const std::string& text) {
 void generate(const char* source, mxfour::Device device, int new_tokens, std::span<char*> prompts) {
   mxfour::Context context;
   context.threads = {on_every_core};
-  mxfour::Engine engine(mxfour::load_model(source, device, context.threads), {.cache_tokens = 16384});
+  mxfour::Engine engine(mxfour::load_model(source, device, context.threads),
+                        {.cache_tokens = 16384});
 
   std::map<int64_t, std::string> replies;  // by request
   for (const char* prompt : prompts)
-    engine.submit({.prompt = ids_of(prompt), .max_new_tokens = new_tokens, .sampling = {.temperature = 0}});
+    engine.submit(
+        {.prompt = ids_of(prompt), .max_new_tokens = new_tokens, .sampling = {.temperature = 0}});
   while (engine.is_busy()) {
     for (const mxfour::Event& event : engine.step(context)) {
-      if (event.ending == mxfour::Ending::kNotFinite) throw std::runtime_error("the logits are not finite");
+      if (event.ending == mxfour::Ending::kNotFinite)
+        throw std::runtime_error("the logits are not finite");
       replies[event.request] += std::to_string(event.token.token) + " ";
     }
   }

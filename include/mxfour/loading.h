@@ -12,7 +12,8 @@ namespace mxfour {
 /// Throws, naming the setting, for a family or a setting that Model does not implement.
 Architecture describe(std::string_view config);
 
-/// A gpt-oss from a folder or a GGUF, with its experts packed and all else BF16. It owns its tensors.
+/// A gpt-oss from a folder or a GGUF, with its experts packed and all else BF16. It owns its
+/// tensors.
 std::shared_ptr<const Model> load_model(const std::filesystem::path& source, Device device = {},
                                         const Threads& threads = {});
 

@@ -52,7 +52,8 @@ struct Router {
 };
 
 /// From `logits` [T, E] to int32 `ids` [T, k], best first with ties to the lower id, and `weights`
-/// [T, k], which may be FP32 in any case. A given id outside the experts makes its token's weights NaN.
+/// [T, k], which may be FP32 in any case. A given id outside the experts makes its token's weights
+/// NaN.
 void route(const Tensor& logits, const Router& router, const Tensor& ids, const Tensor& weights,
            const Context& context);
 

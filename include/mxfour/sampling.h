@@ -51,7 +51,8 @@ struct Scored {
 void check_choice(const Choice& choice, int64_t vocabulary);
 
 /// Words for the caller to copy to the device. Of at least `rows`, those without a choice are idle.
-std::vector<int32_t> plan_sampling(std::span<const Choice> choices, int64_t vocabulary, int rows = 0);
+std::vector<int32_t> plan_sampling(std::span<const Choice> choices, int64_t vocabulary,
+                                   int rows = 0);
 
 int64_t sample_workspace_bytes(int64_t rows, int64_t vocabulary);
 

@@ -6,8 +6,8 @@
 // does not matter which of those a kernel visits.
 //
 // A hidden key has a weight of zero, and zero times NaN is NaN. So pages hold finite values alone:
-// their unwritten ends are cleared, and a value that is not finite is stored as zeros, with a NaN in
-// its key for the rows that see it.
+// their unwritten ends are cleared, and a value that is not finite is stored as zeros, with a NaN
+// in its key for the rows that see it.
 #pragma once
 
 #include <climits>
@@ -128,13 +128,17 @@ struct AttentionProblem {
   }
 
   /// row / group, for a chunk's rows.
-  [[nodiscard]] MXFOUR_INLINE int token_of(int row) const { return row * inverse_group >> kGroupShift; }
+  [[nodiscard]] MXFOUR_INLINE int token_of(int row) const {
+    return row * inverse_group >> kGroupShift;
+  }
 
   /// A chunk stores the tokens whose first row it has.
   [[nodiscard]] static MXFOUR_INLINE int first_stored(const Chunk& chunk) {
     return chunk.first_row > 0 ? 1 : 0;
   }
-  [[nodiscard]] MXFOUR_INLINE int end_token(const Chunk& chunk) const { return token_of(chunk.end_row - 1) + 1; }
+  [[nodiscard]] MXFOUR_INLINE int end_token(const Chunk& chunk) const {
+    return token_of(chunk.end_row - 1) + 1;
+  }
 
   /// A short window is one span wherever it lies.
   [[nodiscard]] MXFOUR_INLINE bool has_spans() const { return window > kSpanKeys; }

@@ -28,7 +28,8 @@ struct LookUpProblem {
 
   [[nodiscard]] MXFOUR_INLINE const Bf16* source(int64_t row) const {
     const int index = indices[row];
-    return table + int64_t{columns} * (index < 0 ? drawn[int64_t{~index} * kScoredARow].token : index);
+    return table +
+           int64_t{columns} * (index < 0 ? drawn[int64_t{~index} * kScoredARow].token : index);
   }
 
   MXFOUR_INLINE void write_turn(int64_t row, int pair) const {

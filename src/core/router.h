@@ -10,7 +10,8 @@ template <class T, class Team>
 class TokenRouter {
  public:
   MXFOUR_INLINE TokenRouter(const RouteProblem& problem, int64_t token, Team team)
-      : TokenRouter(problem, token, team, static_cast<const T*>(problem.logits) + token * problem.experts,
+      : TokenRouter(problem, token, team,
+                    static_cast<const T*>(problem.logits) + token * problem.experts,
                     problem.ids + token * problem.top_k) {}
 
   /// With the token's logits and ids somewhere nearer.
@@ -42,7 +43,9 @@ class TokenRouter {
   }
 
  private:
-  [[nodiscard]] MXFOUR_INLINE bool is_softmax() const { return p_.scoring != Scoring::kSqrtSoftplus; }
+  [[nodiscard]] MXFOUR_INLINE bool is_softmax() const {
+    return p_.scoring != Scoring::kSqrtSoftplus;
+  }
 
   [[nodiscard]] MXFOUR_INLINE float total_of_all() const {
     float own = 0;
@@ -83,7 +86,8 @@ class TokenRouter {
         MXFOUR_UNROLL(4)
         for (const uint64_t candidate : kept) offer(candidate);
         MXFOUR_UNROLL(1)
-        for (int expert = team_.lane + kKept * Team::kLanes; expert < p_.experts; expert += Team::kLanes)
+        for (int expert = team_.lane + kKept * Team::kLanes; expert < p_.experts;
+             expert += Team::kLanes)
           offer(key(expert));
       }
       last = team_.max(own);

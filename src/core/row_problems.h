@@ -26,7 +26,8 @@ struct Gain {
 
   [[nodiscard]] MXFOUR_INLINE float operator[](int i) const {
     if (data == nullptr) return 1;
-    return is_bf16 ? to_float(static_cast<const Bf16*>(data)[i]) : static_cast<const float*>(data)[i];
+    return is_bf16 ? to_float(static_cast<const Bf16*>(data)[i])
+                   : static_cast<const float*>(data)[i];
   }
 
   [[nodiscard]] MXFOUR_INLINE float apply(float gain, float normalised) const {

@@ -53,7 +53,9 @@ void store(const AttentionProblem& p, const Chunk& chunk, int kv_head) {
 void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chunk, int kv_head) {
   auto& rows = *static_cast<AttendingRows*>(thread_scratch(sizeof(AttendingRows)));
   const auto token_of = [&](int row) { return (chunk.first_row + row) / p.group; };
-  const auto head_of = [&](int row) { return kv_head * p.group + (chunk.first_row + row) % p.group; };
+  const auto head_of = [&](int row) {
+    return kv_head * p.group + (chunk.first_row + row) % p.group;
+  };
   rows.count = chunk.end_row - chunk.first_row;
   rows.size = p.size;
   rows.window = p.window;
@@ -70,7 +72,8 @@ void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chun
   const int first = p.first_key(rows.positions[0]) / kPageTokens;
   const int end = rows.positions[rows.count - 1] / kPageTokens + 1;
   for (int page = first / kTilePages * kTilePages; page < end; page += kTilePages) {
-    KeyTile tile{page * kPageTokens, std::max(first - page, 0), std::min(end - page, kTilePages), {}};
+    KeyTile tile{
+        page * kPageTokens, std::max(first - page, 0), std::min(end - page, kTilePages), {}};
     for (int i = tile.first_page; i < tile.end_page; ++i)
       tile.pages[i] = p.page(p.words[chunk.pages + page + i], kv_head);
     kernels.attend(tile, rows);

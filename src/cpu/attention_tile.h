@@ -49,7 +49,9 @@ class AttentionTile {
 #pragma GCC unroll 32
         for (int i = 0; i < kOwn * Isa::kSteps; ++i) visit(i / Isa::kSteps, i % Isa::kSteps);
       };
-      const auto at = [&](int r, int step) { return out + (first + r) * out_stride + step * kWidth; };
+      const auto at = [&](int r, int step) {
+        return out + (first + r) * out_stride + step * kWidth;
+      };
       if constexpr (kAdds)
         for_each_sum([&](int r, int step) { sums[r][step] = Isa::load(at(r, step)); });
       for (int k = 0; k < depth; ++k) {

@@ -35,7 +35,8 @@ std::shared_ptr<void> allocate(int64_t bytes, Device /*device*/) {
   return {operator new(bytes, kLine), [](void* memory) { operator delete(memory, kLine); }};
 }
 
-void copy(void* to, const void* from, int64_t bytes, Device /*device*/, const Context& /*context*/) {
+void copy(void* to, const void* from, int64_t bytes, Device /*device*/,
+          const Context& /*context*/) {
   std::memcpy(to, from, bytes);
 }
 
@@ -43,7 +44,8 @@ std::function<void()> mark(Device /*device*/, const Context& /*context*/) {
   return [] {};
 }
 
-bool norm_and_route(const NormAndRouteProblem& /*problem*/, Device /*device*/, const Context& /*context*/) {
+bool norm_and_route(const NormAndRouteProblem& /*problem*/, Device /*device*/,
+                    const Context& /*context*/) {
   return false;
 }
 
@@ -68,12 +70,17 @@ const Backend& backend() {
                                     blend,
                                     input_gradient,
                                     attend,
-                                    sample, look_up, expand, checksum,
+                                    sample,
+                                    look_up,
+                                    expand,
+                                    checksum,
                                     norm,
                                     rope,
-                                    route, norm_and_route,
+                                    route,
+                                    norm_and_route,
                                     qdq,
-                                    clear, &kRuntime};
+                                    clear,
+                                    &kRuntime};
   return kBackend;
 }
 

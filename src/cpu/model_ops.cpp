@@ -43,7 +43,8 @@ void checksum(const ChecksumProblem& p, Device /*device*/, const Context& contex
     const auto [range, first] = pieces[piece];
     const std::span<const std::byte> bytes = p.ranges[range];
     uint64_t sum = 0;
-    for (int64_t place = first; place < std::min(first + kPlaces, std::ssize(bytes) / 16); ++place) {
+    for (int64_t place = first; place < std::min(first + kPlaces, std::ssize(bytes) / 16);
+         ++place) {
       uint64_t words[2];
       std::memcpy(words, bytes.data() + 16 * place, sizeof words);
       sum += ChecksumProblem::hash(range, place, words[0], words[1]);

@@ -38,8 +38,7 @@ void combine(T* out, int count, const Terms& terms) {
 template <class T>
 void normalise(const T* x, int count, const Gain& gain, float eps, T* out) {
   const float factor = inverse_rms(dot(x, x, count), count, eps);
-  for (int i = 0; i < count; ++i)
-    assign(out[i], gain.apply(gain[i], to_float(x[i]) * factor));
+  for (int i = 0; i < count; ++i) assign(out[i], gain.apply(gain[i], to_float(x[i]) * factor));
 }
 
 }  // namespace mxfour::cpu

@@ -28,12 +28,17 @@ const Backend& backend() {
                                     blend,
                                     input_gradient,
                                     attend,
-                                    sample, look_up, expand, checksum,
+                                    sample,
+                                    look_up,
+                                    expand,
+                                    checksum,
                                     norm,
                                     rope,
-                                    route, norm_and_route,
+                                    route,
+                                    norm_and_route,
                                     qdq,
-                                    clear, &kRuntime};
+                                    clear,
+                                    &kRuntime};
   return kBackend;
 }
 

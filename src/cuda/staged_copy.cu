@@ -28,7 +28,9 @@ void copy_staged(void* to, const void* from, int64_t bytes, Device device, const
   const int64_t count = ceil_div(bytes, sizeof(uint2));
   Stream(device, context)
       .launch(staged_copy_kernel,
-              {.x = std::max<int64_t>(1, ceil_div(count, kThreads)), .threads = kThreads, .may_overlap = false},
+              {.x = std::max<int64_t>(1, ceil_div(count, kThreads)),
+               .threads = kThreads,
+               .may_overlap = false},
               Parameters{static_cast<uint2*>(to), static_cast<const uint2*>(from), count});
 }
 

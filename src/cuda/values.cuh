@@ -92,7 +92,8 @@ __device__ __forceinline__ Values<float, kWidth> gains_at(const Gain& gain, int 
   if (gain.data != nullptr && !gain.is_bf16)
     return Values<float, kWidth>::at(static_cast<const float*>(gain.data), column);
   using Narrow = Values<Bf16, kWidth>;
-  const Narrow narrow = gain.is_bf16 ? Narrow::at(static_cast<const Bf16*>(gain.data), column) : Narrow{};
+  const Narrow narrow =
+      gain.is_bf16 ? Narrow::at(static_cast<const Bf16*>(gain.data), column) : Narrow{};
   Values<float, kWidth> gains;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) gains.items[i] = gain.is_bf16 ? narrow[i] : 1;
@@ -102,7 +103,8 @@ __device__ __forceinline__ Values<float, kWidth> gains_at(const Gain& gain, int 
 /// values + scale * branch, rounded after both.
 template <class T, int kWidth>
 __device__ __forceinline__ Values<T, kWidth> with_branch(const Values<T, kWidth>& values,
-                                                         const Values<T, kWidth>& branch, float scale) {
+                                                         const Values<T, kWidth>& branch,
+                                                         float scale) {
   float sums[kWidth] = {};
   branch.add_to(sums, scale);
   const auto scaled = Values<T, kWidth>::of(sums);

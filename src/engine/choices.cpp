@@ -36,11 +36,14 @@ void check_request(const Request& request, int64_t vocabulary) {
     check_token("logit_bias", token);
     if (!(bias < INFINITY)) fail(kWhere, "logit_bias must be below infinity, got ", bias);
   }
-  check_choice({.sampling = request.sampling, .top = request.top_log_probs, .allowed = request.allowed},
-               vocabulary);
+  check_choice(
+      {.sampling = request.sampling, .top = request.top_log_probs, .allowed = request.allowed},
+      vocabulary);
 }
 
-bool needs_history(const Request& request) { return has_penalties(request) || !request.allowed.empty(); }
+bool needs_history(const Request& request) {
+  return has_penalties(request) || !request.allowed.empty();
+}
 
 Choice choice_at(const Job& job, int position, std::vector<LogitEdit>& edits) {
   const Request& request = job.request;

@@ -29,7 +29,8 @@ struct Engine::State {
     const auto blocks = [](const engine::Piece& piece) {
       return piece.draws() && engine::needs_history(piece.job->request);
     };
-    return runner.runs_ahead() && flights.size() == 1 && std::ranges::none_of(flights[0].batch, blocks);
+    return runner.runs_ahead() && flights.size() == 1 &&
+           std::ranges::none_of(flights[0].batch, blocks);
   }
 
   void land() {
@@ -61,7 +62,8 @@ int64_t Engine::submit(Request request) {
          request.max_new_tokens, " new ones go past ", what, " of ", limit);
   };
   const int64_t room = int64_t{kPageTokens} * state_->limits.pages[kFull];
-  if (total > model.architecture().context) refuse("the model's context", model.architecture().context);
+  if (total > model.architecture().context)
+    refuse("the model's context", model.architecture().context);
   if (total - 1 > room) refuse("the engine's cache_tokens", room);  // the last token is not stored
   return state_->scheduler.submit(std::move(request));
 }
@@ -97,7 +99,8 @@ std::vector<Event> Engine::step(const Context& context) {
   const engine::Runner::Flight flight = std::move(state.flights.front());
   state.flights.pop_front();
   std::vector<Event> events = state.scheduler.commit(flight.batch, flight.results, kScoredARow);
-  if (!is_busy()) state.land();  // a stop is seen a step late, and the caller may now change weights
+  if (!is_busy())
+    state.land();  // a stop is seen a step late, and the caller may now change weights
   return events;
 }
 

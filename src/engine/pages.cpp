@@ -24,7 +24,8 @@ std::optional<int> PageTable::admit(Lease& lease, std::span<const int32_t> token
     found.push_back(&next->second);
     lease.name = next->second.name;
     if (next->second.pages[kWindowed] == kNoPage) unbroken_from = page + 1;
-    if (window_ == 0 || unbroken_from <= first_seen_page((page + 1) * kPageTokens)) usable = page + 1;
+    if (window_ == 0 || unbroken_from <= first_seen_page((page + 1) * kPageTokens))
+      usable = page + 1;
   }
 
   const int cached = usable * kPageTokens;
@@ -53,7 +54,8 @@ int PageTable::advance(Lease& lease, int start, int end) {
   for (const LayerKind kind : {kFull, kWindowed}) {
     if (kind == kWindowed && window_ == 0) break;
     std::vector<int32_t>& pages = lease.pages[kind];
-    while (std::ssize(pages) * kPageTokens < end && free_pages(kind) > 0) pages.push_back(take(kind));
+    while (std::ssize(pages) * kPageTokens < end && free_pages(kind) > 0)
+      pages.push_back(take(kind));
     end = std::min(end, static_cast<int>(pages.size()) * kPageTokens);
   }
   return end;
@@ -61,10 +63,10 @@ int PageTable::advance(Lease& lease, int start, int end) {
 
 void PageTable::publish(Lease& lease, std::span<const int32_t> tokens) {
   for (; lease.named < std::ssize(tokens) / kPageTokens; ++lease.named) {
-    auto& entry = *prefixes_
-                       .try_emplace(key_of(lease, tokens, lease.named),
-                                    Prefix{++clock_, {kNoPage, kNoPage}})
-                       .first;
+    auto& entry =
+        *prefixes_
+             .try_emplace(key_of(lease, tokens, lease.named), Prefix{++clock_, {kNoPage, kNoPage}})
+             .first;
     lease.name = entry.second.name;
     for (const LayerKind kind : {kFull, kWindowed}) {
       const int32_t own = lease.pages[kind].empty() ? kNoPage : lease.pages[kind][lease.named];

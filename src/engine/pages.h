@@ -30,7 +30,8 @@ class PageTable {
 
   /// Finds the longest cached prefix of `tokens` within `reusable`, and reserves full layers' pages
   /// for the rest. Returns the prefix's length, or nothing if there is no room.
-  std::optional<int> admit(Lease& lease, std::span<const int32_t> tokens, int reusable, int64_t adapter);
+  std::optional<int> admit(Lease& lease, std::span<const int32_t> tokens, int reusable,
+                           int64_t adapter);
 
   /// Gives up what no position from `start` on can see, and makes room for those before `end`.
   /// Returns how far the room reaches.
@@ -51,7 +52,8 @@ class PageTable {
     std::array<int32_t, kPageTokens> tokens;
 
     bool operator<(const Key& other) const {
-      return std::tie(parent, adapter, tokens) < std::tie(other.parent, other.adapter, other.tokens);
+      return std::tie(parent, adapter, tokens) <
+             std::tie(other.parent, other.adapter, other.tokens);
     }
   };
 

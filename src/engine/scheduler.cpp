@@ -12,7 +12,9 @@ int first_output(const Job& job) {
   return scores ? job.scored : job.length() - 1;
 }
 
-bool has_drawn_all(const Job& job) { return job.length() - job.prompt() >= job.request.max_new_tokens; }
+bool has_drawn_all(const Job& job) {
+  return job.length() - job.prompt() >= job.request.max_new_tokens;
+}
 
 }  // namespace
 
@@ -105,7 +107,8 @@ void Scheduler::take(const std::shared_ptr<Job>& job, int end, Budget& budget,
 }
 
 void Scheduler::publish(Job& job) {
-  pages_.publish(job.lease, std::span(job.tokens).first(std::min<size_t>(job.computed, job.tokens.size())));
+  pages_.publish(job.lease,
+                 std::span(job.tokens).first(std::min<size_t>(job.computed, job.tokens.size())));
 }
 
 void Scheduler::preempt_newest() {
@@ -116,7 +119,8 @@ void Scheduler::preempt_newest() {
   job.computed = 0;
 }
 
-std::vector<Event> Scheduler::commit(std::span<const Piece> batch, const Scored* results, int stride) {
+std::vector<Event> Scheduler::commit(std::span<const Piece> batch, const Scored* results,
+                                     int stride) {
   std::vector<Event> events;
   for (const auto& [job, start, count, outputs] : batch) {
     for (int position = start + count - outputs; position < start + count; ++position) {
@@ -129,14 +133,17 @@ std::vector<Event> Scheduler::commit(std::span<const Piece> batch, const Scored*
 
 Event Scheduler::record(Job& job, int position, const Scored* result) {
   const Request& request = job.request;
-  Event event{job.id, position + 1, *result,
-              {result + 1, result + 1 + request.top_log_probs}, Ending::kNone, job.cached};
+  Event event{job.id,        position + 1,
+              *result,       {result + 1, result + 1 + request.top_log_probs},
+              Ending::kNone, job.cached};
   job.reported = position + 1;
   if (event.position >= job.prompt()) {
     --job.pending;
     job.tokens.push_back(result->token);
-    if (std::ssize(job.tokens) - job.prompt() == request.max_new_tokens) event.ending = Ending::kLength;
-    if (std::ranges::count(request.stop_tokens, result->token) > 0) event.ending = Ending::kStopToken;
+    if (std::ssize(job.tokens) - job.prompt() == request.max_new_tokens)
+      event.ending = Ending::kLength;
+    if (std::ranges::count(request.stop_tokens, result->token) > 0)
+      event.ending = Ending::kStopToken;
   }
   if (std::isnan(result->log_prob)) event.ending = Ending::kNotFinite;
   if (event.ending != Ending::kNone) end(job.id);

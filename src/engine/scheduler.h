@@ -19,8 +19,8 @@ struct Job {
   int pending = 0;              // drawn by batches that have not
   int row = 0;                  // of the latest draw, in its batch
   int computed = 0;             // positions that are in the cache, or will be
-  int scored = 0;  // positions before the first whose logits have yet to be asked for
-  int reported = 0;  // the same for those that have come back
+  int scored = 0;               // positions before the first whose logits have yet to be asked for
+  int reported = 0;             // the same for those that have come back
   int cached = -1;              // at its first admission
   bool is_over = false;
   Lease lease;

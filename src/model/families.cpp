@@ -91,8 +91,10 @@ Architecture describe(const Config& config) {
 
   Architecture a;
   a.heads = count(config, "num_attention_heads");
-  a.kv_heads = config["num_key_value_heads"].is_null() ? a.heads : count(config, "num_key_value_heads");
-  a.head_size = config["head_dim"].is_null() ? count(config, "hidden_size") / a.heads : count(config, "head_dim");
+  a.kv_heads =
+      config["num_key_value_heads"].is_null() ? a.heads : count(config, "num_key_value_heads");
+  a.head_size = config["head_dim"].is_null() ? count(config, "hidden_size") / a.heads
+                                             : count(config, "head_dim");
   if (a.head_size != 32 && a.head_size != 64 && a.head_size != 128)
     fail(config.where, "head_dim is ", a.head_size);
   a.context = std::min(count(config, "max_position_embeddings"), kMaxPosition);

@@ -22,13 +22,15 @@ int64_t scratch_bytes(const Model& model, const BatchSizes& sizes) {
   const std::vector<LayerWeights>& layers = model.weights().layers;
   for (const Linear& linear : {layers[0].qkv, layers[0].out})
     need(dense_workspace_bytes({as_one_matrix(linear.weight)}, sizes.tokens, {}));
-  for (const AttentionSizes& attention : sizes.attention) need(attention_workspace_bytes(attention));
+  for (const AttentionSizes& attention : sizes.attention)
+    need(attention_workspace_bytes(attention));
   for (int i = 0; i < std::ssize(layers); ++i) {
     const std::optional<Experts>& experts = layers[i].experts;
     const int64_t top_k = layers[i].router ? model.architecture().top_k : 1;
     for (const BatchSizes::Range& range : sizes.ranges) {
       if (experts)
-        need(experts_workspace_bytes(adapted(*experts, range.adapter, i), range.count * top_k, false));
+        need(experts_workspace_bytes(adapted(*experts, range.adapter, i), range.count * top_k,
+                                     false));
     }
   }
   return bytes;
@@ -132,11 +134,12 @@ Routing Layer::norm_and_route() const {
   const int tokens = sizes_->tokens;
   const std::optional<Linear>& router = weights_->router;
   if (router && try_norm_and_route(*router)) return buffers_->routing;
-  add_and_norm(*architecture_, *buffers_, weights_->experts_gain, true, buffers_->normed, *context_);
+  add_and_norm(*architecture_, *buffers_, weights_->experts_gain, true, buffers_->normed,
+               *context_);
   if (!router) {
     const auto column = [&](TokenWords array, DType type) {
-      return Tensor::dense(pass_->words.as<int32_t>() + first_word(array, tokens), type, {tokens, 1},
-                           pass_->words.device);
+      return Tensor::dense(pass_->words.as<int32_t>() + first_word(array, tokens), type,
+                           {tokens, 1}, pass_->words.device);
     };
     return {column(kZeros, DType::kInt32), column(kOnes, DType::kFloat32)};
   }
@@ -151,18 +154,29 @@ bool Layer::try_norm_and_route(const Linear& router) const {
   const Architecture& a = *architecture_;
   const Buffers& b = *buffers_;
   const NormAndRouteProblem problem{
-      .norm = {sizes_->tokens, static_cast<int>(b.x.shape[1]), false, a.eps, a.branch_scale,
-               {weights_->experts_gain.data, true, a.norms_round_first}, b.x.data, b.branch.data, nullptr, b.normed.data},
+      .norm = {sizes_->tokens,
+               static_cast<int>(b.x.shape[1]),
+               false,
+               a.eps,
+               a.branch_scale,
+               {weights_->experts_gain.data, true, a.norms_round_first},
+               b.x.data,
+               b.branch.data,
+               nullptr,
+               b.normed.data},
       .weight = router.weight.as<Bf16>(),
       .bias = router.bias ? router.bias->as<Bf16>() : nullptr,
-      .route = {sizes_->tokens, static_cast<int>(router.weight.shape[0]), a.top_k, false, a.wide_routing, a.scoring,
-                true, 1, nullptr, nullptr, b.routing.ids.as<int32_t>(), b.routing.weights.data, nullptr}};
+      .route = {sizes_->tokens, static_cast<int>(router.weight.shape[0]), a.top_k, false,
+                a.wide_routing, a.scoring, true, 1, nullptr, nullptr, b.routing.ids.as<int32_t>(),
+                b.routing.weights.data, nullptr}};
   return Arguments("route", b.x.device).backend().norm_and_route(problem, b.x.device, *context_);
 }
 
 void Layer::run_experts(const Routing& all) const {
   for (const Range& range : sizes_->ranges) {
-    const auto own = [&](const Tensor& tensor) { return rows_of(tensor, range.first, range.count); };
+    const auto own = [&](const Tensor& tensor) {
+      return rows_of(tensor, range.first, range.count);
+    };
     const Routing routing{own(all.ids), own(all.weights)};
     if (const std::optional<Experts>& experts = weights_->experts) {
       experts_forward(adapted(*experts, range.adapter, index_), own(buffers_->normed), routing,
@@ -173,10 +187,12 @@ void Layer::run_experts(const Routing& all) const {
   }
 }
 
-void Layer::project(const Linear& linear, std::optional<DenseLora> LayerAdapter::* site,
+void Layer::project(const Linear& linear, std::optional<DenseLora> LayerAdapter::*site,
                     const Tensor& x, const Tensor& out) const {
   for (const Range& range : sizes_->ranges) {
-    const auto own = [&](const Tensor& tensor) { return rows_of(tensor, range.first, range.count); };
+    const auto own = [&](const Tensor& tensor) {
+      return rows_of(tensor, range.first, range.count);
+    };
     const std::optional<DenseLora> lora =
         range.adapter == nullptr ? std::nullopt : range.adapter->layers()[index_].*site;
     if (lora) {
@@ -202,8 +218,15 @@ void Layer::project_adapted(const Linear& linear, const DenseLora& lora, const T
   const int queries = parts == 1 ? columns : architecture_->heads * architecture_->head_size;
   const Arguments arguments("adapter", x.device);
   arguments.run(arguments.backend().expand,
-                {static_cast<int>(tokens), columns, rank, parts, {queries, (queries + columns) / 2},
-                 sums.as<float>(), low.as<float>(), lora.b.as<float>(), out.as<Bf16>()},
+                {static_cast<int>(tokens),
+                 columns,
+                 rank,
+                 parts,
+                 {queries, (queries + columns) / 2},
+                 sums.as<float>(),
+                 low.as<float>(),
+                 lora.b.as<float>(),
+                 out.as<Bf16>()},
                 tokens, *context_);
 }
 

@@ -12,10 +12,12 @@ constexpr int kMaxRangeTokens = 8192;
 /// A plan's words begin with these arrays, each with an entry for every token.
 enum TokenWords { kTokens, kPositions, kWanted, kZeros, kOnes, kTokenArrays };
 
-inline int64_t first_word(TokenWords array, int tokens) { return array * round_up(int64_t{tokens}, 4); }
+inline int64_t first_word(TokenWords array, int tokens) {
+  return array * round_up(int64_t{tokens}, 4);
+}
 
 struct Buffers {
-  Tensor x;       // the residual stream
+  Tensor x;  // the residual stream
   Tensor normed;
   Tensor branch;  // what the next norm adds to x
   Tensor turns;
@@ -47,8 +49,8 @@ class Layer {
   [[nodiscard]] Routing norm_and_route() const;
   [[nodiscard]] bool try_norm_and_route(const Linear& router) const;
   void run_experts(const Routing& all) const;
-  void project(const Linear& linear, std::optional<DenseLora> LayerAdapter::* site,
-               const Tensor& x, const Tensor& out) const;
+  void project(const Linear& linear, std::optional<DenseLora> LayerAdapter::*site, const Tensor& x,
+               const Tensor& out) const;
   void project_adapted(const Linear& linear, const DenseLora& lora, const Tensor& x,
                        const Tensor& out) const;
 

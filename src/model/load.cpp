@@ -19,12 +19,16 @@ class Loader {
         device_(device),
         threads_(&threads),
         runtime_(Arguments("load", device).backend().runtime) {
-    for (const convert::Tensor& tensor : source.tensors) views_.emplace(tensor.spec.name, tensor.view);
+    for (const convert::Tensor& tensor : source.tensors)
+      views_.emplace(tensor.spec.name, tensor.view);
   }
 
   ModelWeights weights() {
-    ModelWeights all{values({"token_embd.weight"}), {}, values({"output_norm.weight"}),
-                     values({"output.weight"}), memory_};
+    ModelWeights all{values({"token_embd.weight"}),
+                     {},
+                     values({"output_norm.weight"}),
+                     values({"output.weight"}),
+                     memory_};
     for (int i = 0; i < source_->config->layers(); ++i)
       all.layers.push_back(layer("blk." + std::to_string(i) + "."));
     return all;
@@ -76,13 +80,15 @@ class Loader {
     int64_t length = 0;
     for (const View& part : parts) length += part.shape[0];
     const DType dtype = type == io::kF32 ? DType::kFloat32 : DType::kBFloat16;
-    const Tensor tensor = parts[0].shape.size() == 1 ? allocate(dtype, {length})
-                                                     : allocate(dtype, {length, parts[0].columns()});
+    const Tensor tensor = parts[0].shape.size() == 1
+                              ? allocate(dtype, {length})
+                              : allocate(dtype, {length, parts[0].columns()});
     char* to = tensor.as<char>();
     for (const View& part : parts) {
       const View typed = converted(part, type);
       for (int64_t row = 0; row < part.matrix_rows(); row += kRows) {
-        const convert::Window window{row, std::min(kRows, part.matrix_rows() - row), 0, part.columns()};
+        const convert::Window window{row, std::min(kRows, part.matrix_rows() - row), 0,
+                                     part.columns()};
         upload(to, typed.fetch(window).get(), type.bytes_of(window.size()));
         to += type.bytes_of(window.size());
       }
@@ -103,8 +109,10 @@ class Loader {
     for (int64_t expert = 0; expert < view.shape[0]; ++expert) {
       const auto stored = view.fetch({expert * shape.rows, shape.rows, 0, shape.columns});
       for (int64_t i = 0; i < std::ssize(scales); ++i)
-        scales[i] = ggml::unpack_mxfp4(&stored[i * io::kMxfp4.bytes], &codes[i * mxfp4::kBlockBytes]);
-      prepare(view.label, Tensor::dense(codes.data(), DType::kUInt8, {shape.rows, shape.columns / 2}),
+        scales[i] =
+            ggml::unpack_mxfp4(&stored[i * io::kMxfp4.bytes], &codes[i * mxfp4::kBlockBytes]);
+      prepare(view.label,
+              Tensor::dense(codes.data(), DType::kUInt8, {shape.rows, shape.columns / 2}),
               Tensor::dense(scales.data(), DType::kUInt8, {shape.rows, blocks}), gated, layout,
               Tensor::dense(prepared.data(), DType::kUInt8, {bytes}), *threads_);
       upload(data.as<char>() + expert * bytes, prepared.data(), bytes);
@@ -114,7 +122,9 @@ class Loader {
 
   Tensor allocate(DType type, std::initializer_list<int64_t> shape) {
     Tensor tensor = Tensor::dense(nullptr, type, shape, device_);
-    tensor.data = memory_->emplace_back(runtime_->allocate(tensor.size() * element_bytes(type), device_)).get();
+    tensor.data =
+        memory_->emplace_back(runtime_->allocate(tensor.size() * element_bytes(type), device_))
+            .get();
     return tensor;
   }
 
@@ -139,7 +149,8 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& source, Dev
                                         const Threads& threads) {
   const convert::Model stored = convert::read_model(source, true, {});
   Architecture architecture = model::describe(*stored.config);
-  return std::make_shared<const Model>(std::move(architecture), Loader(stored, device, threads).weights());
+  return std::make_shared<const Model>(std::move(architecture),
+                                       Loader(stored, device, threads).weights());
 }
 
 }  // namespace mxfour

@@ -27,7 +27,9 @@ class Settings {
     return config_->positive(key, own.is_null() ? usual : own);
   }
 
-  [[nodiscard]] bool has(const std::string& key) const { return !(*this)[key].is_null() && (*this)[key] != 0; }
+  [[nodiscard]] bool has(const std::string& key) const {
+    return !(*this)[key].is_null() && (*this)[key] != 0;
+  }
 
   [[nodiscard]] double original_context() const {
     return number("original_max_position_embeddings", (*config_)["max_position_embeddings"]);
@@ -54,12 +56,16 @@ Ramp yarn_ramp(const Settings& settings, int size) {
   }
   low = std::max(low, 0.0);
   high = std::min(high, size - 1.0);
-  return [low, length = high == low ? 0.001 : high - low](int pair, double) { return (pair - low) / length; };
+  return [low, length = high == low ? 0.001 : high - low](int pair, double) {
+    return (pair - low) / length;
+  };
 }
 
 double yarn_amplitude(const Settings& settings, double factor) {
   if (!settings["attention_factor"].is_null()) return settings.number("attention_factor");
-  const auto gain = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
+  const auto gain = [&](double weight) {
+    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+  };
   if (!settings.has("mscale") || !settings.has("mscale_all_dim")) return gain(1);
   return gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"));
 }
@@ -96,7 +102,8 @@ void describe_rotation(const convert::Config& config, Architecture& architecture
   for (int pair = 0; pair < size / 2; ++pair) {
     const double frequency = std::pow(settings.number("rope_theta"), -2.0 * pair / size);
     const double share = std::clamp(ramp(pair, frequency), 0.0, 1.0);
-    architecture.frequencies.push_back(static_cast<float>(frequency * (1 - share + share / factor)));
+    architecture.frequencies.push_back(
+        static_cast<float>(frequency * (1 - share + share / factor)));
   }
 }
 

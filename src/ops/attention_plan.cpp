@@ -50,8 +50,13 @@ class Planner {
       const int most = sizes_.device.is_cuda() ? kGpuChunkRows : kHostChunkRows;
       for (int row = 0; row < extent.count * group; row += most) {
         const int rows = std::min(most, extent.count * group - row);
-        chunks_.push_back({sizes_.tokens + row / group, extent.start + row / group, row % group, row % group + rows,
-                           pages, row + rows == extent.count * group ? 1 : 0, {}});
+        chunks_.push_back({sizes_.tokens + row / group,
+                           extent.start + row / group,
+                           row % group,
+                           row % group + rows,
+                           pages,
+                           row + rows == extent.count * group ? 1 : 0,
+                           {}});
       }
     }
     sizes_.tokens += extent.count;

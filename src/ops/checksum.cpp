@@ -11,7 +11,8 @@ void checksum(std::span<const Tensor> tensors, const Tensor& sum, const Context&
       fail("checksum", "every tensor must be contiguous, and on the device of the sum");
     ranges.emplace_back(tensor.as<const std::byte>(), tensor.size() * element_bytes(tensor.dtype));
   }
-  const ChecksumProblem problem{ranges, arguments.dense<uint64_t>("sum", sum, {DType::kInt64}, {1})};
+  const ChecksumProblem problem{ranges,
+                                arguments.dense<uint64_t>("sum", sum, {DType::kInt64}, {1})};
   arguments.run(arguments.backend().checksum, problem, std::ssize(ranges), context);
 }
 

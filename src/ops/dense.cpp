@@ -185,7 +185,7 @@ void dense_forward(std::span<const Projection> projections, const Tensor& x, Den
       .x = arguments.input("x", x, DType::kBFloat16, {kAny, arguments.groups, arguments.columns}),
       .parts = {},
       .invariant = options.invariant,
- .second_rides = options.second_rides};
+      .second_rides = options.second_rides};
   for (size_t i = 0; i < projections.size(); ++i)
     problem.parts[i] = arguments.part(projections[i], first.values.dtype, tokens);
   const Context resolved =

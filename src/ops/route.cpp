@@ -33,7 +33,8 @@ void run(const Tensor& logits, const Router& router, const Tensor& ids, const Te
       .bias = arguments.floats("bias", router.bias, {experts}),
       .logits = values("logits", logits, experts),
       .ids = arguments.dense<int32_t>("ids", ids, {DType::kInt32}, {tokens, top_k}),
-      .weights = widens ? arguments.floats("weights", weights, {tokens, top_k}) : values("weights", weights, top_k),
+      .weights = widens ? arguments.floats("weights", weights, {tokens, top_k})
+                        : values("weights", weights, top_k),
       .grad_logits =
           grad_logits == nullptr ? nullptr : values("grad_logits", *grad_logits, experts)};
   arguments.run(arguments.backend().route, problem, tokens, context);

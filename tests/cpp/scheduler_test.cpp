@@ -26,7 +26,8 @@ struct Truth {
   int next_event;
 
   explicit Truth(const Request& request)
-      : tokens(request.prompt), next_event(request.prompt_log_probs ? 1 : static_cast<int>(tokens.size())) {
+      : tokens(request.prompt),
+        next_event(request.prompt_log_probs ? 1 : static_cast<int>(tokens.size())) {
     uint64_t history = request.adapter ? request.adapter->id() : 0;
     for (const int32_t token : tokens) keys.push_back(history = mixed(history, token));
     for (int i = 0; i < request.max_new_tokens; ++i) {
@@ -71,7 +72,9 @@ class Simulation {
     std::vector<Scored> results;
   };
 
-  int between(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
+  int between(int least, int most) {
+    return least + static_cast<int>(random_() % (most - least + 1));
+  }
   [[nodiscard]] int room() const { return limits_.pages[kFull] * kPageTokens; }
 
   std::vector<int32_t> text(int length) {
@@ -84,7 +87,8 @@ class Simulation {
     const int pages = between(1, 14);
     const int window = between(0, 2) == 0 ? 0 : between(1, 100);
     const int least = std::min(pages, (window + kPageTokens - 1) / kPageTokens + 2);
-    return {{pages, window == 0 ? 0 : between(least, pages)}, window, between(1, 150), between(1, 9)};
+    return {
+        {pages, window == 0 ? 0 : between(least, pages)}, window, between(1, 150), between(1, 9)};
   }
 
   void disturb() {
@@ -106,7 +110,8 @@ class Simulation {
     Request request{stems_[between(0, 1)]};
     request.prompt.resize(between(1, room()));
     request.prompt[between(0, static_cast<int>(request.prompt.size()) - 1)] ^= between(0, 1);
-    request.max_new_tokens = between(1, std::min(70, room() + 1 - static_cast<int>(request.prompt.size())));
+    request.max_new_tokens =
+        between(1, std::min(70, room() + 1 - static_cast<int>(request.prompt.size())));
     request.stop_tokens = text(between(0, 1));
     request.prompt_log_probs = between(0, 5) == 0;
     request.adapter = between(0, 3) == 0 ? adapter_ : nullptr;
@@ -114,7 +119,8 @@ class Simulation {
   }
 
   uint64_t& key(const Job& job, LayerKind kind, int position) {
-    return cache_[kind].at(job.lease.pages[kind].at(position / kPageTokens))[position % kPageTokens];
+    return cache_[kind].at(
+        job.lease.pages[kind].at(position / kPageTokens))[position % kPageTokens];
   }
 
   void launch() {

@@ -87,7 +87,8 @@ struct OwnRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row(half) >= chunk.end_row) continue;
-      running.close(half, half == 0 ? sinks.x : sinks.y, p.result(chunk.token + token(half), head(half)));
+      running.close(half, half == 0 ? sinks.x : sinks.y,
+                    p.result(chunk.token + token(half), head(half)));
     }
   }
 };

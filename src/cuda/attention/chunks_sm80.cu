@@ -9,7 +9,7 @@ constexpr int kBlockRows = 64;
 constexpr int kParts = kGpuChunkRows / kBlockRows;
 
 template <int kSize>
-constexpr int kStageBytes = 2 * PageLayout<kSize>::kTilePages * PageLayout<kSize>::kBytes;
+constexpr int kStageBytes = 2 * PageLayout<kSize>::kTilePages* PageLayout<kSize>::kBytes;
 
 /// Starts a block's copy of one page of a tile. A stage has all the keys, and then the values.
 template <int kSize>
@@ -20,7 +20,8 @@ __device__ __forceinline__ void copy_page(uint32_t stage, int place, const Bf16*
 #pragma unroll
   for (int at = 0; at < Layout::kBytes; at += kThreads * 16) {
     ptx::copy_own<false>(to + at, from + at, 16);
-    ptx::copy_own<false>(to + Layout::kTilePages * Layout::kBytes + at, from + Layout::kBytes + at, 16);
+    ptx::copy_own<false>(to + Layout::kTilePages * Layout::kBytes + at, from + Layout::kBytes + at,
+                         16);
   }
 }
 

@@ -36,7 +36,8 @@ struct Work {
   /// False after the last.
   __device__ __forceinline__ bool advance(const AttentionProblem& p) {
     ++round;
-    const uint32_t item = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    const uint32_t item =
+        round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
     if (item >= p.sizes.chunks * p.kv_heads) return false;
     kv_head = item % p.kv_heads;
     chunk = p.chunks()[item / p.kv_heads];
@@ -58,14 +59,14 @@ __device__ __forceinline__ void produce(const AttentionProblem& p, Ring keys, Ri
     __syncwarp();
 #pragma unroll 1
     for (int tile = reach.first_tile(); tile <= reach.last_tile(); ++tile) {
-      const int own =
-          pages[reach.nearest_page(tile * Layout::kTilePages + ptx::lane_id() % Layout::kTilePages)];
+      const int own = pages[reach.nearest_page(tile * Layout::kTilePages +
+                                               ptx::lane_id() % Layout::kTilePages)];
       const auto fill = [&](Ring& ring, int offset, int pitch) {
         auto copier = ring.acquire<ptx::BulkCopier>();
 #pragma unroll 1
         for (int i = 0; i < Layout::kTilePages; ++i) {
-          copier.copy(ring.address() + i * pitch, p.page(__shfl_sync(~0U, own, i), kv_head) + offset,
-                      Layout::kBytes);
+          copier.copy(ring.address() + i * pitch,
+                      p.page(__shfl_sync(~0U, own, i), kv_head) + offset, Layout::kBytes);
         }
         ring.publish(copier);
       };
@@ -92,7 +93,8 @@ struct Consumer {
   uint32_t weights[kKeyOctets / 2][4] = {};
 
   __device__ __forceinline__ OwnRows<kSize> rows_of(const Work& work) const {
-    return {p, work.chunk, work.kv_head, work.chunk.first_row + static_cast<int>(threadIdx.x) / 32 * 16};
+    return {p, work.chunk, work.kv_head,
+            work.chunk.first_row + static_cast<int>(threadIdx.x) / 32 * 16};
   }
 
   /// A chunk's queries load while the one before it ends.

@@ -50,8 +50,10 @@ struct Head {
       const uint32_t second = pairs[kOctets / 2 + j];
       const uint32_t cos = turns.pairs[j];
       const uint32_t sin = turns.pairs[kOctets / 2 + j];
-      pairs[j] = ptx::add_bf16(ptx::multiply_bf16(first, cos), ptx::multiply_bf16(second, sin ^ 0x80008000));
-      pairs[kOctets / 2 + j] = ptx::add_bf16(ptx::multiply_bf16(second, cos), ptx::multiply_bf16(first, sin));
+      pairs[j] = ptx::add_bf16(ptx::multiply_bf16(first, cos),
+                               ptx::multiply_bf16(second, sin ^ 0x80008000));
+      pairs[kOctets / 2 + j] =
+          ptx::add_bf16(ptx::multiply_bf16(second, cos), ptx::multiply_bf16(first, sin));
     }
   }
 
@@ -67,7 +69,8 @@ struct Head {
     float squares = 0;
 #pragma unroll
     for (const uint32_t pair : pairs)
-      squares = fmaf(high_bf16(pair), high_bf16(pair), fmaf(low_bf16(pair), low_bf16(pair), squares));
+      squares =
+          fmaf(high_bf16(pair), high_bf16(pair), fmaf(low_bf16(pair), low_bf16(pair), squares));
     squares += __shfl_xor_sync(~0U, squares, 1);
     squares += __shfl_xor_sync(~0U, squares, 2);
     const float factor = inverse_rms(squares, kSize, eps);

@@ -53,7 +53,8 @@ __device__ __forceinline__ float raise(float& largest, float top, float scale) {
 
 /// Turns a half's scores into weights.
 template <int kOctets>
-__device__ __forceinline__ void weigh(float (&scores)[kOctets][4], int half, float scale, float largest) {
+__device__ __forceinline__ void weigh(float (&scores)[kOctets][4], int half, float scale,
+                                      float largest) {
 #pragma unroll
   for (int i = 0; i < 2 * kOctets; ++i) {
     float& score = scores[i / 2][2 * half + i % 2];
@@ -63,10 +64,11 @@ __device__ __forceinline__ void weigh(float (&scores)[kOctets][4], int half, flo
 
 /// Both, for a warp that has a whole tile.
 template <int kOctets>
-__device__ __forceinline__ void softmax(float (&scores)[kOctets][4], float scale, float (&largest)[2],
-                                        float (&factors)[2]) {
+__device__ __forceinline__ void softmax(float (&scores)[kOctets][4], float scale,
+                                        float (&largest)[2], float (&factors)[2]) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) factors[half] = raise(largest[half], largest_of(scores, half), scale);
+  for (int half = 0; half < 2; ++half)
+    factors[half] = raise(largest[half], largest_of(scores, half), scale);
 #pragma unroll
   for (int half = 0; half < 2; ++half) weigh(scores, half, scale, largest[half]);
 }
@@ -133,7 +135,8 @@ __device__ __forceinline__ void score(const Head<kSize> (&queries)[2], uint32_t 
 #pragma unroll
     for (int j = 0; j < kOctets; ++j) {
       uint32_t b[4];
-      ptx::load_matrices<false>(keys + PageLayout<kSize>::key(8 * j, first) + ptx::lane_id() * 16, b);
+      ptx::load_matrices<false>(keys + PageLayout<kSize>::key(8 * j, first) + ptx::lane_id() * 16,
+                                b);
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         const uint32_t a[] = {queries[0].pairs[first + i], queries[1].pairs[first + i],

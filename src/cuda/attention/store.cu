@@ -7,7 +7,8 @@ namespace {
 constexpr int kThreads = 128;
 
 template <int kSize>
-__global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__ AttentionProblem p) {
+__global__ void __launch_bounds__(kThreads)
+    store_kernel(const __grid_constant__ AttentionProblem p) {
   using Layout = PageLayout<kSize>;
   const Chunk chunk = p.chunks()[blockIdx.x];
   const int kv_head = blockIdx.y;
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
 
 void launch_store(const Stream& stream, const AttentionProblem& p) {
   with_head_size(p.size, [&]<int kSize>() {
-    stream.launch(store_kernel<kSize>, {.x = p.sizes.chunks, .y = p.kv_heads, .threads = kThreads}, p);
+    stream.launch(store_kernel<kSize>, {.x = p.sizes.chunks, .y = p.kv_heads, .threads = kThreads},
+                  p);
   });
 }
 

@@ -177,9 +177,10 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
   Arena scratch(context.workspace.data());
   Arena kept(problem.saved);
   ForwardWorkspace workspace(scratch, block.shape, slots.count());
-  if (problem.saved == nullptr && problem.out.data != nullptr &&
-      goes_directly(load)) {
-    return forward_directly(stream, problem, {as_rows(workspace.x), as_rows(workspace.activations), as_floats(workspace.low.gate_up), as_floats(workspace.low.down)});
+  if (problem.saved == nullptr && problem.out.data != nullptr && goes_directly(load)) {
+    return forward_directly(stream, problem,
+                            {as_rows(workspace.x), as_rows(workspace.activations),
+                             as_floats(workspace.low.gate_up), as_floats(workspace.low.down)});
   }
   const Saved saved(kept, block.shape, slots.count());
   if (problem.saved != nullptr) workspace.keep_in(saved);

@@ -39,9 +39,11 @@ struct Expand {
                                              float (&sums)[kOctets][4]) {
     if (strip.index * 16 >= factor.side) return;
     const int lane = ptx::lane_id();
-    const ExpandingFactor own(factor.rank - slab * kSlabRanks, strip.gain, [&](int rank, int column) {
-      return from_bits(ptx::load_shared(stage + rank * kPitch + factor_column(factor, place * 16 + column) * 4));
-    });
+    const ExpandingFactor own(
+        factor.rank - slab * kSlabRanks, strip.gain, [&](int rank, int column) {
+          return from_bits(ptx::load_shared(stage + rank * kPitch +
+                                            factor_column(factor, place * 16 + column) * 4));
+        });
     const uint32_t rows =
         stage + kRows + lane / 8 * strip.run.octets * Panel::kMatrixBytes + lane % 8 * 16;
     constexpr int kBatch = kOctets < 4 ? kOctets : 4;  // independent chains between branches

@@ -15,14 +15,16 @@ class ShrinkingFactor {
  public:
   ShrinkingFactor() = default;
 
-  __device__ __forceinline__ ShrinkingFactor(const Factor& factor, int expert, int slab, int group) {
+  __device__ __forceinline__ ShrinkingFactor(const Factor& factor, int expert, int slab,
+                                             int group) {
     const int rank = slab * kSlabRanks + ptx::lane_id() / 4;
     load(factor, expert, rank, group, top_);
     load(factor, expert, rank + 8, group, bottom_);
   }
 
   template <int kOctets>
-  __device__ __forceinline__ void multiply(const uint4 (&b)[kOctets], float (&sums)[kOctets][4]) const {
+  __device__ __forceinline__ void multiply(const uint4 (&b)[kOctets],
+                                           float (&sums)[kOctets][4]) const {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       uint32_t high[4], low[4];

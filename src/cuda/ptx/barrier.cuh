@@ -31,8 +31,10 @@ __device__ __forceinline__ T uniform(T value) {
 /// Keeps ptxas from moving instructions across this point: a branch that is never taken ends the
 /// basic block.
 __device__ __forceinline__ void keep_order() {
-  asm volatile("{ .reg .pred never; setp.eq.u32 never, %0, 65535;\n"
-               "again: @never nanosleep.u32 0; @never bra.uni again; }" ::"r"(blockIdx.z) : "memory");
+  asm volatile(
+      "{ .reg .pred never; setp.eq.u32 never, %0, 65535;\n"
+      "again: @never nanosleep.u32 0; @never bra.uni again; }" ::"r"(blockIdx.z)
+      : "memory");
 }
 
 /// An mbarrier, by its shared-memory address.
@@ -87,7 +89,10 @@ __device__ __forceinline__ void sync_group(int group) {
 /// The counter starts at 0, and is 0 again afterwards.
 __device__ __forceinline__ bool count_arrival(uint32_t* counter, uint32_t count) {
   uint32_t before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(count - 1)
+               : "memory");
   return before == count - 1;
 }
 

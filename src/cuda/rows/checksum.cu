@@ -63,7 +63,9 @@ void checksum(const ChecksumProblem& problem, Device device, const Context& cont
   const Stream stream(device, context);
   const auto total = static_cast<int>(problem.ranges.size());
   for (int first = 0; first < total; first += kRanges) {
-    Parameters p{{}, std::min(kRanges, total - first), first,
+    Parameters p{{},
+                 std::min(kRanges, total - first),
+                 first,
                  reinterpret_cast<unsigned long long*>(problem.sum)};
     int64_t blocks = 0;
     for (int i = 0; i < p.count; ++i) {

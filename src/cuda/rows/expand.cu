@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(32 * kWarps) expand_kernel(const __grid_consta
       updates[i / kRanks] = fmaf(low[i / kRanks][i % kRanks], b[i % kRanks], updates[i / kRanks]);
   }
 #pragma unroll
-  for (int t = 0; t < kTokens; ++t) p.out[token(t) * p.columns + column] = to_bf16(sums[t] + updates[t]);
+  for (int t = 0; t < kTokens; ++t)
+    p.out[token(t) * p.columns + column] = to_bf16(sums[t] + updates[t]);
 }
 
 }  // namespace

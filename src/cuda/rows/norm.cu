@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(const Parameters p
   const auto summed = [&](int column) {
     const Row values = Row::at(x, column);
     if (p.branch == nullptr) return values;
-    const Row sum = with_branch(values, Row::at(static_cast<const T*>(p.branch) + first, column), p.branch_scale);
+    const Row sum = with_branch(values, Row::at(static_cast<const T*>(p.branch) + first, column),
+                                p.branch_scale);
     sum.store(x, column);
     return sum;
   };

@@ -64,7 +64,8 @@ __global__ void __launch_bounds__(32 * kChunkWarps) summarise_kernel(const Param
   logits.for_each([&](int, float logit) { own.total += expf(logit - own.largest); });
   own.largest_edited = draw.is_edited() ? logits.edit(draw).largest() : own.largest;
   if (!draw.filters()) {
-    logits.for_each([&](int token, float logit) { own.best = max(own.best, draw.bid(token, logit)); });
+    logits.for_each(
+        [&](int token, float logit) { own.best = max(own.best, draw.bid(token, logit)); });
   } else if (draw.top_p < 1) {
     logits.for_each(
         [&](int, float logit) { own.edited_total += draw.weight(logit, own.largest_edited); });
@@ -191,7 +192,8 @@ __device__ void list_top(const SampleProblem& p, const Draw& draw, const ChunkSu
     const auto best_below = [&](uint64_t bound) {
       uint64_t own = 0;
       logits.for_each([&](int token, float logit) {
-        if (token < p.vocabulary && ranking(logit, token) < bound) own = max(own, ranking(logit, token));
+        if (token < p.vocabulary && ranking(logit, token) < bound)
+          own = max(own, ranking(logit, token));
       });
       return Warp::max(own);
     };
