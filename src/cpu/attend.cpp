@@ -70,7 +70,7 @@ void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chun
   }
 
   const int first = p.first_key(rows.positions[0]) / kPageTokens;
-  const int end = rows.positions[rows.count - 1] / kPageTokens + 1;
+  const int end = (chunk.position + token_of(rows.count - 1)) / kPageTokens + 1;
   for (int page = first / kTilePages * kTilePages; page < end; page += kTilePages) {
     KeyTile tile{
         page * kPageTokens, std::max(first - page, 0), std::min(end - page, kTilePages), {}};

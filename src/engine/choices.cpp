@@ -22,7 +22,7 @@ void check_request(const Request& request, int64_t vocabulary) {
     fail(kWhere, "max_new_tokens must be at least 1, got ", request.max_new_tokens);
   if (request.min_new_tokens < 0)
     fail(kWhere, "min_new_tokens must be at least 0, got ", request.min_new_tokens);
-  if (!(request.repetition_penalty > 0 && std::isfinite(request.repetition_penalty)))
+  if (request.repetition_penalty <= 0 || !std::isfinite(request.repetition_penalty))
     fail(kWhere, "repetition_penalty must be positive, got ", request.repetition_penalty);
   if (!std::isfinite(request.presence_penalty) || !std::isfinite(request.frequency_penalty))
     fail(kWhere, "presence_penalty and frequency_penalty must be finite");

@@ -14,7 +14,7 @@ void check_edits(std::span<const LogitEdit> edits, int64_t vocabulary) {
   for (const auto& [token, penalty, bias] : edits) {
     if (token <= before || token >= vocabulary)
       fail(kOp, "edits must name ascending tokens below ", vocabulary, ", got ", token);
-    if (!(penalty > 0 && penalty < INFINITY && bias < INFINITY)) {
+    if (penalty <= 0 || !std::isfinite(penalty) || !(bias < INFINITY)) {
       fail(kOp, "a penalty must be positive and finite, and a bias below infinity; got ", penalty,
            " and ", bias);
     }
@@ -26,11 +26,11 @@ void check_edits(std::span<const LogitEdit> edits, int64_t vocabulary) {
 
 void check_choice(const Choice& choice, int64_t vocabulary) {
   const auto& [temperature, top_k, top_p, min_p, seed] = choice.sampling;
-  if (!(temperature >= 0 && temperature < INFINITY))
+  if (temperature < 0 || !std::isfinite(temperature))
     fail(kOp, "temperature must be at least 0, got ", temperature);
   if (top_k < 0) fail(kOp, "top_k must be at least 0, got ", top_k);
-  if (!(top_p >= 0 && top_p <= 1)) fail(kOp, "top_p must be from 0 to 1, got ", top_p);
-  if (!(min_p >= 0 && min_p <= 1)) fail(kOp, "min_p must be from 0 to 1, got ", min_p);
+  if (top_p < 0 || !(top_p <= 1)) fail(kOp, "top_p must be from 0 to 1, got ", top_p);
+  if (min_p < 0 || !(min_p <= 1)) fail(kOp, "min_p must be from 0 to 1, got ", min_p);
   if (choice.position < 0) fail(kOp, "position must be at least 0, got ", choice.position);
   if (choice.given >= vocabulary) fail(kOp, "there is no token ", choice.given);
   const int64_t most = std::min<int64_t>(kMaxTopLogProbs, vocabulary);
