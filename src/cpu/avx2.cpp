@@ -15,6 +15,7 @@ struct Avx2 {
   using Sums = __m256;
   static constexpr int kSteps = 4;
   static constexpr int kRegisters = 16;
+  static constexpr int kBytesAhead = 1024;
   static constexpr int kRows = 2;
   static constexpr int kTokens = 4;
   static constexpr int kPanelsFrom = 5;

@@ -21,6 +21,7 @@ struct Avx512 {
   using Sums = __m512;
   static constexpr int kSteps = 2;
   static constexpr int kRegisters = 32;
+  static constexpr int kBytesAhead = 256;  // with 1,024, a Zen 4 decodes a tenth slower
   static constexpr int kRows = 4;
   static constexpr int kTokens = 6;
   static constexpr int kPanelsFrom = kNever;

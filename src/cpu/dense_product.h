@@ -11,7 +11,7 @@ class DenseProduct {
   using Sums = typename Isa::Sums;
   static constexpr int64_t kBlock = mxfp4::kBlock;
   static constexpr int64_t kWidth = kBlock / Isa::kSteps;
-  static constexpr int64_t kAhead = 512;  // columns
+  static constexpr int64_t kAhead = Isa::kBytesAhead / sizeof(Bf16);
   static constexpr int kTokens = Isa::kRegisters * 3 / 4 / kDenseRows;
 
  public:

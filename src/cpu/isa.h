@@ -4,6 +4,7 @@
 //   Element, Operand, Sums   an activation, a vector of them, and a vector of FP32 sums
 //   kSteps                   vectors in a block of 32
 //   kRegisters               how many vectors it can hold
+//   kBytesAhead              how far ahead each stream of weights is prefetched
 //   kRows, kTokens           the register tile
 //   kPanelsFrom              the fewest tokens for which panels.h is faster, or kNever
 //   column(i)                which of a block's columns decode() puts at position i

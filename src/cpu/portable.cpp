@@ -10,6 +10,7 @@ struct Portable {
   using Sums = Operand;
   static constexpr int kSteps = 8;
   static constexpr int kRegisters = 16;
+  static constexpr int kBytesAhead = 1024;
   static constexpr int kRows = 2;
   static constexpr int kTokens = 5;
   static constexpr int kPanelsFrom = 1;

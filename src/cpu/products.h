@@ -17,7 +17,7 @@ class Products {
   static constexpr int64_t kBlock = mxfp4::kBlock;
   static constexpr int64_t kBlockBytes = mxfp4::kBlockBytes;
   static constexpr int64_t kWidth = kBlock / Isa::kSteps;
-  static constexpr int64_t kAhead = 64;  // blocks
+  static constexpr int64_t kAhead = Isa::kBytesAhead / kBlockBytes;
 
  public:
   static void arrange(const Bf16* row, int columns, void* operand) {
