@@ -15,6 +15,7 @@ list(TRANSFORM reader_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_library(mxfour_convert STATIC ${reader_sources}
   src/convert/about.cpp
   src/convert/adapter.cpp
+  src/convert/adapter_settings.cpp
   src/convert/arrange.cpp
   src/convert/config.cpp
   src/convert/convert.cpp
@@ -22,6 +23,7 @@ add_library(mxfour_convert STATIC ${reader_sources}
   src/convert/examine.cpp
   src/convert/factors.cpp
   src/convert/gpt_oss.cpp
+  src/convert/identity.cpp
   src/convert/inventory.cpp
   src/convert/merge.cpp
   src/convert/model.cpp
@@ -29,8 +31,11 @@ add_library(mxfour_convert STATIC ${reader_sources}
   src/convert/pieces.cpp
   src/convert/to_folder.cpp
   src/convert/to_gguf.cpp
+  src/convert/to_server.cpp
   src/convert/tokenizer.cpp
   src/convert/tokenizer_files.cpp
+  src/convert/tokenizer_folder.cpp
+  src/convert/typist.cpp
   src/io/checkpoint.cpp
   src/io/pattern.cpp)
 find_package(Threads REQUIRED)

@@ -81,7 +81,7 @@ inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std:
       value = *next++;
     }
     if (takes_value && value.empty()) throw UsageError(flag + " needs a value");
-    arguments.flags[name] = value;
+    if (!arguments.flags.emplace(name, value).second) throw UsageError(flag + " is given twice");
   }
   arguments.paths.insert(arguments.paths.end(), next, words.end());
   if (arguments.paths.size() != paths)

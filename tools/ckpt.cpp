@@ -1,4 +1,5 @@
 // mxfour-ckpt: arguments and output. The work is in src/convert.
+#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -21,7 +22,8 @@ constexpr std::string_view kUsage =
        mxfour-ckpt inspect PATH [--json]          tensors, types, sizes and validity
        mxfour-ckpt diff A B                       decoded values; exit status 1 if they differ
 
-gpt-oss goes from a folder or a GGUF to either. DeepSeek-V4 and PEFT adapters go to a GGUF.
+gpt-oss goes from a folder or a GGUF to either. DeepSeek-V4 goes to a GGUF, and a PEFT adapter
+to a GGUF or a server's folder.
 
 options of convert and merge:
   --outfile PATH           NAME.gguf, or a new folder; {ftype} becomes the type. A folder
@@ -32,6 +34,8 @@ options of convert and merge:
   --tokenizer DIR          for a source without one
   --chat-template FILE     instead of the tokenizer's
   --base MODEL             an adapter's model, of which only the settings are read
+  --for vllm|sglang        write an adapter as that server loads it
+  --any-base               merge an adapter that was trained on other weights
   --model-name NAME        default: the folder's
   --metadata FILE          JSON with general.* keys
   --vocab-only             keys and no tensors
@@ -65,10 +69,10 @@ Arguments parse_conversion(std::span<char*> words) {
   std::set<std::string> names{
       "outfile=", "to=", "outtype=", "experts=", "tokenizer=", "chat-template=", "model-name=",
       "metadata=", "split-max-size=", "split-max-tensors=", "no-tensor-first-split", "dry-run",
-      "verbose",
+      "verbose", "any-base", "revision=",
       // These ask for what is done anyway, or for a way of doing it that makes no difference.
       "use-temp-file", "no-lazy", "no-mtp", "no-nextn"};
-  if (!merges) names.insert({"base=", "vocab-only"});
+  if (!merges) names.insert({"base=", "for=", "vocab-only"});
   for (const auto& explained : kExplained) names.insert(explained.first);
   Arguments arguments = parse(words, merges ? 2 : 1, names);
   for (const auto& [flag, reason] : kExplained) {
@@ -81,6 +85,7 @@ Arguments parse_conversion(std::span<char*> words) {
 
 convert::Options options_of(const Arguments& arguments) {
   using convert::ExpertStorage;
+  using convert::Server;
   using convert::Target;
   return {
       .target = arguments.choose<std::optional<Target>>(
@@ -99,6 +104,11 @@ convert::Options options_of(const Arguments& arguments) {
       .tokenizer = arguments.get("tokenizer"),
       .chat_template = arguments.get("chat-template"),
       .base = arguments.get("base"),
+      .server = arguments.has("for")
+                    ? arguments.choose<Server>(
+                          "for", {{"vllm", Server::kVllm}, {"sglang", Server::kSglang}})
+                    : Server::kNone,
+      .takes_any_base = arguments.has("any-base"),
       .vocabulary_only = arguments.has("vocab-only"),
       .keys_apart = arguments.has("no-tensor-first-split"),
       .model_name = arguments.get("model-name"),
@@ -119,17 +129,6 @@ void carry_out(const convert::Plan& plan, const Arguments& arguments) {
   }
 }
 
-int run_convert(std::span<char*> words) {
-  if (words.size() == 2 && std::string_view(words[1]) == "--print-supported-models") {
-    std::cout << "GptOssForCausalLM\nDeepseekV4ForCausalLM\n";
-    return 0;
-  }
-  const Arguments arguments = parse_conversion(words);
-  carry_out(plan_conversion(arguments.paths[0], options_of(arguments), Console().reporter()),
-            arguments);
-  return 0;
-}
-
 void print_survival(const std::string& group, const convert::Tally& tally) {
   if (tally.update == 0) {
     std::cout << group << ": the update is zero\n";
@@ -139,18 +138,28 @@ void print_survival(const std::string& group, const convert::Tally& tally) {
             << "% of the update survived rounding, beside noise of " << 100 * tally.noise()
             << "% of it; the update is " << std::setprecision(2) << 100 * tally.size()
             << "% of the weights" << std::endl;
-  if (tally.survived() >= 0.5 && tally.noise() <= 1) return;
+  if (tally.is_kept()) return;
   Console().reporter().warn("most of the update to the " + group + " is lost" +
                             (tally.survived() < 0.5 ? "" : " in noise") +
                             "; keep the adapter unmerged, or merge with " +
-                            (group.ends_with("MXFP4") ? "--experts bf16" : "a wider --outtype"));
+                            (group.ends_with("MXFP4") ? "no --experts" : "a wider --outtype"));
 }
 
-int run_merge(std::span<char*> words) {
+/// convert or merge.
+int run_conversion(std::span<char*> words) {
+  if (words.size() == 2 && std::string_view(words[1]) == "--print-supported-models") {
+    std::cout << "GptOssForCausalLM\nDeepseekV4ForCausalLM\n";
+    return 0;
+  }
   const Arguments arguments = parse_conversion(words);
+  if (arguments.has("revision"))
+    throw UsageError("--revision is for `mxfour convert`, which takes a Hub id");
+  const std::vector<std::string>& paths = arguments.paths;
+  const convert::Options options = options_of(arguments);
   convert::Survival survival;
-  carry_out(plan_merge(arguments.paths[0], arguments.paths[1], options_of(arguments), survival,
-                       Console().reporter()),
+  carry_out(paths.size() == 1
+                ? plan_conversion(paths[0], options, survival, Console().reporter())
+                : plan_merge(paths[0], paths[1], options, survival, Console().reporter()),
             arguments);
   for (const auto& [group, tally] : survival.groups) print_survival(group, tally);
   return 0;
@@ -227,8 +236,7 @@ int run(std::span<char*> words) {
     return 0;
   }
   const std::string command = words.empty() ? "" : words[0];
-  if (command == "convert") return run_convert(words);
-  if (command == "merge") return run_merge(words);
+  if (command == "convert" || command == "merge") return run_conversion(words);
   if (command == "inspect") return run_inspect(words);
   if (command == "diff") return run_diff(words);
   if (command == "--parse" && words.size() > 1) return run_parse(words.subspan(1));
@@ -245,8 +253,14 @@ int main(int count, char** words) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
+  if (const char* parent = std::getenv("MXFOUR_PARENT")) {  // which started this, and may be killed
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (std::to_string(getppid()) != parent) return 1;
+  }
   try {
-    return mxfour::tools::run(std::span(words, count).subspan(1));
+    const int status = mxfour::tools::run(std::span(words, count).subspan(1));
+    if (!std::cout.flush()) throw mxfour::Error("standard output could not be written");
+    return status;
   } catch (const mxfour::tools::UsageError& error) {
     std::cerr << "mxfour-ckpt: " << printable(error.what()) << " (see --help)\n";
     return 2;

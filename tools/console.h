@@ -14,6 +14,10 @@ namespace mxfour::tools {
 inline std::string printable(std::string text) {
   std::replace_if(
       text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c == 0x7F; }, '?');
+  for (size_t at = 0; (at = text.find('\xC2', at)) < text.size() - 1 && at != std::string::npos;
+       ++at) {
+    if (static_cast<unsigned char>(text[at + 1]) < 0xA0) text.replace(at, 2, "?");  // a C1 control
+  }
   return text;
 }
 

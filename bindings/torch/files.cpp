@@ -3,6 +3,8 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "convert/adapter.h"
+#include "convert/adapter_settings.h"
+#include "convert/identity.h"
 #include "io/json.h"
 #include "mxfour/checkpoint.h"
 #include "objects.h"
@@ -34,8 +36,11 @@ void read_op(int64_t number, const std::string& name, int64_t offset, In out) {
 TorchTensor tensor_of(const convert::View& values, In like) {
   TorchTensor tensor =
       torch::stable::new_empty(like, values.shape, torch::headeronly::ScalarType::Float);
-  values.read({0, io::elements_of(values.shape) / values.columns(), 0, values.columns()},
-              static_cast<uint8_t*>(tensor.data_ptr()));
+  const int64_t rows = values.matrix_rows();
+  for (int64_t row = 0; row * values.columns() < tensor.numel(); row += rows) {
+    values.read({row, rows, 0, values.columns()}, static_cast<uint8_t*>(tensor.data_ptr()) +
+                                                      io::kF32.bytes_of(row * values.columns()));
+  }
   return tensor;
 }
 
@@ -43,7 +48,8 @@ TorchTensor tensor_of(const convert::View& values, In like) {
 /// Part, and its shape. Returns the indices of those that are, their scales, and their A and B in
 /// FP32.
 std::tuple<std::vector<int64_t>, std::vector<double>, std::vector<TorchTensor>> read_adapter_op(
-    const std::string& folder, const std::string& sites, bool is_transposed, In like) {
+    const std::string& folder, const std::string& sites, bool is_transposed, bool only_experts,
+    In like) {
   std::vector<convert::Spec> specs;
   for (const io::Json& site : io::Json::parse(sites)) {
     const io::Shape shape = site.at(2);
@@ -51,7 +57,10 @@ std::tuple<std::vector<int64_t>, std::vector<double>, std::vector<TorchTensor>> 
                      shape.size() == 3 ? convert::Role::kExperts : convert::Role::kDense,
                      site.at(0), "", to_enum("part", site.at(1), convert::Part::kUp)});
   }
-  const convert::Adapter adapter = convert::read_adapter(folder, specs, is_transposed, {});
+  const convert::Adapter adapter =
+      convert::read_adapter(folder, specs, is_transposed, only_experts);
+  for (const auto& [name, whole] : adapter.wholes)
+    fail(whole.label, "is a whole weight, not a factor");
   std::vector<int64_t> found;
   std::vector<double> scales;
   std::vector<TorchTensor> factors;
@@ -65,7 +74,20 @@ std::tuple<std::vector<int64_t>, std::vector<double>, std::vector<TorchTensor>> 
 }
 
 bool swaps_experts_op(const std::string& folder, bool is_transposed) {
-  return convert::swaps_experts(folder, is_transposed);
+  return convert::AdapterSettings(folder).swaps_experts(is_transposed);
+}
+
+void check_options_op(const std::string& folder, const std::string& implemented) {
+  convert::AdapterSettings(folder).check_options(
+      io::Json::parse(implemented).get<std::vector<std::string>>());
+}
+
+std::string identity_op(const std::string& folder) {
+  return convert::identity_of(io::Path(folder));
+}
+
+void check_base_op(const std::string& folder, const std::string& identity) {
+  convert::check_base(folder, identity);
 }
 
 }  // namespace
@@ -74,16 +96,22 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("open_checkpoint(str path) -> int");
   m.def("list_checkpoint(int checkpoint) -> str");
   m.def("read_checkpoint(int checkpoint, str name, int offset, Tensor(a!) out) -> ()");
+  m.def("identity(str folder) -> str");
+  m.def("check_base(str adapter, str identity) -> ()");
+  m.def("check_options(str adapter, str implemented) -> ()");
   m.def("swaps_experts(str folder, bool is_transposed) -> bool");
   m.def(
-      "read_adapter(str folder, str sites, bool is_transposed, Tensor like) -> (int[], float[], "
-      "Tensor[])");
+      "read_adapter(str folder, str sites, bool is_transposed, bool only_experts, Tensor like) -> "
+      "(int[], float[], Tensor[])");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("open_checkpoint", TORCH_BOX(&open_op));
   m.impl("list_checkpoint", TORCH_BOX(&list_op));
   m.impl("read_checkpoint", TORCH_BOX(&read_op));
+  m.impl("identity", TORCH_BOX(&identity_op));
+  m.impl("check_base", TORCH_BOX(&check_base_op));
+  m.impl("check_options", TORCH_BOX(&check_options_op));
   m.impl("swaps_experts", TORCH_BOX(&swaps_experts_op));
   m.impl("read_adapter", TORCH_BOX(&read_adapter_op));
 }

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mxfour import nn, ops, reference
+    from mxfour.chat._replies import parse_reply
     from mxfour.fp8 import Fp8
     from mxfour.generation._engine import Engine
     from mxfour.generation._generate import generate
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from mxfour.models._adapter import load_adapter
     from mxfour.models._lora import add_lora
     from mxfour.packed import Packed, quantize
+    from mxfour.train._data import examples
     from mxfour.train._finetune import finetune
 
 __version__ = "0.1.0"
@@ -25,12 +27,14 @@ __all__ = [
     "Request",
     "add_lora",
     "available_kernels",
+    "examples",
     "finetune",
     "generate",
     "load",
     "load_adapter",
     "nn",
     "ops",
+    "parse_reply",
     "quantize",
     "reference",
     "use_kernels",
@@ -49,6 +53,8 @@ _HOMES = {
     "Request": "generation._request",
     "Engine": "generation._engine",
     "finetune": "train._finetune",
+    "examples": "train._data",
+    "parse_reply": "chat._replies",
     "add_lora": "models._lora",
     "load_adapter": "models._adapter",
 }

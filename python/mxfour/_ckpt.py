@@ -26,8 +26,7 @@ def find_program() -> str:
     if program := shutil.which("mxfour-ckpt", path=folders):
         return program
     raise FileNotFoundError(
-        "mxfour-ckpt was not built; install nlohmann-json (on Debian, nlohmann-json3-dev) "
-        "and then mxfour again"
+        "mxfour-ckpt is neither beside this Python nor on the PATH; install mxfour again"
     )
 
 
@@ -40,23 +39,43 @@ def run(words: Sequence[str]) -> int:
         if parsed.returncode != 0:
             return parsed.returncode
         words = _with_local_folders(words[0], os.fsdecode(parsed.stdout).split("\0")[:-1])
-    status = subprocess.run([program, *words], check=False).returncode
+    status = subprocess.run([program, *words], check=False, env=_tied_to_us()).returncode
     return status if status >= 0 else 128 - status
 
 
 @contextmanager
-def as_folder(gguf: Path) -> Iterator[Path]:
+def as_folder(gguf: Path, weights: bool) -> Iterator[Path]:
     """A GGUF model as a temporary Hugging Face folder."""
-    with tempfile.TemporaryDirectory(prefix="mxfour-") as scratch:
+    with _scratch() as scratch:
         folder = Path(scratch, "model")
         words = [find_program(), "convert", str(gguf.absolute()), "--outfile", str(folder)]
-        done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
+        words += [] if weights else ["--vocab-only"]
+        done = subprocess.run(
+            words, capture_output=True, text=True, errors="replace", check=False, env=_tied_to_us()
+        )
         lines = [line.partition(": ")[2] for line in done.stderr.splitlines()]
         if done.returncode != 0:
             raise ValueError(lines[-1] if lines else f"{gguf} could not be read")
         for line in lines:
             warnings.warn(f"{gguf}: {line.partition('; --')[0]}", stacklevel=2)
         yield folder
+
+
+def _tied_to_us() -> dict[str, str]:
+    """Has the program end with this process, even on SIGKILL."""
+    return os.environ | {"MXFOUR_PARENT": str(os.getpid())}
+
+
+@contextmanager
+def _scratch() -> Iterator[str]:
+    """A temporary folder that no signal leaves behind: a shell removes it when its input closes."""
+    with tempfile.TemporaryDirectory(prefix="mxfour-") as folder:
+        words = ["sh", "-c", 'read -r _; rm -rf "$0"', folder]
+        with subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True) as janitor:
+            try:
+                yield folder
+            finally:
+                janitor.kill()
 
 
 def _renamed(word: str) -> str:
@@ -68,9 +87,11 @@ def _with_local_folders(command: str, parsed: list[str]) -> list[str]:
     """Downloads the Hub ids among the words that `mxfour-ckpt --parse` gave."""
     end = parsed.index("--")
     flags, given = dict(word.partition("=")[::2] for word in parsed[:end]), parsed[end + 1 :]
-    paths = [_local(path, weights="--vocab-only" not in flags) for path in given]
+    revision = flags.pop("--revision", None)  # of the first path
+    weights = "--vocab-only" not in flags
+    paths = [_local(given[0], weights, revision), *(_local(path, weights) for path in given[1:])]
     if command == "convert":
-        if paths != given:
+        if paths != given and "--for" not in flags:
             flags.setdefault("--outfile", ".")  # not into the cache
         if "--base" not in flags and (base := _base_of(Path(paths[0]))):
             flags["--base"] = base
@@ -80,12 +101,12 @@ def _with_local_folders(command: str, parsed: list[str]) -> list[str]:
     return [command, *words, "--", *paths]
 
 
-def _local(source: str, weights: bool) -> str:
-    if Path(source).exists():
+def _local(source: str, weights: bool, revision: str | None = None) -> str:
+    if Path(source).exists() and revision is None:
         return source
     from mxfour._hub import locate
 
-    return str(locate(source, weights=weights))
+    return str(locate(source, weights, revision))
 
 
 def _base_of(adapter: Path) -> str | None:

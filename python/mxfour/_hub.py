@@ -6,27 +6,39 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from mxfour._ckpt import as_folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "README.md"]
+_SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "README.md", "LICENSE*", "USAGE_POLICY*"]
+_OTHER_FOLDERS = ["*/*/*", "original/*", "metal/*", "onnx/*", "*/*.json", "*/*.safetensors"]
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 
 
 @contextmanager
-def opened(model: str | os.PathLike[str]) -> Iterator[Path]:
+def opened(
+    model: str | os.PathLike[str], revision: str | None = None, weights: bool = True
+) -> Iterator[Path]:
     """As `locate`, but a GGUF will do too."""
     path = Path(model).expanduser()
-    is_gguf = path.suffix == ".gguf" and not path.is_dir()
-    with as_folder(path) if is_gguf else nullcontext(locate(model)) as folder:
+    is_gguf = path.suffix == ".gguf" and not path.is_dir() and revision is None
+    with (
+        as_folder(path, weights)
+        if is_gguf
+        else nullcontext(locate(model, weights, revision)) as folder
+    ):
         yield folder
 
 
-def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
+def locate(
+    source: str | os.PathLike[str], weights: bool = True, revision: str | None = None
+) -> Path:
     """The folder itself, or a Hub model's safetensors and settings, downloaded."""
     path = Path(source).expanduser()
+    if revision is not None and path.exists():
+        raise ValueError(f"{source} is on this machine, and a revision is for a model on the Hub")
     if path.is_dir():
         return path
     if path.exists():
@@ -35,11 +47,36 @@ def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
         raise FileNotFoundError(
             f"{source} does not exist, and is not a Hub id such as openai/gpt-oss-20b"
         )
+    name, files = str(source), _SETTINGS + _WEIGHTS if weights else _SETTINGS
     try:
-        files = _SETTINGS + _WEIGHTS if weights else _SETTINGS
-        return Path(snapshot_download(str(source), allow_patterns=files, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=files, ignore_patterns=_OTHER_FOLDERS
+            )
+        )
     except Exception as error:  # the Hub's client passes on whatever its HTTP library raises
-        reason = str(error).partition("\n")[0]
+        if cached := _cached(name, revision, weights):
+            return cached
         raise FileNotFoundError(
-            f"{source} is not a folder, and the Hub did not supply it: {reason}"
+            f"{source} is not a folder, and {_advice(error, name, revision)}"
         ) from error
+
+
+def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
+    """transformers fetches fewer files than we ask for, so the client takes its copy for a part."""
+    for entrance in ("config.json", "adapter_config.json"):
+        if isinstance(found := try_to_load_from_cache(name, entrance, revision=revision), str):
+            folder = Path(found).parent
+            return folder if not weights or any(folder.glob("*.safetensors")) else None
+    return None
+
+
+def _advice(error: BaseException, name: str, revision: str | None) -> str:
+    for cause in (error, error.__cause__):
+        if isinstance(cause, GatedRepoError):
+            return f"on the Hub it is gated: ask for access at https://huggingface.co/{name}, then run `hf auth login`"
+        if isinstance(cause, RevisionNotFoundError):
+            return f"on the Hub it has no revision {revision}; name a branch, a tag or a commit"
+        if isinstance(cause, RepositoryNotFoundError):
+            return "the Hub has no such model: check the name or, if it is private, run `hf auth login`"
+    return "the Hub did not supply it: " + str(error).partition("\n")[0]

@@ -3,12 +3,15 @@
 import argparse
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
 from mxfour import __version__, _ckpt
+from mxfour._terminal import printable
 from mxfour.bench import suites
 from mxfour.bench.shapes import ENGINE_CASES
 from mxfour.train.settings import Settings, flag
@@ -28,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (FloatingPointError, MemoryError, OSError, RuntimeError, ValueError) as error:
         if arguments.traceback:
             raise
-        print(f"mxfour: {_in_one_line(error)}", file=sys.stderr)
+        print(f"mxfour: {printable(_in_one_line(error))}", file=sys.stderr)
         return 1
     return 0
 
@@ -46,8 +49,19 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)  # a new flag would break an abbreviation
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """argparse would let the last of a repeated flag win."""
+        found = super().parse_args(args, namespace)
+        flags = (word.partition("=")[0] for word in takewhile("--".__ne__, args))
+        counts = Counter(
+            f.replace("--no-", "--") for f in flags if f.startswith("--") and " " not in f
+        )
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            self.error(f"{repeated[0]} is given twice")
+        return found
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
+        self.exit(2, f"{self.prog}: {printable(message)}; see {self.prog} --help\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,20 +81,23 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument(
         "--experts-device", metavar="DEVICE", help="cpu keeps the experts in host memory"
     )
+    model.add_argument("--revision", metavar="NAME", help="a Hub model's branch, tag or commit")
 
     generate = commands.add_parser("generate", parents=[model], help="answer prompts, or chat")
     generate.set_defaults(run=_generate)
     asking = generate.add_mutually_exclusive_group(required=True)
     asking.add_argument("--prompt", metavar="TEXT")
-    asking.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="answer each, as JSON Lines on stdout"
-    )
+    asking.add_argument("--prompts", metavar="FILE", help="answer each, as JSON Lines on stdout")
     asking.add_argument("--chat", action="store_true", help="converse, a line at a time")
     generate.add_argument("--system", metavar="TEXT", help="a system message")
     generate.add_argument(
         "--raw", action="store_true", help="continue the prompt without the chat template"
     )
     generate.add_argument("--adapter", metavar="DIR", help="a PEFT adapter to apply")
+    generate.add_argument(
+        "--any-base", action="store_true", help="apply it even if it was trained on another model"
+    )
+    _add_settings(generate, ("reasoning_effort", "chat_template_kwargs", "ignore_fields"), True)
     generate.add_argument(
         "--quantize", action="store_true", help="pack a BF16 model while loading it"
     )
@@ -109,15 +126,21 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--seed", type=_number(int, 0, 2**63 - 1), metavar="S")
 
     finetune = commands.add_parser("finetune", parents=[model], help="train a LoRA adapter")
-    finetune.set_defaults(run=_finetune)
+    finetune.set_defaults(run=_finetune, refuse=finetune.error)
     finetune.add_argument(
-        "--data", required=True, metavar="FILE", help="JSON Lines, JSON, CSV, Parquet or plain text"
+        "--data",
+        required=True,
+        metavar="FILE",
+        help="JSON Lines, JSON, CSV, Parquet, plain text, or a data set on the Hub",
     )
-    finetune.add_argument("--out", required=True, metavar="DIR", help="for the adapter and the log")
+    finetune.add_argument("--out", metavar="DIR", help="for the adapter and the log")
     finetune.add_argument("--eval-data", metavar="FILE", help="held-out data, instead of --holdout")
     finetune.add_argument("--resume", action="store_true", help="go on with the run in --out")
     finetune.add_argument("--overwrite", action="store_true", help="replace the run in --out")
-    _add_settings(finetune)
+    finetune.add_argument(
+        "--dry-run", action="store_true", help="show the examples and the needs, and train nothing"
+    )
+    _add_settings(finetune, [each.name for each in fields(Settings)], False)
 
     for name, text in _ckpt.COMMANDS.items():
         commands.add_parser(name, help=text)
@@ -169,24 +192,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_settings(parser: argparse.ArgumentParser) -> None:
-    """`Settings` checks the values."""
-    for each in fields(Settings):
+def _add_settings(
+    parser: argparse.ArgumentParser, names: Sequence[str], with_defaults: bool
+) -> None:
+    """`Settings` checks the values. Without defaults, those that are not given are left out."""
+    for each in (each for each in fields(Settings) if each.name in names):
         kind, text, default = each.metadata["kind"], each.metadata["help"], each.default
+        options: dict[str, Any]
         if kind is bool:
-            action = argparse.BooleanOptionalAction if default else "store_true"
-            parser.add_argument(flag(each.name), action=action, default=default, help=text)
-        elif isinstance(default, tuple):
-            text += f" (default: {' '.join(default)})"
-            parser.add_argument(
-                flag(each.name), nargs="+", default=default, metavar="NAME", help=text
-            )
+            options = {"action": argparse.BooleanOptionalAction if default else "store_true"}
+        elif kind is tuple:
+            options = {"nargs": "+", "metavar": "NAME"}
+            default = " ".join(default)  # type: ignore[arg-type]
         else:
-            text += "" if default is None else f" (default: {default})"
-            metavar = {int: "N", float: "X", str: "NAME"}[kind]
-            parser.add_argument(
-                flag(each.name), type=kind, default=default, metavar=metavar, help=text
-            )
+            metavar = {int: "N", float: "X", str: "NAME", dict: "JSON"}[kind]
+            options = {"type": str if kind is dict else kind, "metavar": metavar}
+        text += f" (default: {default})" if kind is not bool and default not in (None, "") else ""
+        given = each.default if with_defaults else argparse.SUPPRESS
+        parser.add_argument(flag(each.name), default=given, help=text, **options)
 
 
 def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
@@ -207,7 +230,13 @@ def _generate(arguments: argparse.Namespace) -> None:
 
 
 def _finetune(arguments: argparse.Namespace) -> None:
-    settings = {each.name: getattr(arguments, each.name) for each in fields(Settings)}
+    if arguments.out is None and not arguments.dry_run:
+        arguments.refuse("--out is required, except with --dry-run")
+    settings = {
+        each.name: getattr(arguments, each.name)
+        for each in fields(Settings)
+        if each.name in arguments
+    }
     Settings(**settings)
     from mxfour.train._finetune import finetune
 
@@ -221,9 +250,13 @@ def _finetune(arguments: argparse.Namespace) -> None:
         experts_device=arguments.experts_device,
         resume=arguments.resume,
         overwrite=arguments.overwrite,
+        revision=arguments.revision,
+        dry_run=arguments.dry_run,
         **settings,
     )
-    if not result.finished:  # by a signal that this process was started to ignore
+    if (
+        not result.finished and not arguments.dry_run
+    ):  # by a signal that this process was started to ignore
         raise KeyboardInterrupt
 
 

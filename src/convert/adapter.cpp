@@ -1,94 +1,85 @@
 #include "convert/adapter.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "convert/config.h"
+#include "convert/adapter_settings.h"
+#include "convert/arrange.h"
 #include "convert/factors.h"
 #include "core/fail.h"
-#include "io/pattern.h"
 #include "io/safetensors.h"
 
 namespace mxfour::convert {
 namespace {
 
-using io::Json;
+io::Tensors tensors_of(const io::Path& folder, bool only_experts) {
+  if (!exists(folder / kAdapterWeights))
+    fail(folder.native(), "has no ", kAdapterWeights, "; pickled adapters are never read");
+  io::Tensors tensors = io::read_safetensors(folder / kAdapterWeights);
+  std::erase_if(tensors, [&](const auto& entry) {
+    return only_experts && entry.first.find(".experts.") == std::string::npos;
+  });
+  return tensors;
+}
 
-constexpr auto kSettings = "adapter_config.json";
-constexpr auto kWeights = "adapter_model.safetensors";
-constexpr auto kPrefix = "base_model.model.";
-constexpr size_t kMaxPatterns = 8192;
+const io::Path& checked(const io::Path& folder) {
+  if (!is_adapter(folder)) fail(folder.native(), "is not a folder with ", kAdapterSettings);
+  return folder;
+}
 
-class Settings {
- public:
-  explicit Settings(const io::Path& path) {
-    config_ = {path, io::read_json(path, [&](auto keys, const Json& value) {
-                 // In the file's order, since the first that matches counts.
-                 if (keys.size() != 2 || keys[0] != "alpha_pattern") return false;
-                 if (alphas_.size() == kMaxPatterns)
-                   fail(path.native(), "has more than the limit of ", kMaxPatterns, " patterns");
-                 alphas_.emplace_back(keys[1], value);
-                 return true;
-               })};
-    if (config_["peft_type"] != "LORA")
-      fail(config_.where, "peft_type is ", io::brief(config_["peft_type"]), ", and must be LORA");
-    for (const char* key : {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out",
-                            "arrow_config", "layer_replication", "alora_invocation_tokens"}) {
-      if (!config_[key].is_null() && config_[key] != false)
-        fail(config_.where, key, " is set, so the adapter is not a plain low-rank update");
-    }
-    const Json& start = config_["init_lora_weights"];
-    for (const char* method : {"pissa", "olora", "corda", "loftq", "lora_ga"}) {
-      if (start.is_string() && start.get<std::string>().starts_with(method))
-        fail(config_.where, "init_lora_weights is ", io::brief(start), ", which changed the model");
-    }
-  }
-
-  [[nodiscard]] float alpha() const { return config_.positive("lora_alpha"); }
-
-  /// What PEFT multiplies B A by.
-  [[nodiscard]] double scale(const std::string& target, int64_t rank) const {
-    const auto own = std::ranges::find_if(alphas_, [&](const auto& entry) {
-      return io::ends_in_pattern(config_.where, target, entry.first);
-    });
-    if (own != alphas_.end())
-      std::ignore = config_.positive("alpha_pattern's " + own->first, own->second);
-    const double value = own != alphas_.end() ? own->second : config_["lora_alpha"];
-    return value / (config_["use_rslora"] == true ? std::sqrt(rank) : static_cast<double>(rank));
-  }
-
- private:
-  std::vector<std::pair<std::string, Json>> alphas_;
-  Config config_;
+/// What experts that are linear layers of their own are called, with '#' for their number.
+struct SingleName {
+  Part part;
+  const char* name;
+  bool is_fused = false;
 };
+
+constexpr SingleName kSingleNames[] = {{Part::kGate, "#.gate_proj"},
+                                       {Part::kUp, "#.up_proj"},
+                                       {Part::kWhole, "#.down_proj"},
+                                       {Part::kGate, "#.w1"},
+                                       {Part::kUp, "#.w3"},
+                                       {Part::kWhole, "#.w2"},
+                                       {Part::kGate, "#.gate_up_proj", true},
+                                       {Part::kUp, "#.gate_up_proj", true},
+                                       {Part::kGate, "gate_up_projs.#", true},
+                                       {Part::kUp, "gate_up_projs.#", true},
+                                       {Part::kWhole, "down_projs.#"}};
 
 class Reader {
  public:
-  Reader(const io::Path& folder, bool is_transposed, bool has_one_alpha)
-      : settings_(folder / kSettings),
-        inventory_(folder / kWeights, io::read_safetensors(folder / kWeights)),
+  Reader(const io::Path& folder, bool is_transposed, bool has_one_alpha, bool only_experts)
+      : settings_(checked(folder)),
+        inventory_(folder / kAdapterWeights, tensors_of(folder, only_experts)),
         has_one_alpha_(has_one_alpha),
         is_transposed_(is_transposed),
-        is_swapped_(swaps_experts(folder, is_transposed)) {}
+        is_swapped_(settings_.swaps_experts(is_transposed)) {
+    if (!only_experts) settings_.check_options();
+  }
 
-  Adapter read(const io::Path& folder, const std::vector<Spec>& specs, const Reporter& reporter) {
-    Adapter adapter{folder, settings_.alpha(), {}, {folder / kSettings, folder / kWeights}};
+  Adapter read(const io::Path& folder, const std::vector<Spec>& specs) {
+    Adapter adapter{
+        folder, settings_.alpha(), {}, {}, {folder / kAdapterSettings, folder / kAdapterWeights}};
     for (const Spec& spec : specs) {
-      if (spec.parameter.empty() || spec.parameter.ends_with("bias") || spec.shape.size() < 2)
-        continue;
-      const std::string module = spec.parameter.substr(0, spec.parameter.rfind('.'));
-      const std::optional<Lora> lora =
-          spec.role == Role::kExperts ? on_experts(spec, module) : on_matrix(spec, module);
+      if (spec.parameter.empty()) continue;
+      const size_t dot = spec.parameter.rfind('.');
+      const std::string module = spec.parameter.substr(0, dot);
+      std::optional<Lora> lora;
+      if (spec.role == Role::kExperts) {
+        lora = on_experts(spec, module);
+        if (!lora) lora = on_each_expert(spec, module);
+      } else if (spec.parameter.ends_with(".weight") && spec.shape.size() == 2) {
+        lora = on_matrix(spec, module);
+      }
       if (lora) adapter.loras.emplace(spec.name, *lora);
-      // PEFT saves an adapted embedding or head too, in case the vocabulary was resized.
-      const std::string copy = kPrefix + module + ".base_layer.weight";
-      if (lora && inventory_.has(copy)) {
-        inventory_.take(copy, spec.shape);
-        reporter.warn(copy + " is taken to be the model's own weight, and left out");
+      for (const char* nesting : {"", ".base_layer"}) {
+        const std::string name = kAdapterPrefix + module + nesting + spec.parameter.substr(dot);
+        if (spec.role != Role::kExperts && spec.part == Part::kWhole && inventory_.has(name))
+          adapter.wholes.emplace(spec.name, inventory_.values(name, spec.shape));
       }
     }
-    inventory_.check_used("is not a LoRA factor that can apply to this model");
-    if (adapter.loras.empty()) fail((folder / kWeights).native(), "has no tensors");
+    inventory_.check_used(
+        "is neither a LoRA factor nor a saved weight that can apply to this model");
+    if (inventory_.all().empty()) fail((folder / kAdapterWeights).native(), "has no tensors");
     return adapter;
   }
 
@@ -118,7 +109,7 @@ class Reader {
   std::optional<Lora> on_matrix(const Spec& spec, const std::string& module) {
     const auto [outputs, inputs] = std::pair(spec.shape[0], spec.shape[1]);
     const bool is_table = spec.name == "token_embd.weight";
-    const std::string stem = kPrefix + module + (is_table ? ".lora_embedding_" : ".lora_");
+    const std::string stem = kAdapterPrefix + module + (is_table ? ".lora_embedding_" : ".lora_");
     const std::string suffix = is_table ? "" : ".weight";
     if (!inventory_.has(stem + "A" + suffix)) return std::nullopt;
     const auto [a, b, rank] = take(stem + "A" + suffix, stem + "B" + suffix, 1,
@@ -143,7 +134,7 @@ class Reader {
         is_swapped_ ? std::pair(inputs, outputs) : std::pair(outputs, inputs);
 
     // The keys do not name the parameter. With two, gate_up's are nested; alone, its shapes tell.
-    std::string stem = kPrefix + module;
+    std::string stem = kAdapterPrefix + module;
     const bool has_both = inventory_.has(stem + ".base_layer.lora_A.weight");
     if (has_both && spec.part != Part::kWhole) stem += ".base_layer";
     const std::string a_name = stem + ".lora_A.weight";
@@ -160,17 +151,68 @@ class Reader {
     const Steps in_b{1, experts, rank * experts};
     const auto [of_inputs, of_outputs] =
         is_swapped_ ? std::pair(in_b, in_a) : std::pair(in_a, in_b);
-    const bool alternates = is_transposed_ && spec.part != Part::kWhole;
-    const int64_t up_row = alternates ? 1 : own;
-    const int64_t first = spec.part == Part::kUp ? up_row : 0;
+    const auto [first, step] = rows_of(spec);
     const auto [fold, scale] = scaling(spec.parameter, rank);
-    return Lora{
-        factors_.view(is_swapped_ ? b : a, {experts, rank, inputs},
-                      {of_inputs.expert, of_inputs.rank, of_inputs.side}),
-        factors_.view(is_swapped_ ? a : b, {experts, own, rank},
-                      {of_outputs.expert, of_outputs.side * (alternates ? 2 : 1), of_outputs.rank},
-                      first * of_outputs.side, fold),
-        scale};
+    return Lora{factors_.view(is_swapped_ ? b : a, {experts, rank, inputs},
+                              {of_inputs.expert, of_inputs.rank, of_inputs.side}),
+                factors_.view(is_swapped_ ? a : b, {experts, own, rank},
+                              {of_outputs.expert, of_outputs.side * step, of_outputs.rank},
+                              first * of_outputs.side, fold),
+                scale};
+  }
+
+  /// A pair of factors for each expert. Any may be missing, or of a lower rank than the others.
+  std::optional<Lora> on_each_expert(const Spec& spec, const std::string& module) {
+    const auto [experts, own, inputs] = std::tuple(spec.shape[0], spec.shape[1], spec.shape[2]);
+    struct Found {
+      Stored stored;
+      double scale;
+      bool is_fused;
+    };
+    std::map<int64_t, Found> found;
+    int64_t rank = 0;
+    std::string mixtrals = module;
+    if (mixtrals.ends_with("mlp.experts"))
+      mixtrals.replace(mixtrals.rfind("mlp"), 3, "block_sparse_moe");
+    for (const std::string& owner : {module, mixtrals}) {
+      for (const auto& [part, name, is_fused] : kSingleNames) {
+        for (int64_t expert = 0; part == spec.part && expert < experts; ++expert) {
+          std::string target = owner + "." + name;
+          const std::string stem =
+              kAdapterPrefix + target.replace(target.rfind('#'), 1, std::to_string(expert));
+          if (found.contains(expert) || !inventory_.has(stem + ".lora_A.weight")) continue;
+          const Stored stored = take(stem + ".lora_A.weight", stem + ".lora_B.weight", 1,
+                                     is_fused ? 2 * own : own, inputs);
+          found.emplace(expert, Found{stored, settings_.scale(target, stored.rank), is_fused});
+          rank = std::max(rank, stored.rank);
+        }
+      }
+    }
+    if (found.empty()) return std::nullopt;
+
+    const Found& first = found.begin()->second;
+    const double left =
+        has_one_alpha_ ? settings_.alpha() / static_cast<double>(rank) : first.scale;
+    std::vector<View> as(experts, zeros(first.stored.a.label, {rank, inputs}));
+    std::vector<View> bs(experts, zeros(first.stored.b.label, {own, rank}));
+    for (const auto& [expert, each] : found) {
+      const auto& [a, b, own_rank] = each.stored;
+      const auto [first_row, row_step] =
+          each.is_fused ? rows_of(spec) : std::pair<int64_t, int64_t>(0, 1);
+      as[expert] = padded(factors_.view(a, {own_rank, inputs}, {0, inputs, 1}), {rank, inputs});
+      bs[expert] =
+          padded(factors_.view(b, {own, own_rank}, {0, row_step * own_rank, 1},
+                               first_row * own_rank, static_cast<float>(each.scale / left)),
+                 {own, rank});
+    }
+    return Lora{stacked(std::move(as)), stacked(std::move(bs)), left};
+  }
+
+  /// The first of a part's outputs within its parameter, and the step to the next.
+  [[nodiscard]] std::pair<int64_t, int64_t> rows_of(const Spec& spec) const {
+    const bool alternates = is_transposed_ && spec.part != Part::kWhole;
+    const int64_t up_row = alternates ? 1 : spec.shape[1];
+    return {spec.part == Part::kUp ? up_row : 0, alternates ? 2 : 1};
   }
 
   [[nodiscard]] bool has_side(const std::string& name, size_t axis, int64_t size) const {
@@ -179,7 +221,7 @@ class Reader {
            found->second.shape[axis] == size;
   }
 
-  Settings settings_;
+  AdapterSettings settings_;
   Inventory inventory_;
   bool has_one_alpha_;
   bool is_transposed_;
@@ -187,45 +229,27 @@ class Reader {
   Factors factors_;
 };
 
-Reader open_adapter(const io::Path& folder, bool is_transposed, bool has_one_alpha) {
-  if (!is_adapter(folder)) fail(folder.native(), "is not a folder with ", kSettings);
-  if (!exists(folder / kWeights))
-    fail(folder.native(), "has no ", kWeights, "; pickled adapters are never read");
-  return {folder, is_transposed, has_one_alpha};
-}
-
 }  // namespace
 
-bool is_adapter(const io::Path& folder) { return exists(folder / kSettings); }
-
-bool swaps_experts(const io::Path& folder, bool is_transposed) {
-  const Json stated = io::member(io::read_json(folder / kSettings), "peft_version");
-  std::array<int, 3> version{0, 17, 0};
-  if (!stated.is_null()) {
-    std::istringstream text(io::to_text((folder / kSettings).native(), "peft_version", stated));
-    for (int& part : version) (text >> part).ignore();
-  }
-  constexpr std::array kTurn{0, 19, 0};
-  return is_transposed ? version == kTurn : version <= kTurn;
-}
+bool is_adapter(const io::Path& folder) { return exists(folder / kAdapterSettings); }
 
 io::Path base_of(const io::Path& folder) {
-  const Json base = io::member(io::read_json(folder / kSettings), "base_model_name_or_path");
+  const io::Json base = AdapterSettings(folder).base();
   if (!base.is_string() || !std::filesystem::exists(base.get<std::string>())) {
-    fail((folder / kSettings).native(), "its model is ", io::brief(base),
+    fail((folder / kAdapterSettings).native(), "its model is ", io::brief(base),
          ", which is not on this machine; name its folder or GGUF with --base");
   }
   return base.get<std::string>();
 }
 
-Adapter read_adapter(const io::Path& folder, const Model& base, const Reporter& reporter) {
-  return open_adapter(folder, base.family->is_transposed, true)
-      .read(folder, base.family->describe(*base.config), reporter);
+Adapter read_adapter(const io::Path& folder, const Model& base) {
+  return Reader(folder, base.family->is_transposed, true, false)
+      .read(folder, base.family->describe(*base.config));
 }
 
 Adapter read_adapter(const io::Path& folder, const std::vector<Spec>& specs, bool is_transposed,
-                     const Reporter& reporter) {
-  return open_adapter(folder, is_transposed, false).read(folder, specs, reporter);
+                     bool only_experts) {
+  return Reader(folder, is_transposed, false, only_experts).read(folder, specs);
 }
 
 }  // namespace mxfour::convert

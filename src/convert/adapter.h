@@ -5,6 +5,8 @@
 
 namespace mxfour::convert {
 
+constexpr auto kAdapterPrefix = "base_model.model.";
+
 /// The update is `scale` times B A.
 struct Lora {
   View a;  // F32 [rank, K] or [E, rank, K]
@@ -16,23 +18,22 @@ struct Adapter {
   io::Path folder;
   float alpha;
   std::map<std::string, Lora> loras;
+  std::map<std::string, View> wholes;  // that were saved with it, and replace the model's
   std::vector<io::Path> inputs;
 };
 
 bool is_adapter(const io::Path& folder);
-
-/// Some releases of PEFT took an expert's inputs for its outputs, which a square one hides.
-bool swaps_experts(const io::Path& folder, bool is_transposed);
 
 /// The model that the adapter's config names, which must be on this machine.
 io::Path base_of(const io::Path& folder);
 
 /// Every tensor in it is checked against the model's config, and is used or refused. As a GGUF
 /// needs, every scale is the adapter's one alpha over the rank, and any other scaling is in B.
-Adapter read_adapter(const io::Path& folder, const Model& base, const Reporter& reporter);
+Adapter read_adapter(const io::Path& folder, const Model& base);
 
 /// For any model's tensors, with the factors as they are stored. `is_transposed` is as in Family.
+/// With `only_experts`, the other tensors and the options are the caller's to check.
 Adapter read_adapter(const io::Path& folder, const std::vector<Spec>& specs, bool is_transposed,
-                     const Reporter& reporter);
+                     bool only_experts);
 
 }  // namespace mxfour::convert

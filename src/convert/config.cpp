@@ -47,8 +47,7 @@ void Config::require(const std::string& key, const Json& value, const Json& assu
   fail(where, key, " is ", io::brief(value), ", and a GGUF can only mean ", io::brief(assumed));
 }
 
-io::gguf::Keys common_keys(const Config& config, std::span<const KeyName> more, bool truncates,
-                           const Reporter& reporter) {
+io::gguf::Keys common_keys(const Config& config, std::span<const KeyName> more) {
   io::gguf::Keys keys;
   for (const auto counts : {std::span<const KeyName>(kCommonCounts), more}) {
     for (const auto& [name, key] : counts)
@@ -71,11 +70,8 @@ io::gguf::Keys common_keys(const Config& config, std::span<const KeyName> more, 
     add("rope.scaling.yarn_beta_slow", "beta_slow", 1);
     for (const char* key : {"attention_factor", "mscale", "mscale_all_dim"})
       config.require(key, member(rope, key), nullptr);
-    if ((member(rope, "truncate") != false) != truncates) {
-      reporter.warn("YaRN's truncate is " + Json(!truncates).dump() + " here and " +
-                    Json(truncates).dump() +
-                    " in the published model, and the GGUF will not say so");
-    }
+    keys.emplace_back("rope.scaling.yarn_truncate",
+                      Value::boolean(member(rope, "truncate") != false));
   } else if (type != "default") {
     fail(config.where, "rope_type must be yarn or default, got ", io::brief(type));
   }

@@ -48,12 +48,10 @@ constexpr KeyName kCommonCounts[] = {{"block_count", "num_hidden_layers"},
                                      {"attention.value_length", "head_dim"},
                                      {"attention.sliding_window", "sliding_window"}};
 
-/// kCommonCounts, `more` counts, the norms' epsilon and RoPE. Warns unless YaRN's `truncate`, which
-/// has no key, is as the family's published model has it.
-io::gguf::Keys common_keys(const Config& config, std::span<const KeyName> more, bool truncates,
-                           const Reporter& reporter);
+/// kCommonCounts, `more` counts, the norms' epsilon and RoPE.
+io::gguf::Keys common_keys(const Config& config, std::span<const KeyName> more);
 
-/// The way back.
+/// The way back. YaRN `truncates` so, unless a key says otherwise.
 Config common_config(const std::string& where, const io::gguf::Keys& keys,
                      const std::string& architecture, std::span<const KeyName> more,
                      bool truncates);

@@ -7,8 +7,10 @@
 
 namespace mxfour::convert {
 
-/// A model's folder, a gpt-oss GGUF, or a PEFT adapter's folder.
-Plan plan_conversion(const io::Path& source, const Options& options, const Reporter& reporter);
+/// A model's folder, a gpt-oss GGUF, or a PEFT adapter's folder. An adapter that lies in a model's
+/// folder is merged in.
+Plan plan_conversion(const io::Path& source, const Options& options, Survival& survival,
+                     const Reporter& reporter);
 
 /// `survival` fills as the plan is written.
 Plan plan_merge(const io::Path& source, const io::Path& adapter, const Options& options,

@@ -51,10 +51,11 @@ class Layer {
   void add_connections() {
     const int64_t streams = config_->count("hc_mult", kMaxStreams);
     const int64_t mixes = (2 + streams) * streams;
-    for (const std::string site : {"hc_attn", "hc_ffn"}) {
-      add(site + "_fn.weight", {mixes, streams * hidden()}, site + "_fn");
-      add(site + "_base.weight", {mixes}, site + "_base");
-      add(site + "_scale.weight", {3}, site + "_scale");
+    for (const std::string place : {"attn", "ffn"}) {
+      const std::string site = "hc_" + place;
+      add(site + "_fn.weight", {mixes, streams * hidden()}, site + "_fn", place + "_hc.fn");
+      add(site + "_base.weight", {mixes}, site + "_base", place + "_hc.base");
+      add(site + "_scale.weight", {3}, site + "_scale", place + "_hc.scale");
     }
   }
 
@@ -65,13 +66,13 @@ class Layer {
     const int64_t groups = count("o_groups");
     const int64_t outputs = groups * count("o_lora_rank");
     if (heads % groups != 0) fail(config_->where, "o_groups does not divide num_attention_heads");
-    add("attn_norm.weight", {hidden()}, "attn_norm.weight");
+    add("attn_norm.weight", {hidden()}, "attn_norm.weight", "input_layernorm.weight");
     add("attn_sinks.weight", {heads}, "attn.attn_sink");
     linear("attn_q_a", {rank, hidden()}, "attn.wq_a", "self_attn.q_a_proj");
-    add("attn_q_a_norm.weight", {rank}, "attn.q_norm.weight");
+    add("attn_q_a_norm.weight", {rank}, "attn.q_norm.weight", "self_attn.q_a_norm.weight");
     linear("attn_q_b", {heads * width, rank}, "attn.wq_b", "self_attn.q_b_proj");
     linear("attn_kv", {width, hidden()}, "attn.wkv", "self_attn.kv_proj");
-    add("attn_kv_a_norm.weight", {width}, "attn.kv_norm.weight");
+    add("attn_kv_a_norm.weight", {width}, "attn.kv_norm.weight", "self_attn.kv_norm.weight");
     add("attn_output_a.weight", {outputs, heads / groups * width}, "attn.wo_a.weight");
     linear("attn_output_b", {hidden(), outputs}, "attn.wo_b", "self_attn.o_b_proj");
     if (ratio != 0)
@@ -92,7 +93,7 @@ class Layer {
     const int64_t experts = count("n_routed_experts");
     const int64_t inner = count("moe_intermediate_size");
     const int64_t shared = inner * count("n_shared_experts");
-    add("ffn_norm.weight", {hidden()}, "ffn_norm.weight");
+    add("ffn_norm.weight", {hidden()}, "ffn_norm.weight", "post_attention_layernorm.weight");
     linear("ffn_gate_inp", {experts, hidden()}, "ffn.gate", "mlp.gate");
     if (is_hashed) {
       add("ffn_gate_tid2eid.weight", {count("vocab_size"), count("num_experts_per_tok")},
@@ -114,17 +115,18 @@ class Layer {
   [[nodiscard]] int64_t count(const std::string& key) const { return config_->count(key); }
   [[nodiscard]] int64_t hidden() const { return count("hidden_size"); }
 
-  Spec& add(const std::string& name, const Shape& shape, const std::string& original) {
+  Spec& add(const std::string& name, const Shape& shape, const std::string& original,
+            const std::string& parameter = "") {
     specs_->push_back({"blk." + number_ + name, shape,
-                       shape.size() == 1 ? Role::kExact : Role::kKept, "",
+                       shape.size() == 1 ? Role::kExact : Role::kKept,
+                       parameter.empty() ? "" : "model.layers." + number_ + parameter,
                        "layers." + number_ + original});
     return specs_->back();
   }
 
   void linear(const std::string& name, const Shape& shape, const std::string& original,
               const std::string& module) {
-    add(name + ".weight", shape, original + ".weight").parameter =
-        "model.layers." + number_ + module + ".weight";
+    add(name + ".weight", shape, original + ".weight", module + ".weight");
   }
 
   void compressor(const std::string& name, int64_t ratio, int64_t width,
@@ -164,12 +166,17 @@ std::vector<Spec> describe(const Config& config) {
     layer.add_attention(ratios[index]);
     layer.add_experts(index < hash_layers(config));
   }
-  specs.insert(specs.end(),
-               {{"output_hc_fn.weight", {streams, streams * hidden}, Role::kKept, "", "hc_head_fn"},
-                {"output_hc_base.weight", {streams}, Role::kExact, "", "hc_head_base"},
-                {"output_hc_scale.weight", {1}, Role::kExact, "", "hc_head_scale"},
-                {"output_norm.weight", {hidden}, Role::kExact, "", "norm.weight"},
-                {"output.weight", table, Role::kKept, "", "head.weight"}});
+  specs.insert(
+      specs.end(),
+      {{"output_hc_fn.weight",
+        {streams, streams * hidden},
+        Role::kKept,
+        "model.hc_head.hc_fn",
+        "hc_head_fn"},
+       {"output_hc_base.weight", {streams}, Role::kExact, "model.hc_head.hc_base", "hc_head_base"},
+       {"output_hc_scale.weight", {1}, Role::kExact, "model.hc_head.hc_scale", "hc_head_scale"},
+       {"output_norm.weight", {hidden}, Role::kExact, "model.norm.weight", "norm.weight"},
+       {"output.weight", table, Role::kKept, "lm_head.weight", "head.weight"}});
   return specs;
 }
 
@@ -192,7 +199,7 @@ void leave_out(const Config& config, Inventory& inventory, const Reporter& repor
   }
 }
 
-io::gguf::Keys keys_of(const Config& config, const Reporter& reporter) {
+io::gguf::Keys keys_of(const Config& config) {
   constexpr uint32_t kSqrtSoftplus = 4;
   config.require("scoring_func", config["scoring_func"], "sqrtsoftplus");
   config.require("hidden_act", config["hidden_act"], "silu");
@@ -203,7 +210,7 @@ io::gguf::Keys keys_of(const Config& config, const Reporter& reporter) {
   Value ratios = Value::array(io::gguf::Kind::kI32);
   for (const int64_t ratio : compress_ratios(config)) ratios.append(Value::i32(ratio));
 
-  io::gguf::Keys keys = common_keys(config, kCounts, true, reporter);
+  io::gguf::Keys keys = common_keys(config, kCounts);
   keys.insert(
       keys.end(),
       {{"embedding_length_out",

@@ -45,4 +45,23 @@ View Factors::view(const View& source, const io::Shape& shape, std::array<int64_
   return {source.label, shape, io::kF32, read};
 }
 
+View zeros(const std::string& label, const io::Shape& shape) {
+  return {label, shape, io::kF32, [](Window window, uint8_t* out) {
+            std::fill_n(out, io::kF32.bytes_of(window.size()), 0);
+          }};
+}
+
+View padded(const View& view, const io::Shape& shape) {
+  if (view.shape == shape) return view;
+  const auto read = [view, fill = zeros(view.label, shape).read](Window window, uint8_t* out) {
+    fill(window, out);
+    const int64_t columns = std::min(window.columns, view.columns() - window.column);
+    for (int64_t row = 0; columns > 0 && row < std::min(window.rows, view.shape[0] - window.row);
+         ++row)
+      view.read({window.row + row, 1, window.column, columns},
+                out + io::kF32.bytes_of(row * window.columns));
+  };
+  return {view.label, shape, io::kF32, read};
+}
+
 }  // namespace mxfour::convert

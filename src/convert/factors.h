@@ -22,4 +22,10 @@ class Factors {
   std::shared_ptr<Cache> cache_;
 };
 
+/// F32.
+View zeros(const std::string& label, const io::Shape& shape);
+
+/// An F32 matrix, with zeros below it and to its right.
+View padded(const View& view, const io::Shape& shape);
+
 }  // namespace mxfour::convert

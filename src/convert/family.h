@@ -57,7 +57,7 @@ struct Family {
   void (*leave_out)(const Config&, Inventory&, const Reporter&);
 
   /// Without the architecture's name in front. Refuses what a GGUF cannot carry.
-  io::gguf::Keys (*keys)(const Config&, const Reporter&);
+  io::gguf::Keys (*keys)(const Config&);
 
   /// The way back, from a GGUF's keys and to a folder's tensors. Null if there is none.
   Config (*config)(const std::string& where, const io::gguf::Keys&);

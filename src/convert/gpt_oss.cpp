@@ -165,11 +165,11 @@ View find(const Config& config, const Spec& spec, Inventory& inventory) {
   return inventory.values(name, spec.shape);
 }
 
-io::gguf::Keys keys_of(const Config& config, const Reporter& reporter) {
+io::gguf::Keys keys_of(const Config& config) {
   config.require("swiglu_limit", config["swiglu_limit"], 7);
   config.require("attention_bias", config["attention_bias"], true);
   config.require("layer_types", config["layer_types"], alternating_layers(config));
-  return common_keys(config, kCounts, false, reporter);
+  return common_keys(config, kCounts);
 }
 
 Config config_of(const std::string& where, const io::gguf::Keys& keys) {

@@ -57,7 +57,8 @@ View Inventory::find_values(const std::string& name, const io::Shape& shape) {
     return fp8_view(tensor, take_scales(name), fp8_block_);
   }
   if (!can_decode(tensor.type) || tensor.type == io::kE8m0)
-    fail(tensor.label(), "must be F32, F16, BF16, FP8, Q8_0 or MXFP4, got ", tensor.type.name);
+    fail(tensor.label(), "must be F32, F16, BF16, FP8, MXFP4 or one of ggml's Q types, got ",
+         tensor.type.name);
   return stored_view(tensor);
 }
 

@@ -62,6 +62,25 @@ double Tally::noise() const {
 
 double Tally::size() const { return std::sqrt(update / weights); }
 
+Tally& Tally::operator+=(const Tally& other) {
+  update += other.update;
+  overlap += other.overlap;
+  change += other.change;
+  weights += other.weights;
+  return *this;
+}
+
+Tally try_merge(const View& base, const Lora& lora, float alpha, const io::Type& type) {
+  constexpr int64_t kRows = 64;
+  const int64_t rows = io::elements_of(base.shape) / base.columns();
+  std::vector<uint8_t> out(type.bytes_of(base.columns()));
+  Tally tally;
+  for (int64_t i = 0; i < kRows; ++i)
+    tally +=
+        merge_window(base, lora, alpha, type, {i * rows / kRows, 1, 0, base.columns()}, out.data());
+  return tally;
+}
+
 View merged(const Tensor& tensor, const Lora& lora, float alpha, const io::Type& type,
             Survival& survival) {
   View view = converted(tensor.view, type);  // which checks that the type fits
@@ -71,11 +90,7 @@ View merged(const Tensor& tensor, const Lora& lora, float alpha, const io::Type&
   view.read = [=, base = tensor.view, &survival](Window window, uint8_t* out) {
     const Tally own = merge_window(base, lora, alpha, type, window, out);
     const std::lock_guard lock(survival.mutex);
-    Tally& all = survival.groups[group];
-    all.update += own.update;
-    all.overlap += own.overlap;
-    all.change += own.change;
-    all.weights += own.weights;
+    survival.groups[group] += own;
   };
   return view;
 }

@@ -1,9 +1,11 @@
 #include "convert/output.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "core/fail.h"
 #include "format/ggml.h"
+#include "io/safetensors.h"
 
 namespace mxfour::convert {
 namespace {
@@ -26,6 +28,16 @@ void write_piece(const io::OutputFile& file, const Placement& placement, Window 
   file.write(placement.scales->offset + first / ggml::kBlock, blocks, scales.data());
 }
 
+/// Where files cannot be made without a name, ours are there already, hidden.
+void check_empty(const io::Path& folder, bool counts_hidden) {
+  const auto counts = [&](const auto& entry) {
+    return counts_hidden || !entry.path().filename().native().starts_with('.');
+  };
+  if (exists(folder) && (!is_directory(folder) ||
+                         std::ranges::any_of(std::filesystem::directory_iterator(folder), counts)))
+    fail(folder.native(), "exists, and is not an empty folder; name a new one");
+}
+
 }  // namespace
 
 std::vector<std::vector<Named>> split(std::vector<Named> tensors, ShardLimits limits) {
@@ -46,7 +58,19 @@ std::vector<std::vector<Named>> split(std::vector<Named> tensors, ShardLimits li
   return shards;
 }
 
-void check_not_input(const Plan& plan, std::span<const io::Path> inputs) {
+void lay_out_safetensors(Output& output) {
+  std::vector<io::Stored*> tensors;
+  for (Placement& placement : output.placements) {
+    tensors.push_back(&placement.tensor);
+    if (placement.scales) tensors.push_back(&*placement.scales);
+  }
+  output.header = io::lay_out_safetensors(tensors);
+  output.bytes = std::ssize(output.header);
+  for (const io::Stored* tensor : tensors) output.bytes += tensor->bytes();
+}
+
+void check_destination(const Plan& plan, std::span<const io::Path> inputs) {
+  if (plan.fills_folder) check_empty(io::folder_of(plan.files.back().path), true);
   for (const Output& output : plan.files) {
     if (!exists(output.path)) continue;
     if (!is_regular_file(output.path)) fail(output.path.native(), "exists, and is not a file");
@@ -54,11 +78,14 @@ void check_not_input(const Plan& plan, std::span<const io::Path> inputs) {
       if (exists(input) && equivalent(output.path, input))
         fail(output.path.native(), "is also an input");
     }
+    const io::InputFile old(output.path);
+    if (old.size() > 0 && old.read(0, std::min<int64_t>(old.size(), 4)) != "GGUF")
+      fail(output.path.native(), "exists and is not a GGUF, so it is not replaced");
   }
 }
 
 void write(const Plan& plan, const Reporter& reporter) {
-  const io::Path folder = io::folder_of(plan.files[0].path);
+  const io::Path folder = io::folder_of(plan.files.back().path);
   const io::Path workplace = exists(folder) ? folder : io::folder_of(folder);
   uint64_t needed = 0;
   for (const Output& output : plan.files) needed += output.bytes;
@@ -82,6 +109,9 @@ void write(const Plan& plan, const Reporter& reporter) {
   });
   for (const io::OutputFile& file : files) file.flush();
   create_directory(folder);
+  const io::FolderLock lock(folder);  // of two conversions, one ends before the other looks
+  if (plan.fills_folder) check_empty(folder, false);
+  for (const Output& output : plan.files) create_directory(io::folder_of(output.path));
   for (io::OutputFile& file : files) file.commit();
 }
 

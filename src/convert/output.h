@@ -21,7 +21,8 @@ struct Output {
 };
 
 struct Plan {
-  std::vector<Output> files;  // all in one folder, which may be new
+  std::vector<Output> files;  // the last one's folder, which may be new, holds them all
+  bool fills_folder = false;  // which must be new or empty
 };
 
 struct ShardLimits {
@@ -32,8 +33,12 @@ struct ShardLimits {
 /// At least one shard. A tensor beyond the limit has one to itself.
 std::vector<std::vector<Named>> split(std::vector<Named> tensors, ShardLimits limits);
 
-/// By identity, not by name: a link or the Hub's cache may give one file several.
-void check_not_input(const Plan& plan, std::span<const io::Path> inputs);
+/// Gives a safetensors file its header, and its placements their offsets.
+void lay_out_safetensors(Output& output);
+
+/// Refuses to replace anything but a GGUF, and one that is among the `inputs`. Those count by
+/// identity, not by name: a link or the Hub's cache may give one file several.
+void check_destination(const Plan& plan, std::span<const io::Path> inputs);
 
 /// No file appears, or replaces an earlier one, until all of them are on the disk. They then take
 /// their names in order.

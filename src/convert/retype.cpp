@@ -8,11 +8,33 @@
 #include "format/e4m3.h"
 #include "format/e8m0.h"
 #include "format/ggml.h"
+#include "format/ggml_quants.h"
 
 namespace mxfour::convert {
 namespace {
 
 using io::Type;
+
+using BlockDecoder = void (*)(const uint8_t*, float*);
+
+BlockDecoder decoder_of(const Type& type) {
+  static constexpr std::pair<std::string_view, BlockDecoder> kDecoders[] = {
+      {"Q4_0", ggml::decode_small<4, false>},
+      {"Q4_1", ggml::decode_small<4, true>},
+      {"Q5_0", ggml::decode_small<5, false>},
+      {"Q5_1", ggml::decode_small<5, true>},
+      {"Q8_0", ggml::decode_q8},
+      {"Q2_K", ggml::decode_q2_k},
+      {"Q3_K", ggml::decode_q3_k},
+      {"Q4_K", ggml::decode_k<4>},
+      {"Q5_K", ggml::decode_k<5>},
+      {"Q6_K", ggml::decode_q6_k},
+      {"Q8_K", ggml::decode_q8_k}};
+  for (const auto& [name, decoder] : kDecoders) {
+    if (name == type.name) return decoder;
+  }
+  return nullptr;
+}
 
 template <class T>
 T item_at(const uint8_t* bytes, int64_t index) {
@@ -91,9 +113,8 @@ void read_as(const View& view, const Type& type, Window window, uint8_t* out) {
 }  // namespace
 
 bool can_decode(const Type& type) {
-  const auto known = {io::kF32,   io::kF16,  io::kBf16, io::kQ8,
-                      io::kMxfp4, io::kE4m3, io::kE5m2, io::kE8m0};
-  return std::find(known.begin(), known.end(), type) != known.end();
+  const auto known = {io::kF32, io::kF16, io::kBf16, io::kMxfp4, io::kE4m3, io::kE5m2, io::kE8m0};
+  return std::find(known.begin(), known.end(), type) != known.end() || decoder_of(type) != nullptr;
 }
 
 bool are_finite(const float* values, int64_t count) {
@@ -110,9 +131,8 @@ void widen(const std::string& label, const Type& type, const uint8_t* bytes, int
     for (int64_t i = 0; i < count; ++i) values[i] = low_bf16(item_at<uint16_t>(bytes, i));
   } else if (type == io::kF16) {
     for (int64_t i = 0; i < count; ++i) values[i] = f16::decode(item_at<uint16_t>(bytes, i));
-  } else if (type == io::kQ8) {
-    for (int64_t i = 0; i < count; i += ggml::kBlock, bytes += ggml::kQ8Bytes)
-      ggml::decode_q8(bytes, values + i);
+  } else if (const BlockDecoder decoder = decoder_of(type)) {
+    for (int64_t i = 0; i < count; i += type.block, bytes += type.bytes) decoder(bytes, values + i);
   } else if (type == io::kMxfp4) {
     for (int64_t i = 0; i < count; i += ggml::kBlock, bytes += ggml::kMxfp4Bytes)
       widen_mxfp4(label, bytes, values + i);

@@ -17,4 +17,8 @@ Plan plan_gguf(const Adapter& adapter, const Family& family, const io::Path& pat
 Plan plan_folder(const Model& model, const io::Path& folder, const Options& options,
                  const Reporter& reporter);
 
+/// An adapter's folder, likewise, for `options.server`.
+Plan plan_for_server(const Adapter& adapter, const Model& base, const io::Path& folder,
+                     const Options& options, const Reporter& reporter);
+
 }  // namespace mxfour::convert

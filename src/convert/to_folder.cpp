@@ -5,7 +5,6 @@
 #include "convert/tokenizer.h"
 #include "core/fail.h"
 #include "format/mxfp4.h"
-#include "io/safetensors.h"
 #include "io/text.h"
 
 namespace mxfour::convert {
@@ -41,19 +40,13 @@ void add_weights(std::vector<Named> named, const io::Path& folder, ShardLimits l
   for (size_t index = 0; index < shards.size(); ++index) {
     const std::string name = shard_name(index, shards.size());
     Output output{folder / name, ""};
-    std::vector<io::Stored*> tensors;
     for (const Named& tensor : shards[index]) output.placements.push_back(place(tensor));
-    for (Placement& placement : output.placements) {
-      tensors.push_back(&placement.tensor);
-      if (placement.scales) tensors.push_back(&*placement.scales);
+    for (const Placement& placement : output.placements) {
+      places[placement.tensor.name] = name;
+      if (placement.scales) places[placement.scales->name] = name;
     }
-    for (const io::Stored* tensor : tensors) {
-      places[tensor->name] = name;
-      output.bytes += tensor->bytes();
-    }
-    total += output.bytes;
-    output.header = io::lay_out_safetensors(tensors);
-    output.bytes += std::ssize(output.header);
+    lay_out_safetensors(output);
+    total += output.bytes - std::ssize(output.header);
     plan.files.push_back(std::move(output));
   }
   if (shards.size() == 1) return;
@@ -61,18 +54,51 @@ void add_weights(std::vector<Named> named, const io::Path& folder, ShardLimits l
   plan.files.push_back({folder / "model.safetensors.index.json", io::pretty(index)});
 }
 
-Texts copy_texts(const Model& model, const Options& options) {
+/// generation_config.json, with one more token that ends a reply.
+std::string with_end(const std::string& settings, const io::Path& tokenizer,
+                     const std::string& end) {
+  const io::Json whole = io::read_json(
+      tokenizer, [](auto keys, const io::Json&) { return keys.size() == 3 && keys[0] == "model"; });
+  io::Json own = io::parse_json("generation_config.json", settings);
+  io::Json ids = io::Json::array();
+  for (const io::Json& id : io::member(own, "eos_token_id")) ids.push_back(id);
+  for (const io::Json& token : io::member(whole, "added_tokens")) {
+    const io::Json& id = io::member(token, "id");
+    if (io::member(token, "content") == end && std::find(ids.begin(), ids.end(), id) == ids.end())
+      ids.push_back(id);
+  }
+  own["eos_token_id"] = ids;
+  return io::pretty(own);
+}
+
+Texts copy_texts(const Model& model, const TokenizerFolder& tokenizer) {
   Texts texts;
-  const auto copy = [&](const io::Path& from, std::initializer_list<const char*> names) {
+  const auto copy = [&](const auto& from, std::initializer_list<const char*> names) {
     for (const char* name : names) {
       if (exists(from / name)) texts[name] = io::read_text(from / name);
     }
   };
-  const io::Path tokenizer = tokenizer_folder(model, options);
   copy(tokenizer, {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                   "chat_template.jinja", "chat_template.json", "generation_config.json"});
-  copy(model.source, {"generation_config.json", "README.md", "LICENSE", "USAGE_POLICY"});
+                   "generation_config.json"});
+  copy(model.source, {"generation_config.json", "README.md", "LICENSE", "LICENSE.md", "LICENSE.txt",
+                      "USAGE_POLICY"});
+  for (auto& [name, text] : tokenizer.templates()) texts[template_file(name)] = std::move(text);
+  if (!model.adapter.empty() && exists(model.adapter / "tokenizer_config.json"))
+    texts["tokenizer_config.json"] = io::pretty(tokenizer.settings());
+  if (const std::optional<std::string> end = tokenizer.adapters_end()) {
+    std::string& settings = texts.emplace("generation_config.json", "{}").first->second;
+    settings = with_end(settings, tokenizer / "tokenizer.json", *end);
+  }
   return texts;
+}
+
+Texts texts_of(const Model& model, const Options& options, Config& config,
+               const Reporter& reporter) {
+  const TokenizerFolder tokenizer(model, options);
+  if (!model.keys || !options.tokenizer.empty()) return copy_texts(model, tokenizer);
+  io::gguf::Keys keys = *model.keys;
+  update_tokenizer(tokenizer, config, reporter, keys);
+  return tokenizer_files(keys, config);
 }
 
 }  // namespace
@@ -81,22 +107,16 @@ Plan plan_folder(const Model& model, const io::Path& folder, const Options& opti
                  const Reporter& reporter) {
   if (model.family->publish == nullptr)
     fail(model.source.native(), model.family->model_type, " converts to a GGUF only");
-  if (options.vocabulary_only || options.keys_apart || !options.model_name.empty() ||
-      !options.metadata.empty()) {
+  if (options.keys_apart || !options.model_name.empty() || !options.metadata.empty()) {
     fail(folder.native(),
-         "would be a folder, and --vocab-only, --no-tensor-first-split, --model-name and "
-         "--metadata are for a GGUF; end its name with .gguf");
+         "would be a folder, and --no-tensor-first-split, --model-name and --metadata are for a "
+         "GGUF; end its name with .gguf");
   }
-  if (exists(folder) && !(is_directory(folder) && is_empty(folder)))
-    fail(folder.native(), "exists, and is not an empty folder; name a new one");
-
   Config config = *model.config;
-  Plan plan;
-  add_weights(model.family->publish(model.tensors, config), folder, options.limits, plan);
-  Texts texts = model.keys && options.tokenizer.empty() ? tokenizer_files(*model.keys, config)
-                                                        : copy_texts(model, options);
-  if (!options.chat_template.empty())
-    texts["chat_template.jinja"] = io::read_text(options.chat_template);
+  Plan plan{{}, true};
+  if (!options.vocabulary_only)
+    add_weights(model.family->publish(model.tensors, config), folder, options.limits, plan);
+  Texts texts = texts_of(model, options, config, reporter);
   if (!texts.contains("tokenizer.json"))
     reporter.warn(model.source.native() + " has no tokenizer.json; --tokenizer DIR adds one");
   for (auto& [name, text] : texts) plan.files.push_back({folder / name, std::move(text)});

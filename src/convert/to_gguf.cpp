@@ -7,7 +7,6 @@
 #include "convert/tokenizer.h"
 #include "core/fail.h"
 #include "format/bits.h"
-#include "io/text.h"
 
 namespace mxfour::convert {
 namespace {
@@ -22,17 +21,15 @@ uint32_t file_type_of(const io::Type& dense, bool is_packed) {
   return dense == io::kF16 ? 1 : 0;
 }
 
-gguf::Keys keys_of_folder(const Model& model, const Options& options, const Reporter& reporter) {
+gguf::Keys keys_of_folder(const Model& model) {
   const std::string architecture(model.family->architecture);
   gguf::Keys keys{{"general.architecture", Value::text(architecture)},
                   {"general.type", Value::text("model")},
                   {"general.name", Value::text(name_of(model.source))},
                   {"general.quantization_version", Value::u32(2)}};
   add_folder_keys(model.source, keys);
-  for (auto& [name, value] : model.family->keys(*model.config, reporter))
+  for (auto& [name, value] : model.family->keys(*model.config))
     keys.emplace_back(std::string(architecture).append(".").append(name), std::move(value));
-  for (auto& key : read_tokenizer(tokenizer_folder(model, options), *model.config, reporter))
-    keys.push_back(std::move(key));
   return keys;
 }
 
@@ -76,12 +73,11 @@ Plan plan_gguf(const Model& model, const io::Path& path, const io::Type& dense,
                const Options& options, const Reporter& reporter) {
   if (model.keys && !options.tokenizer.empty())
     fail("--tokenizer", "a GGUF has its own; this is for folders that have none");
-  gguf::Keys keys = model.keys ? *model.keys : keys_of_folder(model, options, reporter);
+  gguf::Keys keys = model.keys ? *model.keys : keys_of_folder(model);
   std::erase_if(keys, [](const auto& key) {
     return key.first.starts_with("split.") || key.first == "general.alignment";
   });
-  if (!options.chat_template.empty())
-    gguf::set(keys, kChatTemplateKey, Value::text(io::read_text(options.chat_template)));
+  update_tokenizer(TokenizerFolder(model, options), *model.config, reporter, keys);
   if (gguf::find(keys, kChatTemplateKey) == nullptr)
     reporter.warn(model.source.native() + " has no chat template; --chat-template FILE adds one");
 
@@ -91,7 +87,8 @@ Plan plan_gguf(const Model& model, const io::Path& path, const io::Type& dense,
     tensors.push_back({tensor.spec.name, tensor.view});
     is_packed |= tensor.view.type == io::kMxfp4;
   }
-  gguf::set(keys, "general.file_type", Value::u32(file_type_of(dense, is_packed)));
+  if (dense.block == 1 || dense == io::kQ8)  // any other is the source's own, and so is its key
+    gguf::set(keys, "general.file_type", Value::u32(file_type_of(dense, is_packed)));
   return plan_shards(path, std::move(keys), std::move(tensors), options);
 }
 

@@ -18,6 +18,7 @@ using io::gguf::Value;
 
 using Use = TokenUse;
 
+constexpr auto kTokensKey = "tokenizer.ggml.tokens";
 constexpr int64_t kMaxMerges = 4'000'000;
 
 constexpr auto kGpt4oPattern =
@@ -51,8 +52,11 @@ class Vocabulary {
   void add(const Json& added) {
     const std::string& text =
         io::to_text(where_, "an added token's content", member(added, "content"));
-    const bool is_control =
-        member(added, "special") == true || (text.starts_with("<|") && text.ends_with("|>"));
+    const auto is_within = [&](const std::string& bar) {
+      return text.starts_with("<" + bar) && text.ends_with(bar + ">");
+    };
+    const bool is_control = member(added, "special") == true || is_within("|") ||
+                            is_within("\uFF5C");  // DeepSeek's bar
     place(member(added, "id"), text, is_control ? Use::kControl : Use::kUserDefined);
   }
 
@@ -71,7 +75,7 @@ class Vocabulary {
           Value::text(uses_[id] == Use::kUnused ? "[PAD" + std::to_string(id) + "]" : tokens_[id]));
       uses.append(Value::i32(static_cast<int>(uses_[id])));
     }
-    keys.emplace_back("tokenizer.ggml.tokens", std::move(tokens));
+    keys.emplace_back(kTokensKey, std::move(tokens));
     keys.emplace_back("tokenizer.ggml.token_type", std::move(uses));
     keys.emplace_back("tokenizer.ggml.merges", std::move(merges_));  // needed even if empty
   }
@@ -136,20 +140,16 @@ std::string_view splitter_name(const std::string& where, const Json& tokenizer) 
        "would tokenise differently");
 }
 
-Json read_if_present(const io::Path& path) {
-  return exists(path) ? io::read_json(path) : Json::object();
-}
-
-void add_special_ids(const io::Path& folder, const Json& settings, const Vocabulary& vocabulary,
+void add_special_ids(const TokenizerFolder& folder, const Vocabulary& vocabulary,
                      const Config& config, Keys& keys) {
+  const Json settings = folder.settings();
   const std::string where = folder / "tokenizer_config.json";
   for (const auto& [own, theirs] : kSpecialTokens) {
     const std::string key = std::string(own) + "_token";
     const Json& entry = member(settings, key);
     std::optional<int64_t> id;
     if (!entry.is_null()) {
-      id = vocabulary.find(
-          io::to_text(where, key, entry.is_object() ? member(entry, "content") : entry));
+      id = vocabulary.find(token_text(where, key, entry));
       if (!id) fail(where, key, " is ", io::brief(entry), ", which is not in the vocabulary");
     } else if (const Json& number = config[key + "_id"]; !number.is_null() && !number.is_array()) {
       id = io::to_integer(config.where, key + "_id", number, 0, config.count("vocab_size") - 1);
@@ -164,45 +164,9 @@ void add_special_ids(const io::Path& folder, const Json& settings, const Vocabul
   }
 }
 
-std::string chat_template(const io::Path& folder, const Json& settings) {
-  if (const Json& own = member(settings, "chat_template"); !own.is_null()) {
-    return io::to_text((folder / "tokenizer_config.json").native(), "chat_template", own);
-  }
-  if (exists(folder / "chat_template.jinja")) return io::read_text(folder / "chat_template.jinja");
-  const io::Path wrapped = folder / "chat_template.json";
-  if (!exists(wrapped)) return "";
-  return io::to_text(wrapped.native(), "chat_template",
-                     member(io::read_json(wrapped), "chat_template"));
-}
-
-}  // namespace
-
-const std::vector<Splitter>& splitters() {
-  static const std::vector<Splitter> kAll{
-      {"gpt-2", {}, false},
-      {"gpt-4o", {kGpt4oPattern}, true},
-      {"deepseek-v3",
-       {"\\p{N}{1,3}", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+", kDeepSeekPattern},
-       false}};
-  return kAll;
-}
-
-io::Path tokenizer_folder(const Model& model, const Options& options) {
-  if (!options.tokenizer.empty()) {
-    if (!exists(options.tokenizer / "tokenizer.json"))
-      fail(options.tokenizer.native(), "is not a folder with tokenizer.json");
-    return options.tokenizer;
-  }
-  const io::Path own = canonical(model.source);
-  const bool looks_above = own.filename() == "original" && !exists(own / "tokenizer.json") &&
-                           exists(own.parent_path() / "tokenizer.json");
-  return looks_above ? own.parent_path() : model.source;
-}
-
-Keys read_tokenizer(const io::Path& folder, const Config& config, const Reporter& reporter) {
+/// The tokenizer.ggml.* keys.
+Keys read_tokenizer(const TokenizerFolder& folder, const Config& config, const Reporter& reporter) {
   const std::string where = folder / "tokenizer.json";
-  if (!std::filesystem::exists(where))
-    fail(where, "is missing; --tokenizer DIR names a folder that has it");
   Vocabulary tokens(where, config.count("vocab_size"));
   const Json tokenizer =
       io::read_json(where, [&](auto keys, const Json& value) { return tokens.take(keys, value); });
@@ -218,12 +182,54 @@ Keys read_tokenizer(const io::Path& folder, const Config& config, const Reporter
   Keys keys{{"tokenizer.ggml.model", Value::text("gpt2")},
             {"tokenizer.ggml.pre", Value::text(splitter_name(where, tokenizer))}};
   tokens.write(keys);
-  const Json settings = read_if_present(folder / "tokenizer_config.json");
-  add_special_ids(folder, settings, tokens, config, keys);
-  if (const std::string text = chat_template(folder, settings); !text.empty()) {
-    keys.emplace_back(kChatTemplateKey, Value::text(text));
-  }
+  add_special_ids(folder, tokens, config, keys);
   return keys;
+}
+
+}  // namespace
+
+const std::vector<Splitter>& splitters() {
+  static const std::vector<Splitter> kAll{
+      {"gpt-2", {}, false},
+      {"gpt-4o", {kGpt4oPattern}, true},
+      {"deepseek-v3",
+       {"\\p{N}{1,3}", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+", kDeepSeekPattern},
+       false}};
+  return kAll;
+}
+
+void update_tokenizer(const TokenizerFolder& folder, const Config& config, const Reporter& reporter,
+                      Keys& keys) {
+  if (exists(folder / "tokenizer.json")) {
+    for (auto& [name, value] : read_tokenizer(folder, config, reporter))
+      io::gguf::set(keys, name, std::move(value));
+  } else if (io::gguf::find(keys, kTokensKey) == nullptr) {
+    fail((folder / "tokenizer.json").native(),
+         "is missing; --tokenizer DIR names a folder that has it");
+  } else if (const std::optional<std::string> end = folder.adapters_end()) {
+    std::optional<Value> found;
+    uint32_t id = 0;
+    io::gguf::find(keys, kTokensKey)->for_each_item([&](const Value& token) {
+      if (token.string() == *end) found = Value::u32(id);
+      ++id;
+    });
+    if (!found) fail("the adapter's eos_token", io::brief(*end), " is not in the vocabulary");
+    io::gguf::set(keys, "tokenizer.ggml.eos_token_id", *found);
+  }
+  Value names = Value::array(Kind::kString);
+  for (const auto& [name, text] : folder.templates()) {
+    const bool is_usual = name == kUsualTemplate;
+    io::gguf::set(keys, kChatTemplateKey + (is_usual ? "" : "." + name), Value::text(text));
+    if (!is_usual) names.append(Value::text(name));
+  }
+  if (names.size() > 0) io::gguf::set(keys, "tokenizer.chat_templates", names);
+}
+
+std::string template_file(const std::string& name) {
+  if (name.find_first_of(std::string_view("/\0", 2)) != std::string::npos)
+    fail("a chat template's name", io::brief(name), " cannot be a file's");
+  return name == kUsualTemplate ? "chat_template.jinja"
+                                : kTemplatesFolder + ("/" + name) + ".jinja";
 }
 
 }  // namespace mxfour::convert

@@ -1,8 +1,7 @@
 // Byte-level BPE tokenizers and their chat templates, between a folder's files and a GGUF's keys.
 #pragma once
 
-#include "convert/model.h"
-#include "convert/options.h"
+#include "convert/tokenizer_folder.h"
 
 namespace mxfour::convert {
 
@@ -24,15 +23,13 @@ constexpr std::pair<const char*, const char*> kSpecialTokens[] = {
     {"bos", "bos"},       {"eos", "eos"},     {"unk", "unknown"},
     {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};  // sic
 
-/// --tokenizer, or the model's own folder, or for OpenAI's original/ the one above it.
-io::Path tokenizer_folder(const Model& model, const Options& options);
+/// Sets the tokenizer.* keys for which the folder has files, with the list of tokens filled up to
+/// the config's vocab_size. Unless `keys` has a vocabulary, the folder must.
+void update_tokenizer(const TokenizerFolder& folder, const Config& config, const Reporter& reporter,
+                      io::gguf::Keys& keys);
 
-/// The tokenizer.* keys, with the list of tokens filled up to the config's vocab_size.
-io::gguf::Keys read_tokenizer(const io::Path& folder, const Config& config,
-                              const Reporter& reporter);
-
-/// Files by name.
-using Texts = std::map<std::string, std::string>;
+/// The file of a chat template.
+std::string template_file(const std::string& name);
 
 /// The way back, with generation_config.json. Adds the special ids to `config`.
 Texts tokenizer_files(const io::gguf::Keys& keys, Config& config);

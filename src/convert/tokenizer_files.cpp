@@ -224,8 +224,12 @@ Texts tokenizer_files(const io::gguf::Keys& keys, Config& config) {
   Texts texts{{"tokenizer_config.json", io::pretty(settings)},
               {"generation_config.json", io::pretty(generation)}};
   texts["tokenizer.json"] = std::move(whole);
-  if (const Value* chat = io::gguf::find(keys, kChatTemplateKey))
-    texts["chat_template.jinja"] = reader.checked(*chat);
+  const std::string named = kChatTemplateKey + std::string(".");
+  for (const auto& [key, value] : keys) {
+    if (key == kChatTemplateKey) texts[template_file(kUsualTemplate)] = reader.checked(value);
+    if (key.starts_with(named))
+      texts[template_file(key.substr(named.size()))] = reader.checked(value);
+  }
   return texts;
 }
 

@@ -1,6 +1,7 @@
 #include "io/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -89,6 +90,9 @@ void OutputFile::flush() const {
 }
 
 void OutputFile::commit() {
+  if (struct stat old{};
+      stat(path_.c_str(), &old) == 0 && fchmod(descriptor_, old.st_mode & 0777) != 0)
+    fail_with_errno(path_, "keep its mode");
   if (!is_named_) {
     const std::string own = "/proc/self/fd/" + std::to_string(descriptor_);
     if (linkat(AT_FDCWD, own.c_str(), AT_FDCWD, hidden_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
@@ -103,5 +107,12 @@ void OutputFile::commit() {
     close(folder);
   }
 }
+
+FolderLock::FolderLock(const Path& folder)
+    : descriptor_(open(folder.c_str(), O_RDONLY | O_CLOEXEC)) {
+  flock(descriptor_, LOCK_EX);  // some network file systems have no such locks
+}
+
+FolderLock::~FolderLock() { close(descriptor_); }
 
 }  // namespace mxfour::io

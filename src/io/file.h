@@ -47,6 +47,8 @@ class OutputFile {
 
   /// Waits for the disk. Nothing that follows can run out of space for the data.
   void flush() const;
+
+  /// A file that it replaces passes on its mode.
   void commit();
 
  private:
@@ -54,6 +56,18 @@ class OutputFile {
   Path hidden_;
   int descriptor_;
   bool is_named_ = false;
+};
+
+/// Waits for any other process that holds one on this folder.
+class FolderLock {
+ public:
+  explicit FolderLock(const Path& folder);
+  ~FolderLock();
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+
+ private:
+  int descriptor_;
 };
 
 Path folder_of(const Path& file);

@@ -41,17 +41,21 @@ std::pair<Stored, int64_t> parse_entry(const std::shared_ptr<const InputFile>& f
   return {std::move(tensor), end - begin};
 }
 
+int64_t header_bytes(const InputFile& file) {
+  int64_t length = 0;
+  file.read(0, sizeof length, &length);
+  if (length < 2 || length > kMaxTextBytes) {
+    fail(file.name(), "is not a safetensors file, or its header is beyond the limit of ",
+         kMaxTextBytes >> 20, " MiB");
+  }
+  if (length > file.size() - 8) fail(file.name(), "is truncated within its header");
+  return length;
+}
+
 /// Adds its tensors to the others.
 void read_file(const Path& path, Tensors& all) {
   const auto file = std::make_shared<const InputFile>(path);
-  int64_t length = 0;
-  file->read(0, sizeof length, &length);
-  if (length < 2 || length > kMaxTextBytes) {
-    fail(file->name(), "is not a safetensors file, or its header is beyond the limit of ",
-         kMaxTextBytes >> 20, " MiB");
-  }
-  if (length > file->size() - 8) fail(file->name(), "is truncated within its header");
-
+  const int64_t length = header_bytes(*file);
   std::vector<Stored> tensors;
   std::vector<int64_t> claimed;
   parse_json(file->name(), file->read(8, length),
@@ -122,6 +126,15 @@ Tensors read_safetensors(const Path& path) {
   Tensors tensors;
   for (const Path& file : files_of(path)) read_file(file, tensors);
   return tensors;
+}
+
+Json read_metadata(const Path& path) {
+  const InputFile file(path);
+  const auto is_tensor = [](auto keys, const Json&) {
+    return keys.size() == 1 && keys[0] != "__metadata__";
+  };
+  return member(parse_json(file.name(), file.read(8, header_bytes(file)), is_tensor),
+                "__metadata__");
 }
 
 std::string lay_out_safetensors(std::vector<Stored*> tensors) {

@@ -1,148 +1,142 @@
-"""From a file's rows to checked records of three kinds."""
+"""From rows to checked records: a text, or a conversation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from mxfour.data._tables import column_name, parse_json, read_rows
+from mxfour.data._json import checked, fields, is_empty, nested, one_of, text_of
+from mxfour.data._messages import Message, read_messages, read_tools, with_results_in_order
+from mxfour.data._tables import Source, read_rows
 
-MAX_NESTING = 32
-ROLES = ("system", "developer", "user", "assistant", "tool")
+_LISTS = ("messages", "conversations")
 
-Message = dict[str, Any]
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
 
 @dataclass
 class Record:
-    """Either `text`, or a conversation whose first `context` messages are not trained on."""
-
     place: str
-    text: str | None = None
-    messages: list[Message] = field(default_factory=list)
-    context: int = 0
-    tools: list[Any] | None = None
+    content: str | Conversation
+    unused: Collection[str]  # columns
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    return _read(path, _record)
+def read_records(source: Source, ignored: Collection[str] = ()) -> Iterator[Record]:
+    """`ignored` names fields of messages to leave out."""
+    for place, row in read_rows(source):
+        with _at(place):
+            if (found := fields(row, "a record")) and all(map(is_empty, found.values())):
+                found = {"text": ""}
+            content = _conversation(found, ignored, needs_answer=True) or _text(found)
+        yield Record(place, content, [name for name, value in found.items() if not is_empty(value)])
 
 
-def read_prompts(path: Path) -> list[Record]:
-    """Each is `text` to answer, or `messages`."""
-    if not (prompts := list(_read(path, _prompt))):
-        raise ValueError(f"{path} has no prompts")
+def read_prompts(source: Source, ignored: Collection[str] = ()) -> list[Record]:
+    """Conversations, each without the answer that it may end in."""
+    prompts = []
+    for place, row in read_rows(source):
+        with _at(place):
+            found = fields({"prompt": row} if isinstance(row, str) else row, "a record")
+            if found.get("text") and not any(map(found.get, (*_LISTS, "prompt", "instruction"))):
+                found["prompt"] = _text(found)
+            if (asked := _conversation(found, ignored, needs_answer=False)) is None:
+                names = ", ".join(name for name, value in found.items() if not is_empty(value))
+                raise ValueError(
+                    f"expected messages, prompt or text; found {names[:200] or 'an empty row'}"
+                )
+            while asked.messages and asked.messages[-1]["role"] == "assistant":
+                asked.messages.pop()
+            if not asked.messages:
+                raise ValueError("the conversation has nothing to answer")
+        prompts.append(Record(place, asked, ()))
+    if not prompts:
+        raise ValueError(f"{source} has no prompts")
     return prompts
 
 
-def _read(path: Path, parse: Callable[[str, Any], Record]) -> Iterator[Record]:
-    for place, row in read_rows(path):
-        try:
-            yield parse(place, row)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{place}: {error}") from None
+def template_options(reasoning_effort: Any, others: Any) -> dict[str, Any]:
+    options = {} if is_empty(others) else dict(nested(others, dict, "chat_template_kwargs"))
+    if not is_empty(reasoning_effort):
+        effort = text_of(reasoning_effort, "reasoning_effort")
+        if options.setdefault("reasoning_effort", effort) != effort:
+            raise ValueError("reasoning_effort and chat_template_kwargs give different efforts")
+    return checked(options, "chat_template_kwargs")
 
 
-def _prompt(place: str, row: Any) -> Record:
-    found = _fields({"prompt": row} if isinstance(row, str) else row, "a record")
-    filled = {name: value for name, value in found.items() if value != ""}
-    tools = _clean(_nested(filled["tools"], "tools")) if "tools" in filled else None
-    for name in ("messages", "prompt", "text"):
-        if name in filled and (name == "messages" or isinstance(filled[name], list)):
-            return Record(place, messages=_messages(filled[name], name), tools=tools)
-        if name in filled:
-            return Record(place, text=_text(filled[name], name), tools=tools)
-    raise ValueError(
-        f"expected messages, prompt or text; found {', '.join(filled)[:200] or 'nothing'}"
-    )
-
-
-def _record(place: str, row: Any) -> Record:
-    found = _fields(row, "a record")
-    # A table gives every row every column, so an empty one does not choose the kind.
-    filled = {name for name, value in found.items() if value != ""}
-    tools = _clean(_nested(found["tools"], "tools")) if "tools" in filled else None
-    if "messages" in filled:
-        return Record(place, messages=_messages(found["messages"], "messages"), tools=tools)
-    if "completion" in filled or (found.keys() & {"prompt", "completion"} and "text" not in filled):
-        if absent := {"prompt", "completion"} - found.keys():
-            raise ValueError(f"the record has no {min(absent)}")
-        prompt = _turns(found["prompt"], "prompt", "user")
-        completion = _turns(found["completion"], "completion", "assistant")
-        return Record(place, messages=prompt + completion, context=len(prompt), tools=tools)
-    if "text" in found:
-        return Record(place, text=_text(found["text"], "text"))
-    names = ", ".join(found) or "nothing"
-    raise ValueError(f"expected messages, prompt and completion, or text; found {names[:200]}")
-
-
-def _fields(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{what} must be an object, got {type(value).__name__}")
-    given = {name: item for name, item in value.items() if item is not None}
-    found = {column_name(name): item for name, item in given.items()}
-    if len(found) < len(given):
-        raise ValueError(f"{what} has two fields whose names differ only in case or spacing")
-    return found
-
-
-def _nested(value: Any, name: str) -> list[Any]:
-    """A list, which a table's cell holds as JSON."""
+@contextmanager
+def _at(place: str) -> Iterator[None]:
     try:
-        value = parse_json(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise ValueError(f"{name} must be a list, or JSON for one ({error})") from None
-    if not isinstance(value, list):
-        raise ValueError(f"{name} must be a list, got {type(value).__name__}")
-    return value
+        yield
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
-def _turns(value: Any, name: str, role: str) -> list[Message]:
-    if isinstance(value, list):
-        return _messages(value, name)
-    return [{"role": role, "content": _text(value, name)}]
-
-
-def _messages(value: Any, name: str) -> list[Message]:
-    messages = []
-    for number, item in enumerate(_nested(value, name), 1):
-        what = f"message {number} of {name}"
-        message = _clean(_fields(item, what))
-        role = column_name(str(message.get("role")))
-        if role not in ROLES:
-            raise ValueError(
-                f"{what} must have a role of {', '.join(ROLES)}; got {message.get('role')!r}"
-            )
-        content = message.get("content", "" if "tool_calls" in message else None)
-        if isinstance(content, list):  # parts, as in OpenAI's API
-            parts = (_fields(part, f"a part of {what}").get("text") for part in content)
-            content = "".join(_text(part, f"each part of {what}") for part in parts)
-        messages.append(
-            message | {"role": role, "content": _text(content, f"the content of {what}")}
-        )
-    if not messages:
-        raise ValueError(f"{name} is empty")
-    return messages
-
-
-def _text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
+def _text(found: dict[str, Any]) -> str:
+    if "text" not in found:
         raise ValueError(
-            f"{name} must be text, got {'nothing' if value is None else repr(value)[:60]}"
+            "expected messages, conversations, prompt and completion, instruction and output, or "
+            f"text; found {', '.join(found)[:200] or 'nothing'}"
         )
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{name} holds half of a UTF-16 pair, which is not a character") from None
-    return value.replace("\r\n", "\n")
+    return text_of(found.pop("text"), "text")
 
 
-def _clean(value: Any, depth: int = 0) -> Any:
-    """Without the nulls that Parquet adds for fields that only other records have."""
-    if depth > MAX_NESTING:
-        raise ValueError(f"values are nested more than {MAX_NESTING} deep")
-    if isinstance(value, dict):
-        return {name: _clean(item, depth + 1) for name, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_clean(item, depth + 1) for item in value]
-    return _text(value, "a message") if isinstance(value, str) else value
+def _conversation(
+    found: dict[str, Any], ignored: Collection[str], needs_answer: bool
+) -> Conversation | None:
+    """Takes what it uses out of `found`."""
+    if not (messages := _messages(found, ignored, needs_answer)):
+        return None
+    if system := one_of(found, ("system", "system_prompt"), "the record"):
+        first = {"role": "system", "content": text_of(system, "system")}
+        messages = messages if messages[0] == first else [first, *messages]
+    given = {name: found.pop(name, None) for name in ("tools", "functions")}
+    tools = [
+        tool for name, own in given.items() if not is_empty(own) for tool in read_tools(own, name)
+    ]
+    options = template_options(
+        found.pop("reasoning_effort", None), found.pop("chat_template_kwargs", None)
+    )
+    return Conversation(with_results_in_order(messages), tools, options)
+
+
+def _messages(found: dict[str, Any], ignored: Collection[str], needs_answer: bool) -> list[Message]:
+    """A table gives every row every column, so an empty one does not choose the kind."""
+    filled = {name for name, value in found.items() if value != ""}
+
+    def turns(name: str, role: str) -> list[Message]:
+        if name not in found:
+            raise ValueError(f"the record has no {name}")
+        if isinstance(value := found.pop(name), list):
+            return read_messages(value, name, ignored)
+        return [{"role": role, "content": text_of(value, name)}]
+
+    for name in _LISTS:
+        if name in filled:
+            return read_messages(found.pop(name), name, ignored)
+    is_pair = "prompt" in filled and not (needs_answer and "text" in filled)
+    if is_pair or (needs_answer and "completion" in filled):
+        asked = [
+            m | {"weight": 0} if m["role"] == "assistant" else m for m in turns("prompt", "user")
+        ]
+        return asked + turns("completion", "assistant") if needs_answer else asked
+    if "instruction" in filled and ("output" in found or "text" not in filled):  # Alpaca's
+        parts = (text_of(found.pop(name, ""), name) for name in ("instruction", "input"))
+        asked = [
+            *_history(found.pop("history", "")),
+            {"role": "user", "content": "\n\n".join(filter(None, parts))},
+        ]
+        return asked + turns("output", "assistant") if needs_answer else asked
+    return []
+
+
+def _history(value: Any) -> Iterator[Message]:
+    for pair in nested(value or [], list, "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ValueError("history must be a list of pairs, each a question and its answer")
+        for role, text in zip(("user", "assistant"), pair, strict=True):
+            yield {"role": role, "content": text_of(text, "history")}

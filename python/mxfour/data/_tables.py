@@ -4,14 +4,18 @@ import codecs
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-MAX_FILE_BYTES = 2**31
-COLUMNS = ("messages", "prompt", "completion", "text")
+from mxfour.data._json import DECODER, plain_name
 
+MAX_FILE_BYTES = 2**31
+COLUMNS = ("messages", "conversations", "prompt", "completion", "instruction", "output", "text")
+
+Source = str | os.PathLike[str]  # a file, or a data set
 Row = tuple[str, Any]  # such as ("a.csv, line 3", {"text": "..."})
 
 _MARKS = {
@@ -21,28 +25,31 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files keep each one's byte-order mark
+_DATA_SET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:.+)?")
 _HEADER_WITHIN = 20  # lines
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is not a file")
+def read_rows(source: Source) -> Iterator[Row]:
+    """Rows are read as they are asked for, but a source that is absent is refused at once."""
+    path = Path(source).expanduser()
     suffix = path.suffix.lower()
-    if suffix in (".parquet", ".pq"):
-        return _parquet(path)
     readers = dict.fromkeys((".jsonl", ".ndjson", ".json"), _json)
     readers |= dict.fromkeys((".csv", ".tsv"), _csv) | dict.fromkeys((".txt", ".md"), _paragraphs)
+    is_parquet = suffix in (".parquet", ".pq")
+    if not path.is_file():
+        is_named = _DATA_SET.fullmatch(str(source)) and suffix not in readers and not is_parquet
+        if not is_named and not Path(str(path).partition(":")[0]).is_dir():
+            raise FileNotFoundError(f"{source} is not a file")
+        from mxfour.data._arrow import dataset_rows
+
+        return dataset_rows(str(path))
+    if is_parquet:
+        from mxfour.data._arrow import parquet_rows
+
+        return parquet_rows(path)
     if suffix not in readers:
         raise ValueError(f"{path} must end in {', '.join(readers)} or .parquet")
-    return readers[suffix](path, _read_text(path))
-
-
-def column_name(name: str) -> str:
-    return name.strip().lower()
-
-
-def parse_json(text: str) -> Any:
-    return _DECODER.decode(text)
+    return readers[suffix](path)
 
 
 def _read_text(path: Path) -> str:
@@ -64,18 +71,9 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if len(set(names)) < len(names):
-        raise ValueError(f"{next(n for n in names if names.count(n) > 1)!r} appears twice")
-    return dict(pairs)
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
-
-
-def _json(path: Path, text: str) -> Iterator[Row]:
+def _json(path: Path) -> Iterator[Row]:
     """Values one after another, or the items of an array. Either may span lines."""
+    text = _read_text(path)
     at, counted, line, in_array = 0, 0, 1, False
     while (gap := _BETWEEN_VALUES.match(text, at)) and (at := gap.end()) < len(text):
         if text[at] == "[]"[in_array]:
@@ -83,7 +81,7 @@ def _json(path: Path, text: str) -> Iterator[Row]:
             continue
         line, counted = line + text.count("\n", counted, at), at
         try:
-            value, at = _DECODER.raw_decode(text, at)
+            value, at = DECODER.raw_decode(text, at)
         except json.JSONDecodeError as error:
             where = f"line {error.lineno}, column {error.colno}"
             raise ValueError(
@@ -96,7 +94,8 @@ def _json(path: Path, text: str) -> Iterator[Row]:
         raise ValueError(f"{path}, line {line}: the file ends before its array does")
 
 
-def _csv(path: Path, text: str) -> Iterator[Row]:
+def _csv(path: Path) -> Iterator[Row]:
+    text = _read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     lines = list(io.StringIO(text))
     start, delimiter, names = _find_header(path, lines)
@@ -104,22 +103,46 @@ def _csv(path: Path, text: str) -> Iterator[Row]:
     reader = csv.reader(
         lines[start + 1 :], delimiter=delimiter, skipinitialspace=is_spaced, strict=True
     )
+    empty: list[Row] = []  # which count only if a row follows
     while True:
-        place = f"{path}, line {start + 2 + reader.line_num}"
+        first = start + 1 + reader.line_num
+        place = f"{path}, line {first + 1}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
             raise ValueError(f"{place}: not valid CSV ({error})") from None
         if cells is None:
             return
-        if not "".join(cells).strip() or list(map(column_name, cells)) == names:
+        if not "".join(cells).strip():
+            if lines[first].strip(" \n") or len(names) == 1:
+                empty.append((place, dict.fromkeys(names, "")))
             continue
+        if len(names) > 1 and list(map(plain_name, cells)) == names:
+            continue
+        if len(names) == 1 and lines[first].strip("\ufeff\n") == lines[start].strip("\n"):
+            raise ValueError(
+                f"{place}: this may be a second header; remove it, or put it in double quotes"
+            )
+        if delimiter == "\t" and _are_rows(lines[first : start + 1 + reader.line_num], len(names)):
+            raise ValueError(
+                f"{place}: a quote that opens here takes in lines that look like rows; put the "
+                "cell in double quotes, and double those within it"
+            )
         if "".join(cells[len(names) :]).strip():
             raise ValueError(
                 f"{place}: {len(cells)} fields under {len(names)} columns; "
                 f"put text that holds {delimiter!r} in double quotes"
             )
+        yield from empty
+        empty.clear()
         yield place, dict(zip(names, cells, strict=False))
+
+
+def _are_rows(lines: list[str], columns: int) -> bool:
+    """Most programs that write tabs quote nothing, and then a cell may begin with a quote."""
+    return min(len(lines), columns) > 1 and all(
+        line.count("\t") == columns - 1 and line[0] != "\t" for line in lines
+    )
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
@@ -130,7 +153,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
     def names(line: str, delimiter: str) -> list[str]:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        return list(map(column_name, cells))
+        return list(map(plain_name, cells))
 
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
@@ -152,24 +175,11 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     )
 
 
-def _paragraphs(path: Path, text: str) -> Iterator[Row]:
+def _paragraphs(path: Path) -> Iterator[Row]:
     held: list[str] = []
-    for number, line in enumerate([*text.split("\n"), ""], 1):
+    for number, line in enumerate([*_read_text(path).split("\n"), ""], 1):
         if line.strip():
             held.append(line)
         elif held:
             yield f"{path}, line {number - len(held)}", {"text": "\n".join(held)}
             held = []
-
-
-def _parquet(path: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield f"{path}, row {number}", row
-    except pyarrow.ArrowException as error:
-        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None

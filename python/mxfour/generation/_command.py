@@ -12,15 +12,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tokenizers.decoders import DecodeStream
+
 from mxfour._hub import locate, opened
 from mxfour._ranks import Ranks, joined
-from mxfour.data._records import Message, read_prompts
+from mxfour._terminal import printable
+from mxfour.chat._prompts import Prompter
+from mxfour.chat._replies import CONTENT, REASONING, Reply, parse_reply
+from mxfour.data._messages import Message
+from mxfour.data._records import Conversation, read_prompts, template_options
 from mxfour.generation import _plain
 from mxfour.generation._engine import Engine, context_of, unwrapped
 from mxfour.generation._generate import complete, pattern_of, requests_of, snapshot_or_notice
 from mxfour.generation._request import Completion
-from mxfour.generation._text import ANSWER, REASONING, Channels, Detokenizer, Prompter
 from mxfour.models import _gpt_oss, load
+from mxfour.models._load import adapter_for
 from mxfour.models._tokenizer import load_tokenizer
 
 
@@ -28,10 +34,11 @@ def run(arguments: Namespace) -> None:
     with joined(arguments.device) as (ranks, device), ExitStack() as stack:
         if ranks.size > 1 and not arguments.expert_parallel:
             raise ValueError("several ranks generate together only with --expert-parallel")
-        with opened(arguments.model) as folder:
-            adapter = None if arguments.adapter is None else locate(arguments.adapter)
-            tokenizer = load_tokenizer(folder)
-            prompter = Prompter(tokenizer, arguments.system, arguments.raw)
+        with opened(arguments.model, arguments.revision) as folder:
+            adapter = adapter_for(folder, arguments.adapter and locate(arguments.adapter))
+            tokenizer = load_tokenizer(folder, adapter)
+            options = template_options(arguments.reasoning_effort, arguments.chat_template_kwargs)
+            prompter = Prompter(tokenizer, arguments.system, arguments.raw, options)
             prompts = dict(_prompts(arguments, prompter))
             model = load(
                 folder,
@@ -39,11 +46,12 @@ def run(arguments: Namespace) -> None:
                 quantize=arguments.quantize,
                 experts_device=arguments.experts_device,
                 expert_parallel=arguments.expert_parallel,
+                own_adapter=False,
             )
         if adapter is not None:
             from mxfour.models._adapter import load_adapter  # importing PEFT takes seconds
 
-            model = unwrapped(load_adapter(model, adapter))
+            model = unwrapped(load_adapter(model, adapter, any_base=arguments.any_base))
         writer = _Writer(model, tokenizer, arguments)
         if ranks.rank > 0:
             nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
@@ -62,11 +70,14 @@ def _prompts(arguments: Namespace, prompter: Prompter) -> Iterator[tuple[str, li
     if arguments.chat:
         prompter.need_template("--chat")
     elif arguments.prompts is None:
-        yield "the prompt", prompter.encode(arguments.prompt)
+        yield (
+            "the prompt",
+            prompter.encode(Conversation([{"role": "user", "content": arguments.prompt}])),
+        )
     else:
-        for index, record in enumerate(read_prompts(arguments.prompts.expanduser()), 1):
+        for index, record in enumerate(read_prompts(arguments.prompts, arguments.ignore_fields), 1):
             try:
-                ids = prompter.encode(record.text or record.messages, record.tools)
+                ids = prompter.encode(record.content)  # type: ignore[arg-type]
             except ValueError as error:
                 raise ValueError(f"{record.place}: {error}") from error
             yield f"prompt {index} ({record.place})", ids
@@ -86,21 +97,26 @@ class _Writer:
 
     def stream(self, prompts: dict[str, list[int]]) -> None:
         # gpt-oss's special tokens are all that sets its reasoning apart from its answer.
-        text = Detokenizer(self.tokenizer, self.model.config.model_type != _gpt_oss.MODEL_TYPE)
-        self._timed(prompts, lambda token: _show(text.put(token)), lambda: print(text.flush()))
+        text = DecodeStream(skip_special_tokens=self.model.config.model_type != _gpt_oss.MODEL_TYPE)
+        backend = self.tokenizer.backend_tokenizer
+        self._timed(prompts, lambda token: _show(text.step(backend, token) or ""), print)
 
     def lines(self, prompts: dict[str, list[int]]) -> None:
         start, count = time.perf_counter(), 0
-        for index, completion in enumerate(self._complete(prompts)):
-            channels = Channels(self.tokenizer)
-            for token in completion.tokens[: -1 if completion.stopped else None]:
-                channels.put(token)
-            channels.flush()
-            fields = {
-                name: getattr(completion, name) for name in ("tokens", "log_probs", "stopped")
+        for index, (ids, done) in enumerate(
+            zip(prompts.values(), self._complete(prompts), strict=True)
+        ):
+            message = parse_reply(
+                self.tokenizer, done.tokens[: -1 if done.stopped else None], prompt=ids
+            )
+            parts = {
+                "reasoning": message[REASONING],
+                "answer": message[CONTENT],
+                "tool_calls": message["tool_calls"],
             }
-            print(json.dumps({"index": index, **channels.parts, **fields}), flush=True)
-            count += len(completion.tokens)
+            fields = {name: getattr(done, name) for name in ("tokens", "log_probs", "stopped")}
+            print(json.dumps({"index": index, **parts, **fields}), flush=True)
+            count += len(done.tokens)
         rate = count / (time.perf_counter() - start)
         print(f"{len(prompts)} prompts, {count} new tokens at {rate:.1f} tokens/s", file=sys.stderr)
 
@@ -117,31 +133,37 @@ class _Writer:
             elif line.strip():
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    answer = self._reply(prompter.encode(asked))
+                    answer = self._reply(prompter.encode(Conversation(asked)))
                 except ValueError as error:  # the conversation stays as it was
-                    print(f"mxfour: {error}", file=sys.stderr)
+                    _show(f"mxfour: {error}\n", sys.stderr)
                 else:
                     messages = [*asked, {"role": "assistant", "content": answer}]
 
     def _reply(self, ids: list[int]) -> str:
-        channels, shown = Channels(self.tokenizer), [ANSWER]
+        reply, shown = Reply(self.tokenizer, ids), [CONTENT]
 
-        def show(channel: str, text: str) -> None:
-            if text and channel != shown[-1]:
-                _show("[reasoning] " if channel == REASONING else "\n[answer]\n", sys.stderr)
-                shown.append(channel)
-            _show(text, sys.stderr if channel == REASONING else sys.stdout)
+        def show(pieces: list[tuple[str, str]]) -> None:
+            for part, text in pieces:
+                if part != shown[-1]:
+                    _show("[reasoning] " if part == REASONING else "\n[answer]\n", sys.stderr)
+                    shown.append(part)
+                _show(text, sys.stderr if part == REASONING else sys.stdout)
 
         def on_token(token: int) -> None:
             if token not in self.stops:
-                show(*channels.put(token))
+                show(reply.put(token))
 
         def end() -> None:
-            show(*channels.flush())
+            show(reply.end())
             print(flush=True)
+            for call in reply.message["tool_calls"]:
+                _show(
+                    "[a call that nothing answers] {name} {arguments}\n".format(**call["function"]),
+                    sys.stderr,
+                )
 
         self._timed({"the conversation": ids}, on_token, end)
-        return channels.parts[ANSWER]
+        return str(reply.message[CONTENT])
 
     def _timed(
         self,
@@ -192,7 +214,7 @@ class _Writer:
 
 
 def _show(text: str, file: Any = None) -> None:
-    print(text, end="", file=file, flush=True)
+    print(printable(text), end="", file=file, flush=True)
 
 
 def _read_line() -> str | None:

@@ -23,6 +23,7 @@ from mxfour.generation._request import (
 )
 from mxfour.generation._sizes import Sizes
 from mxfour.models._folder import ADAPTER_CONFIG, readable
+from mxfour.models._origin import origin_of
 from mxfour.models._sharded import ShardedExperts
 from mxfour.models._stock import Unsupported
 from mxfour.models._view import View
@@ -95,9 +96,13 @@ class Engine:
     def cache_tokens(self) -> int:
         return self._core.sizes.cache_tokens
 
-    def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
+    def load_adapter(
+        self, name: str, folder: str | os.PathLike[str], *, any_base: bool = False
+    ) -> None:
         """Reads a PEFT adapter for requests to name. Those under way keep their own."""
         with readable(locate(folder), ADAPTER_CONFIG) as clean:
+            if not any_base:
+                origin_of(self._model).check(clean)
             adapter = read_adapter(_snapshot_of(self._model).view, self._model, clean)
         with self._lock:
             self._named[name] = adapter

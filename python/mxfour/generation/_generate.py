@@ -16,18 +16,12 @@ from mxfour.generation._request import (
 )
 from mxfour.generation._sizes import Sizes
 from mxfour.models._backbone import notify
+from mxfour.models._settings import beyond_the_sampler
 from mxfour.models._sharded import ranks_of
 from mxfour.models._stock import Unsupported
 
 _KEPT_BYTES = 256 * 2**20
 _CALL_SHARE = 0.9  # of the free memory
-
-# Settings of a generation_config.json that change logits, and that the sampler does not have.
-_PROCESSORS = (
-    *("bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty", "min_length"),
-    *("forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size", "sequence_bias"),
-    "suppress_tokens",
-)
 
 # A small cache stays with its model, which saves the next call from capturing graphs again.
 _KEPT = WeakKeyDictionary[Any, Core]()
@@ -81,6 +75,8 @@ def pattern_of(
         min_new_tokens=own.min_new_tokens or 0,
         min_p=own.min_p or 0,
         repetition_penalty=own.repetition_penalty or 1,
+        presence_penalty=getattr(own, "presence_penalty", None) or 0,
+        frequency_penalty=getattr(own, "frequency_penalty", None) or 0,
     )
 
 
@@ -114,9 +110,8 @@ def requests_of(
 def snapshot_or_notice(model: Any) -> Snapshot | None:
     """None, with a notice, if the engine cannot do all that the model's own settings ask."""
     try:
-        for name in _PROCESSORS:
-            if getattr(model.generation_config, name, None):
-                raise Unsupported(name)
+        for name in beyond_the_sampler(model.generation_config):
+            raise Unsupported(name)
         return Snapshot(model)
     except Unsupported as reason:
         notify(reason)

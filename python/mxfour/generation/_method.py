@@ -35,9 +35,12 @@ def methods(stock: Any) -> dict[str, Any]:
             notify(reason)
         else:
             return call.run(seed)
-        if seed is not None:
-            torch.manual_seed(seed)
-        with on_stock_layers():
+        cards = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(cards, enabled=seed is not None), on_stock_layers():
+            if seed is not None:
+                torch.default_generator.manual_seed(seed)
+                for card in cards:
+                    torch.cuda.default_generators[card.index].manual_seed(seed)
             return stock.generate(self, *arguments, **options)
 
     return {"generate": generate}
@@ -92,7 +95,7 @@ class _Call:
             [],
             self.new_tokens,
             self._get("temperature", 1) if self._get("do_sample", False) else 0,
-            self._get("top_k", _USUAL_TOP_K),
+            self.settings.get("top_k", _USUAL_TOP_K) or 0,
             self._get("top_p", 1),
             stop_tokens=[
                 token for token in self.stops if 0 <= token < self.model.config.vocab_size

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from mxfour.models._origin import origin_of
+
 
 @dataclass(frozen=True)
 class Request:
@@ -85,9 +87,10 @@ def check_ids(model: Any, name: str, ids: Sequence[int]) -> None:
 
 
 def own_stop_tokens(model: Any) -> list[int]:
-    """A config may name one that the vocabulary lacks, and which therefore never comes."""
+    """With the tokenizer's. A config may name one that the vocabulary lacks, which never comes."""
     given = model.generation_config.eos_token_id
     ids = [] if given is None else integers("eos_token_id", given)
+    ids = list(dict.fromkeys([*ids, *origin_of(model).end_tokens]))
     return [token for token in ids if 0 <= token < model.config.vocab_size]
 
 

@@ -76,7 +76,10 @@ def _attention(
     visibility = attention_mask.resolve(query, options.get("position_ids"))
     query, key = query.to(value.dtype), key.to(value.dtype)
     sinks, scale = options.get("s_aux"), options.get("scaling")
-    return attend(query, key, value, sinks, visibility, scale, options.get("dropout", 0.0)), None
+    if (width := value.shape[-1]) < key.shape[-1]:  # as in DeepSeek-V3
+        value = torch.nn.functional.pad(value, (0, key.shape[-1] - width))
+    out = attend(query, key, value, sinks, visibility, scale, options.get("dropout", 0.0))
+    return out if width == out.shape[-1] else out[..., :width], None
 
 
 AttentionInterface.register(NAME, _attention)

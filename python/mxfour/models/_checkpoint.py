@@ -24,16 +24,15 @@ _TYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-_ENTRANCES = ("model.safetensors", "model.safetensors.index.json")  # that transformers knows
 
 
 class Checkpoint:
     """A model's folder, or one file."""
 
     def __init__(self, path: Path) -> None:
-        if path.is_dir() and not any((path / name).is_file() for name in _ENTRANCES):
+        if path.is_dir() and not any(path.glob("model*.safetensors*")):
             raise FileNotFoundError(
-                f"{path} has neither {' nor '.join(_ENTRANCES)}; pickled weights are never loaded"
+                f"{path} has no model*.safetensors; pickled weights are never loaded"
             )
         with refusals():
             self._native = Owned(native.open_checkpoint(str(path)))

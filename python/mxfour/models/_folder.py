@@ -9,45 +9,58 @@ from pathlib import Path
 
 import torch
 
+from mxfour.models._checkpoint import Checkpoint
+
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MAX_TEXT_BYTES = 256 * 2**20
 
-_TEXT_FILES = (
-    "config.json",
-    "generation_config.json",
-    "model.safetensors.index.json",
-    ADAPTER_CONFIG,
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_TOKENIZER_FILES = (
     "tokenizer.json",
-    "tokenizer_config.json",
+    _SETTINGS,
     "special_tokens_map.json",
-    "chat_template.jinja",
+    _TEMPLATE,
+    "additional_chat_templates",
 )
+_TEXT_FILES = ("config.json", "generation_config.json", _INDEX, ADAPTER_CONFIG, *_TOKENIZER_FILES)
 
 
 @contextmanager
-def readable(folder: Path, needs: str, hides: str = "") -> Iterator[Path]:
-    """`folder`, or a stand-in for it if an editor has saved some settings with a byte-order mark.
+def readable(folder: Path, needs: str, adapter: Path | None = None) -> Iterator[Path]:
+    """`folder`, or a stand-in for it that transformers reads rightly.
 
-    Malformed settings are an error here, because transformers would skip some of them in silence.
-    The file `hides` is left out.
+    Settings with a byte-order mark are mended, and malformed ones are an error, because transformers
+    would skip some in silence. Shards get an index. A model's stand-in hides an adapter that lies
+    with it, and has the tokenizer's files of `adapter` in place of its own.
     """
     if not (folder / needs).is_file():
         raise FileNotFoundError(f"{folder} has no {needs}")
-    mended = {
-        name: text
-        for name in _TEXT_FILES
-        if name != hides and (text := _mend(folder / name)) is not None
-    }
-    if not mended and not (folder / hides).is_file():
+    own = {path.name: path.absolute() for path in folder.iterdir()}
+    files = {name: path for name, path in own.items() if name != ADAPTER_CONFIG or name == needs}
+    if adapter is not None:
+        files |= {n: (adapter / n).absolute() for n in _TOKENIZER_FILES if (adapter / n).exists()}
+    written = {n: text for n in _TEXT_FILES if n in files and (text := _mend(files[n])) is not None}
+    if files.keys().isdisjoint((_WHOLE, _INDEX)) and any(folder.glob("model*.safetensors")):
+        places = {name: path.name for name, path in Checkpoint(folder).files.items()}
+        written[_INDEX] = json.dumps({"metadata": {}, "weight_map": places}).encode()
+    if adapter is not None and _SETTINGS in own and (adapter / _SETTINGS).is_file():
+        base, given = (
+            json.loads(_mend(path) or path.read_bytes())
+            for path in (own[_SETTINGS], files[_SETTINGS])
+        )
+        if "chat_template" in given and not (adapter / _TEMPLATE).is_file():
+            files.pop(_TEMPLATE, None)
+        written[_SETTINGS] = json.dumps(base | given).encode()
+    if files == own and not written:
         yield folder
         return
     with tempfile.TemporaryDirectory() as stand_in:
-        for path in folder.iterdir():
-            if path.name in mended:
-                Path(stand_in, path.name).write_bytes(mended[path.name])
-            elif path.name != hides:
-                Path(stand_in, path.name).symlink_to(path.absolute())
+        for name in files.keys() - written.keys():
+            Path(stand_in, name).symlink_to(files[name])
+        for name, text in written.items():
+            Path(stand_in, name).write_bytes(text)
         yield Path(stand_in)
 
 

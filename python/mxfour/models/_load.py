@@ -1,20 +1,22 @@
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM
 
 from mxfour._hub import opened
 from mxfour._ranks import Ranks
 from mxfour.kernels import choose_device
 from mxfour.models import _backbone, _gpt_oss, deepseek_v4
 from mxfour.models._checkpoint import Checkpoint
-from mxfour.models._folder import ADAPTER_CONFIG, blaming, readable
+from mxfour.models._folder import ADAPTER_CONFIG, readable
 from mxfour.models._modules import ModelExperts, install
+from mxfour.models._origin import Origin, identity_of
 from mxfour.models._quantizer import Config
+from mxfour.models._settings import read_config, read_generation_config
+from mxfour.models._tokenizer import added_tokens, end_tokens
 from mxfour.models._sharded import as_share, own_experts
 
 
@@ -27,7 +29,9 @@ def load(
     attn_implementation: str | None = None,
     qdq: bool = True,
     expert_parallel: bool = False,
-) -> PreTrainedModel:
+    revision: str | None = None,
+    own_adapter: bool = True,
+) -> Any:
     """Loads a folder, a Hub id or a gpt-oss GGUF as a BF16 transformers model with packed experts.
 
     `device` defaults to a GPU if there is one. With `quantize`, the experts of an unquantised
@@ -35,21 +39,15 @@ def load(
     host memory and runs them there, wherever the rest of the model goes. `qdq=False` leaves out
     DeepSeek-V4's quantisation of activations. With `expert_parallel`, each rank of
     torch.distributed holds a share of the experts, and all must give the model the same inputs.
-    Pickles are never read, and a model's own code is never run.
+    `revision` is a Hub model's. An adapter in the model's folder is applied, which gives a PEFT
+    model, unless `own_adapter` is false. Pickles are never read,
+    and a model's own code is never run.
     """
     device = choose_device(device)
     home = device if experts_device is None else choose_device(experts_device)
     ranks = Ranks() if expert_parallel else None
-    with opened(model) as source, readable(source, "config.json", hides=ADAPTER_CONFIG) as folder:
-        if (source / ADAPTER_CONFIG).exists():  # transformers would attach it half way through
-            warnings.warn(
-                f"{model} also holds an adapter, which load() does not apply", stacklevel=2
-            )
-        config = read_config(folder)
-        generation = None
-        if (folder / "generation_config.json").exists():
-            with blaming("generation_config.json"):
-                generation = GenerationConfig.from_pretrained(folder)
+    with opened(model, revision) as source, readable(source, "config.json") as folder:
+        config, generation = read_config(folder), read_generation_config(folder)
         if config.model_type == deepseek_v4.MODEL_TYPE:
             loaded = _load_v4(folder, config, (device, home), qdq, attn_implementation, ranks)
             loaded.generation_config = generation or loaded.generation_config
@@ -57,16 +55,29 @@ def load(
             loaded = _load_by_transformers(
                 folder, config, home, quantize, attn_implementation, ranks
             )
+        added = added_tokens(folder)
+        loaded.mxfour_origin = Origin(identity_of(folder), end_tokens(folder, added), added)
     for module in loaded.modules():
         if isinstance(module, ModelExperts):
             module.is_pinned = experts_device is not None
     loaded.name_or_path = loaded.config.name_or_path = str(model)
-    return loaded.to(device).eval()
+    loaded.to(device).eval()
+    if own_adapter and adapter_for(source, None):
+        from mxfour.models._adapter import load_adapter  # importing PEFT takes seconds
+
+        return load_adapter(loaded, source)
+    return loaded
 
 
-def read_config(folder: Path) -> Any:
-    with blaming("config.json"):
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+def adapter_for(folder: Path, asked: Path | None) -> Path | None:
+    """The one that was asked for, or else the one in the model's folder."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        return asked
+    if asked is not None and not asked.samefile(folder):
+        raise ValueError(
+            f"{folder} holds an adapter of its own; fold that in first with `mxfour convert`, or move it out"
+        )
+    return folder
 
 
 def _load_v4(

@@ -13,7 +13,7 @@ from mxfour.models import _attention, _gpt_oss_training, _head, deepseek_v4
 from mxfour.models._modules import FrozenLinear, GatedMlp, RoutedExperts
 from mxfour.models._peft_layers import adopt_linears
 from mxfour.models._sharded_factors import keep_own_factors
-from mxfour.models._sites import attention_linears
+from mxfour.models._sites import attention_linears, check_attention
 from mxfour.nn._lora import check_rank
 
 _SITES = ["attn_hc", "ffn_hc", "hc_head"]
@@ -78,10 +78,8 @@ def prepare_for_training(adapted: PeftModel) -> None:
 def _attention_names(model: Any) -> list[str]:
     if model.config.model_type == deepseek_v4.MODEL_TYPE:
         return [f"self_attn.{name}" for name in deepseek_v4.ADAPTED_PROJECTIONS]
-    names = {name for name, _ in attention_linears(model)}
-    if not names:
-        raise ValueError(f"{type(model).__name__} has no attention projections to adapt")
-    return sorted(names)
+    check_attention(model)
+    return sorted({name for name, _ in attention_linears(model)})
 
 
 def _expert_weights(model: torch.nn.Module) -> tuple[list[str], list[str]]:

@@ -3,8 +3,9 @@
 Importing PEFT takes seconds, so this file does it only once PEFT has been at the model.
 """
 
-from collections.abc import Sequence
-from functools import cache
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ from mxfour.ops._common import wants_grad
 from mxfour.ops._exact import frozen_linear
 from mxfour.ops._lora import Lora, bf16_linear
 
+_NOT_IN_PLACE = (
+    "packed weights cannot be read or changed in place, so an adapter on them cannot be "
+    "merged or initialised from them; leave it unmerged, or use `mxfour merge`"
+)
+
 
 class _AbsentWeight(torch.nn.Parameter):
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        raise RuntimeError(
-            "packed weights cannot be read or changed in place, so an adapter on them cannot be "
-            "merged or initialised from them; leave it unmerged, or merge it into the BF16 model"
-        )
+        raise RuntimeError(_NOT_IN_PLACE)
 
 
 class _WidenedLinear(torch.nn.Linear):
@@ -36,8 +39,32 @@ class _WidenedLinear(torch.nn.Linear):
 
 def absent_weight(shape: tuple[int, ...], device: torch.device) -> torch.nn.Parameter:
     """A packed weight's shape and device, in no memory. It is FP32 so that its adapters are."""
+    if "peft.tuners.tuners_utils" in sys.modules:  # which may be what is asking
+        _guard_merges()
     nothing = torch.full((), torch.nan, dtype=torch.float32, device=device)
     return _AbsentWeight(nothing.expand(shape), requires_grad=False)
+
+
+def packed_layers(model: torch.nn.Module) -> Iterator[Any]:
+    """PEFT's layers on packed weights."""
+    for layer in model.modules():
+        base = layer._modules.get("base_layer") and layer.get_base_layer()  # type: ignore[operator]
+        if hasattr(base, "qweight") or isinstance(getattr(base, "weight", None), _AbsentWeight):
+            yield layer
+
+
+@cache
+def _guard_merges() -> None:
+    """PEFT merges layer by layer, so it would have dropped some when it met a packed one."""
+    from peft.tuners.tuners_utils import BaseTuner
+
+    @wraps(stock := BaseTuner._check_merge_allowed)
+    def check(self: Any) -> None:
+        if any(True for _ in packed_layers(self.model)):
+            raise RuntimeError(_NOT_IN_PLACE)
+        stock(self)
+
+    BaseTuner._check_merge_allowed = check
 
 
 def active_factors(layer: Any) -> list[tuple[str, Tensor, Tensor]]:

@@ -154,6 +154,22 @@ def attention_linears(model: torch.nn.Module) -> list[tuple[str, torch.nn.Linear
     ]
 
 
+def check_attention(model: Any) -> None:
+    """Refuses a model in which the target "attention" would pass over some layers."""
+    count = sum(type(module).__name__.endswith("Attention") for module in model.modules())
+    if not attention_linears(model):
+        raise ValueError(f"{type(model).__name__} has no attention projections to adapt")
+    if count < model.config.num_hidden_layers:
+        kinds = set(getattr(model.config, "layer_types", None) or ()) - {
+            "full_attention",
+            "sliding_attention",
+        }
+        raise ValueError(
+            f"{model.config.model_type} has layers of {' and '.join(sorted(kinds)) or 'another kind'}, which "
+            "the target attention cannot adapt; train the experts alone, with --targets experts"
+        )
+
+
 def _probe(*shape: int) -> Tensor:
     """Values large enough to meet any clamp."""
     return 30 * torch.randn(

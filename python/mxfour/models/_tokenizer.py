@@ -1,19 +1,21 @@
-"""A model's tokenizer, and a way through its chat template on which users' text stays text."""
+"""A model's tokenizer, and the tokens that end its replies."""
 
-import re
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from mxfour.models._folder import blaming, readable
-from mxfour.models._load import read_config
+from mxfour.models._settings import read_config, read_generation_config
 
-_BREAK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
+_CALL = "<|call|>"  # which the published gpt-oss's settings leave out
 
 
-def load_tokenizer(folder: Path) -> Any:
-    with readable(folder, "config.json") as clean:
+def load_tokenizer(folder: Path, adapter: Path | None = None) -> Any:
+    """With whatever files of its own the `adapter` has."""
+    with readable(folder, "config.json", adapter=adapter) as clean:
         # Given no vocabulary, transformers makes up an empty one.
         if not any(
             (clean / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -26,42 +28,41 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-class Quoting:
-    """Keeps a special token that is spelled out in a message from opening a turn of its own.
+def added_tokens(clean: Path) -> dict[str, int]:
+    """By their text, without the seconds that loading the tokenizer takes."""
+    with blaming("tokenizer.json or tokenizer_config.json"):
+        listed = _read(clean / "tokenizer_config.json").get("added_tokens_decoder", {})
+        added = {token["content"]: int(key) for key, token in listed.items()}
+        return added | {
+            t["content"]: t["id"] for t in _read(clean / "tokenizer.json").get("added_tokens", ())
+        }
 
-    `quote` puts a break inside it, which passes through any template. `encode` takes the text on
-    either side of a break separately.
-    """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        names = [
-            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+def end_tokens(clean: Path, added: Mapping[str, int]) -> list[int]:
+    """The one that the tokenizer's settings name, and `<|call|>`."""
+    own = (_read(clean / "special_tokens_map.json") | _read(clean / "tokenizer_config.json")).get(
+        "eos_token"
+    )
+    texts = str(own.get("content") if isinstance(own, dict) else own), _CALL
+    return [added[text] for text in texts if text in added]
+
+
+def stop_tokens(folder: Path, tokenizer: Any) -> dict[str, int]:
+    """All that end a reply, by their text, with the tokenizer's own first."""
+    with readable(folder, "config.json") as clean:
+        named = getattr(read_generation_config(clean) or read_config(clean), "eos_token_id", None)
+        ids = [
+            tokenizer.eos_token_id,
+            tokenizer.get_added_vocab().get(_CALL),
+            *(named if isinstance(named, list) else [named]),
         ]
-        self.specials = re.compile("|".join(map(re.escape, sorted(names, reverse=True))) or "(?!)")
+    known = (token for token in ids if token is not None and token >= 0)
+    return {
+        text: token
+        for token in known
+        if (text := tokenizer.backend_tokenizer.decode([token], False))
+    }
 
-    def quote(self, value: Any) -> Any:
-        """Any nesting of lists, dictionaries and text."""
-        if isinstance(value, dict):
-            return {self.quote(name): self.quote(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self.quote(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        if _BREAK in value:
-            raise ValueError("the text holds U+FDD0, which is not a character")
-        return self.specials.sub(lambda found: found[0][:1] + _BREAK + found[0][1:], value)
 
-    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, with none added, and each one's range of characters."""
-        ids: list[int] = []
-        ranges: list[tuple[int, int]] = []
-        at = 0
-        for piece in text.split(_BREAK):
-            found = self.tokenizer(
-                piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-            )
-            ids += found.input_ids
-            ranges += [(at + start, at + end) for start, end in found.offset_mapping]
-            at += len(piece) + 1
-        return ids, ranges
+def _read(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -1,6 +1,5 @@
 """Adapters as the native model takes them: a copy of PEFT's active ones, or those in a folder."""
 
-import json
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfour._native import Owned, native, refusals
+from mxfour._native import Owned, native
+from mxfour.models._adapter_files import WHOLE, Site, as_one, expert_sites, read_factors
 from mxfour.models._modules import GatedMlp, RoutedExperts
 from mxfour.models._peft_layers import active_factors, expert_factors, factors_of
 from mxfour.models._sharded import ShardedExperts
@@ -19,8 +19,6 @@ from mxfour.models._stock import Parts, Unsupported, base_of
 from mxfour.models._view import View
 from mxfour.ops._exact import split
 from mxfour.ops._lora import KERNELS_MAX_RANK, Lora, join_gate_and_up
-
-_WHOLE, _GATE, _UP = range(3)  # as convert::Part
 
 
 @dataclass
@@ -100,48 +98,30 @@ def read_adapter(view: View, model: Any, folder: Path) -> NativeAdapter:
     names = {module: name for name, module in model.named_modules()}
     sites = [_sites(parts, names) for parts in view.parts]
     is_transposed = any(isinstance(e, RoutedExperts) and e.is_transposed for e in view.experts)
-    with refusals():
-        found, scales, tensors = native.read_adapter(
-            str(folder),
-            json.dumps([site for own in sites for site in own]),
-            is_transposed,
-            torch.empty(0, device="cpu"),
-        )
-    loras: list[Lora | None] = [None] * sum(map(len, sites))
-    for index, scale, a, b in zip(found, scales, tensors[::2], tensors[1::2], strict=True):
-        if (rank := a.shape[-2]) > KERNELS_MAX_RANK:
-            raise ValueError(f"{folder} has a rank of {rank}, and the most is {KERNELS_MAX_RANK}")
-        a = a if scale == 1 else a * scale
-        loras[index] = (a, b) if a.dim() == 3 else (a[None], b[None])
-
+    loras = read_factors(folder, [site for own in sites for site in own], is_transposed, False)
+    if (rank := max(lora[0].shape[1] for lora in loras if lora)) > KERNELS_MAX_RANK:
+        raise ValueError(f"{folder} has a rank of {rank}, and the most is {KERNELS_MAX_RANK}")
     layers = []
     for index, experts in enumerate(view.experts):
         *qkv, out, gate, up, down = loras[7 * index : 7 * index + 7]
-        if isinstance(experts, RoutedExperts) and gate and up:  # they are one parameter's
-            gate_up: Lora | None = gate[0], torch.stack([gate[1], up[1]], 2).flatten(1, 2)
-        else:
-            gate_up = join_gate_and_up(gate, up)
+        gate_up = (
+            as_one(gate, up) if isinstance(experts, RoutedExperts) else join_gate_and_up(gate, up)
+        )
         own = {"gate_up_lora": _own_share(experts, gate_up), "down_lora": _own_share(experts, down)}
         layers.append(_LayerFactors(qkv, out, own))
     return NativeAdapter(view, layers)
 
 
-def _sites(parts: Parts, names: Mapping[Any, str]) -> list[tuple[str, int, list[int]]]:
+def _sites(parts: Parts, names: Mapping[Any, str]) -> list[Site]:
     """q, k, v, out, gate, up and down, as the converter's reader wants them."""
     linears = [*parts.projections, parts.out]
     if isinstance(mlp := parts.mlp, GatedMlp):
         linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     sites = [
-        (f"{names[each]}.weight", _WHOLE, [each.out_features, each.in_features]) for each in linears
+        (f"{names[each]}.weight", WHOLE, [each.out_features, each.in_features]) for each in linears
     ]
     if not isinstance(mlp, GatedMlp):
-        own = base_of(mlp)
-        count, hidden, intermediate = own.all_experts, own.hidden_size, own.intermediate_size
-        sites += [
-            (f"{names[mlp]}.gate_up_proj", _GATE, [count, intermediate, hidden]),
-            (f"{names[mlp]}.gate_up_proj", _UP, [count, intermediate, hidden]),
-            (f"{names[mlp]}.down_proj", _WHOLE, [count, hidden, intermediate]),
-        ]
+        sites += expert_sites(names[mlp], base_of(mlp))
     return sites
 
 

@@ -30,8 +30,8 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, sequence: Sequence) -> "Batch":
-        ids = np.concatenate([example.ids for example in sequence])
-        positions = np.concatenate([np.arange(len(example.ids)) for example in sequence])
+        ids = np.concatenate([example.tokens for example in sequence])
+        positions = np.concatenate([np.arange(len(example.tokens)) for example in sequence])
         trained = np.concatenate([example.trained for example in sequence]).nonzero()[0]
         parts = ids[None], positions[None], trained - 1, ids[None, trained]
         return cls(*(torch.from_numpy(part).long() for part in parts))
@@ -61,13 +61,16 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
-def hold_out(examples: list[Example], settings: Settings) -> tuple[list[Example], list[Example]]:
-    """(to train on, held out)"""
-    order = _order(len(examples), settings.seed, "held out")
-    chosen = set(order[: min(int(settings.holdout * len(examples)), MAX_HELD_OUT)])
-    return [e for i, e in enumerate(examples) if i not in chosen], [
-        examples[i] for i in sorted(chosen)
+def hold_out(
+    groups: list[list[Example]], settings: Settings
+) -> tuple[list[Example], list[Example]]:
+    """(to train on, held out). The examples of one conversation are a group, and stay together."""
+    order = _order(len(groups), settings.seed, "held out")
+    chosen = set(order[: min(int(settings.holdout * len(groups)), MAX_HELD_OUT)])
+    kept = [
+        example for index, group in enumerate(groups) if index not in chosen for example in group
     ]
+    return kept, [example for index in sorted(chosen) for example in groups[index]]
 
 
 def pack(examples: list[Example], max_length: int, packing: bool) -> list[Sequence]:
@@ -75,13 +78,13 @@ def pack(examples: list[Example], max_length: int, packing: bool) -> list[Sequen
     sequences: list[Sequence] = []
     gaps: list[tuple[int, int]] = []  # (room, sequence), ascending
     for example in examples:
-        at = bisect_left(gaps, (len(example.ids), 0))
+        at = bisect_left(gaps, (len(example.tokens), 0))
         room, index = gaps.pop(at) if at < len(gaps) else (max_length, len(sequences))
         if index == len(sequences):
             sequences.append([])
         sequences[index].append(example)
-        if packing and room - len(example.ids) >= 2:
-            insort(gaps, (room - len(example.ids), index))
+        if packing and room - len(example.tokens) >= 2:
+            insort(gaps, (room - len(example.tokens), index))
     return sequences
 
 

@@ -1,120 +1,106 @@
 """From records to tokens, each marked as trained on or not."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mxfour.data._records import Record, read_records
-from mxfour.models._tokenizer import Quoting
-from mxfour.train._chat import Chat
+from mxfour.chat._template import Template
+from mxfour.chat._tokens import Tokens, any_of, quote
+from mxfour.chat._turns import Turns
+from mxfour.data._records import Conversation, Record, template_options
+from mxfour.train.settings import Settings
 
 
-class Example(NamedTuple):
-    ids: NDArray[np.int32]
+@dataclass(frozen=True, eq=False)
+class Example:
+    tokens: NDArray[np.int32]
     trained: NDArray[np.bool_]  # never the first token, which nothing predicts
+    where: str  # its record
+
+    def pieces(self, length: int) -> Iterator["Example"]:
+        """They overlap by one token, so that each token is still predicted once."""
+        for first in range(0, len(self.tokens) - 1, length - 1):
+            trained = self.trained[first : first + length].copy()
+            trained[0] = False
+            yield Example(self.tokens[first : first + length].copy(), trained, self.where)
 
 
 def digest(examples: Iterable[Example]) -> str:
     """Of what the model sees, so a file that is saved again in another form keeps it."""
     hashed = hashlib.sha256()
-    for example in examples:
-        hashed.update(np.where(example.trained, example.ids, ~example.ids).astype("<i4").tobytes())
+    for each in examples:
+        hashed.update(np.where(each.trained, each.tokens, ~each.tokens).astype("<i4").tobytes())
         hashed.update(b"\xff\xff\xff\x7f")
     return hashed.hexdigest()
 
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, max_length: int, special_tokens: bool, today: datetime
+        self, tokenizer: Any, stops: dict[str, int], settings: Settings, today: datetime
     ) -> None:
-        self.tokenizer, self.max_length, self.special_tokens = tokenizer, max_length, special_tokens
-        self.quoting = Quoting(tokenizer)
-        self.chat = Chat(tokenizer, self.quoting.specials, today)
+        self.tokens, self.special_tokens = Tokens(tokenizer), settings.special_tokens
+        self.specials = any_of(
+            t.content for t in tokenizer.added_tokens_decoder.values() if t.special
+        )
+        self.options = template_options(settings.reasoning_effort, settings.chat_template_kwargs)
+        self.turns = None
+        if tokenizer.chat_template:
+            self.turns = Turns(Template(tokenizer, today, self.options, self.special_tokens), stops)
         first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.opening = [first] if tokenizer("a").input_ids[:1] == [first] else []
         self.closing = [] if last is None else [last]
 
-    def read(
-        self, path: Path, say: Callable[[str], None], check: Callable[[], None]
-    ) -> list[Example]:
-        """Every record is checked, and whatever is lost or may surprise is counted aloud."""
-        examples: list[Example] = []
-        remarks: list[list[str]] = [[], [], []]
-        cut, empty, quoted = remarks
-        count = 0
-        for record in read_records(path):
-            count += 1
-            check()
-            try:
-                safe = self._quote(record)
-                whole = self._encode(safe)
-            except ValueError as error:
-                raise ValueError(f"{record.place}: {error}") from None
-            pieces = islice(self._pieces(whole), 1 if record.text is None else None)
-            kept = [piece for piece in pieces if piece.trained.any()]
-            examples += kept
-            if record.text is None and len(whole.ids) > self.max_length:
-                cut.append(record.place)
-            if not kept:
-                empty.append(record.place)
-            if safe != record:
-                quoted.append(record.place)
+    def encode(self, record: Record) -> tuple[list[Example], bool]:
+        """Its examples, whole, and whether it spells out a special token that stays text."""
+        if isinstance(record.content, str):
+            return self._continuation("", record.content, record.place)
+        if self.turns is None:
+            return self._continuation(*self._pair(record.content), record.place)
+        ready, is_quoted = self.turns.template.prepare(record.content)
+        examples = [
+            Example(np.array(each.ids, np.int32), np.array(each.trained, bool), record.place)
+            for each in self.turns.tokenize(ready)
+        ]
+        return examples, is_quoted
 
-        tokens = sum(len(example.ids) for example in examples)
-        trained = sum(int(example.trained.sum()) for example in examples)
-        say(f"{path}: {count:,} records, {tokens:,} tokens, {trained:,} of them with a loss")
-        texts = (
-            f"cut short at {self.max_length:,} tokens (--max-length)",
-            "left out, having no trainable token",
-            "with special tokens spelled out, kept as text (see --special-tokens)",
+    def _pair(self, given: Conversation) -> list[str]:
+        texts = [message["content"] for message in given.messages]
+        plain = [
+            {"role": role, "content": text}
+            for role, text in zip(("user", "assistant"), texts, strict=False)
+        ]
+        if len(texts) != 2 or given != Conversation(plain) or self.options:
+            raise ValueError(
+                "the model has no chat template; use text, or prompt and completion alone"
+            )
+        return texts
+
+    def _continuation(self, prompt: str, text: str, where: str) -> tuple[list[Example], bool]:
+        quoted = quote([prompt, text], self.specials)
+        is_quoted = quoted != [prompt, text] and not self.special_tokens
+        prompt, text = quoted if is_quoted else (prompt, text)
+        if not text.strip():
+            return [], is_quoted
+        if prompt:
+            before, after, _ = self.tokens.answer(prompt, text)
+        ids = np.concatenate(
+            [
+                np.array(part, np.int32)
+                for part in ([before, after] if prompt else self.tokens.parts(text))
+            ]
         )
-        for places, text in zip(remarks, texts, strict=True):
-            if places:
-                say(f"{len(places):,} of {count:,} records {text}; the first is {places[0]}")
-        if not examples:
-            raise ValueError(f"{path} has no example with a token to train on")
-        return examples
-
-    def _quote(self, record: Record) -> Record:
-        quoted = Record(**self.quoting.quote(vars(record)) | {"place": record.place})
-        return record if self.special_tokens else quoted
-
-    def _encode(self, record: Record) -> Example:
-        if record.text is not None:
-            return self._continuation("", record.text)
-        if not self.tokenizer.chat_template:
-            if record.context != 1 or len(record.messages) != 2:
-                raise ValueError(
-                    "the model has no chat template; use text, or prompt and completion"
-                )
-            return self._continuation(*(message["content"] for message in record.messages))
-        text, spans = self.chat.render(record.messages, record.context, record.tools)
-        ids, ranges = self.quoting.encode(text)
-        starts, ends = np.array(ranges, dtype=np.int64).reshape(-1, 2).T
-        trained = np.zeros(len(ids), dtype=bool)
-        for start, end in spans:
-            trained |= (ends > start) & (starts < end)
-        return Example(np.array(ids, dtype=np.int32), trained)
-
-    def _continuation(self, prompt: str, text: str) -> Example:
-        ids, ranges = self.quoting.encode(prompt + text)
-        trained = [False] * len(self.opening) + [end > len(prompt) for _, end in ranges]
-        trained += [True] * len(self.closing)
-        return Example(
-            np.array(self.opening + ids + self.closing, dtype=np.int32),
-            np.array(trained, dtype=bool) & bool(text.strip()),
-        )
-
-    def _pieces(self, whole: Example) -> Iterator[Example]:
-        """They overlap by one token, so that each token is still predicted once."""
-        for first in range(0, len(whole.ids) - 1, self.max_length - 1):
-            part = slice(first, first + self.max_length)
-            trained = whole.trained[part].copy()
-            trained[0] = False
-            yield Example(whole.ids[part].copy(), trained)
+        opening = [] if ids[:1].tolist() == self.opening else self.opening
+        closing = self.closing
+        if text.rstrip().endswith(
+            self.tokens.tokenizer.eos_token or ()
+        ):  # spelled out, and not quoted
+            closing = []
+        ids = np.concatenate([np.array(opening, np.int32), ids, np.array(closing, np.int32)])
+        trained = np.ones(len(ids), bool)
+        trained[: max(1, len(opening) + (len(before) if prompt else 0))] = False
+        return [Example(ids, trained, where)], is_quoted

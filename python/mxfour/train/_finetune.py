@@ -14,21 +14,23 @@ import torch
 
 from mxfour._hub import opened
 from mxfour._ranks import Ranks, joined
+from mxfour.data._tables import read_rows
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
 from mxfour.models import _attention, deepseek_v4, load
-from mxfour.models._folder import readable
-from mxfour.models._load import read_config
-from mxfour.models._tokenizer import load_tokenizer
-from mxfour.train import _memory
-from mxfour.train._batches import Batch, Plan, hold_out, pack
-from mxfour.train._examples import Encoder, digest
+from mxfour.models._folder import ADAPTER_CONFIG
+from mxfour.train import _memory, _preview
+from mxfour.train._batches import Batch, Plan, pack
+from mxfour.train._data import Data
+from mxfour.train._examples import digest
 from mxfour.train._learner import Learner
 from mxfour.train._report import plot, progress, say
-from mxfour.train._state import PLOT, Folder, Identity, State, model_digests
+from mxfour.train._state import FORMAT_1_KEPT, PLOT, Folder, Identity, State, model_digests
 from mxfour.train._stopping import Stopped, Stopper
 from mxfour.train.settings import Settings
 
 Where = str | os.PathLike[str]
+
+_LENGTHS = {"steps", "epochs"}
 
 
 @dataclass(frozen=True)
@@ -40,45 +42,105 @@ class Result:
 def finetune(
     model: Where,
     data: Where,
-    out: Where,
+    out: Where | None,
     *,
     eval_data: Where | None = None,
     device: str | torch.device | None = None,
     experts_device: str | torch.device | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    revision: str | None = None,
+    dry_run: bool = False,
     cancel: threading.Event | None = None,
     **settings: Any,
 ) -> Result:
-    """Trains a LoRA adapter for `model` on the file `data`, into the folder `out`.
+    """Trains a LoRA adapter for `model` on `data`, into the folder `out`.
 
     `settings` are the command's other flags, with underscores. Setting `cancel` from any thread
-    stops the run at the next op and saves the last whole step. SIGINT and SIGTERM do the same, and
-    then go to the handlers that they had before. Under torchrun, or in a process group, every rank
-    calls this alike, and they stop together after the step in flight.
+    stops the run at the next op and saves the last whole step. SIGINT, SIGTERM and SIGHUP do the
+    same, and then go to the handlers that they had before. Under torchrun, or in a process group,
+    every rank calls this alike, and they stop together after the step in flight.
     """
-    chosen, folder = Settings(**settings), Folder(Path(out).expanduser())
+    chosen = Settings(**settings)
+    for source in filter(None, (data, eval_data)):
+        read_rows(source)  # to refuse one that is absent
     with joined(device) as (ranks, device), ExitStack() as stack:
         stopper = Stopper(cancel, ranks)
         home = device if experts_device is None else choose_device(experts_device)
+        if dry_run:
+            with opened(model, revision, weights=False) as source:
+                job = _Job(source, data, eval_data, chosen, (device, home), datetime.now(), stopper)
+            _preview.show(job.data)
+            say(f"Memory: {job.memory.check()}")
+            return Result([], finished=False)
+        if out is None:
+            raise ValueError("out must name a folder, except for a dry run")
+        folder = Folder(Path(out).expanduser())
         saved = ranks.from_first(lambda: stack.enter_context(folder.claim(resume, overwrite)))
+        if saved:
+            kept = {
+                n: v
+                for n, v in saved.identity.settings.items()
+                if not (n in _LENGTHS and settings.keys() & _LENGTHS)
+            }
+            chosen = Settings(**kept | settings)
+        now = ranks.from_first(lambda: datetime.now().replace(microsecond=0))
+        started = datetime.fromisoformat(saved.identity.started) if saved else now
         # Seeding reaches every card, but a rank must not open its neighbours'.
         cards = range(torch.cuda.device_count()) if ranks.size == 1 else [device.index or 0]
         stack.enter_context(torch.random.fork_rng(cards if device.type == "cuda" else ()))
-        for path in filter(None, (data, eval_data)):
-            if not Path(path).expanduser().is_file():
-                raise FileNotFoundError(f"{path} is not a file")
         try:
-            with opened(model) as source:
-                devices = device, home
-                run = _Run(model, source, data, eval_data, chosen, devices, folder, saved, stopper)
+            with opened(model, revision) as source:
+                if (source / ADAPTER_CONFIG).exists() and not (
+                    folder.path.exists() and source.samefile(folder.path)
+                ):
+                    raise ValueError(
+                        f"{model} holds an adapter of its own; fold that in first with `mxfour convert`, or move it out"
+                    )
+                job = _Job(source, data, eval_data, chosen, (device, home), started, stopper)
+                run = _Run(model, source, job, folder, saved, stopper)
         except Stopped:
             return Result(saved.log if saved else [], finished=False)
         if resume:
             say(f"Resuming after step {len(saved.log)}" if saved else f"Nothing to resume in {out}")
         with stopper.holding_signals():
             run.train()
-        return Result(run.state.log, len(run.state.log) == run.plan.steps)
+        return Result(run.state.log, len(run.state.log) >= run.plan.steps)
+
+
+class _Job:
+    """What can be known without the weights."""
+
+    def __init__(
+        self,
+        source: Path,
+        data: Where,
+        eval_data: Where | None,
+        settings: Settings,
+        devices: tuple[torch.device, torch.device],
+        started: datetime,
+        stopper: Stopper,
+    ) -> None:
+        self.settings, self.devices, self.started = settings, devices, started
+        self.data = Data(source, settings, started)
+        config, ranks = self.data.config, stopper.ranks
+        deepseek_v4.check_targets(config, settings.targets)
+        sizes = _memory.Sizes.of(config, settings.targets).among(
+            ranks.size if settings.expert_parallel else 1
+        )
+        self.data.read(data, eval_data, say, stopper.check)
+        examples, held_out, length = self.data.examples, self.data.held_out, self.data.length
+        self.packing = settings.packing and _attention.supports(config)
+        self.plan = Plan(examples, settings, length, self.packing)
+        say(f"{self.plan.steps:,} steps on {len(examples):,} examples; {len(held_out):,} held out")
+        if settings.accumulate % ranks.size:
+            say(
+                f"A step's {settings.accumulate} sequences do not divide among {ranks.size} ranks, "
+                f"so some will wait; --accumulate {ranks.size} would keep all busy."
+            )
+        lengths = [len(example.tokens) for example in examples + held_out]
+        longest = min(length, sum(lengths)) if self.packing else max(lengths)
+        self.memory = _memory.Job(sizes, settings, longest, *devices)
 
 
 class _Run:
@@ -86,63 +148,28 @@ class _Run:
         self,
         model: Where,
         source: Path,
-        data: Where,
-        eval_data: Where | None,
-        settings: Settings,
-        devices: tuple[torch.device, torch.device],
+        job: _Job,
         folder: Folder,
         saved: State | None,
         stopper: Stopper,
     ) -> None:
         """Writes nothing, and loads the weights only when all else has passed."""
-        self.settings, self.folder, self.stopper = settings, folder, stopper
-        self.device, home = devices
+        self.folder, self.stopper, self.plan = folder, stopper, job.plan
+        self.settings = settings = job.settings
+        self.device, home = job.devices
         self.ranks = ranks = stopper.ranks
-        with readable(source, "config.json") as clean:
-            config = read_config(clean)
-        deepseek_v4.check_targets(config, settings.targets)
-        now = ranks.from_first(lambda: datetime.now().isoformat(timespec="seconds"))
-        started = saved.identity.started if saved else now
-        length = min(settings.max_length, getattr(config, "max_position_embeddings", 2**20))
-        packing = settings.packing and _attention.supports(config)
-
-        encoder = Encoder(
-            load_tokenizer(source), length, settings.special_tokens, datetime.fromisoformat(started)
-        )
-        examples = encoder.read(Path(data).expanduser(), say, stopper.check)
-        if eval_data is None:
-            examples, held_out = hold_out(examples, settings)
-        else:
-            held_out = encoder.read(Path(eval_data).expanduser(), say, stopper.check)
-        if (largest := max(int(e.ids.max()) for e in examples + held_out)) >= config.vocab_size:
-            raise ValueError(f"the tokenizer gives id {largest}, beyond the model's vocabulary")
-        self.plan = Plan(examples, settings, length, packing)
-        self.held_out = pack(held_out, length, packing)
-        say(f"{self.plan.steps:,} steps on {len(examples):,} examples; {len(held_out):,} held out")
-        if settings.accumulate % ranks.size:
-            say(
-                f"A step's {settings.accumulate} sequences do not divide among {ranks.size} ranks, "
-                f"so some will wait; --accumulate {ranks.size} would keep all busy."
-            )
-
-        lengths = [len(example.ids) for example in examples + held_out]
-        longest = min(length, sum(lengths)) if packing else max(lengths)
-        sizes = _memory.Sizes.of(config).among(ranks.size if settings.expert_parallel else 1)
-        job = _memory.Job(sizes, settings, longest, self.device, home)
-        say(f"Memory: {job.check()}")
-
+        self.held_out = pack(job.data.held_out, job.data.length, job.packing)
+        say(f"Memory: {job.memory.check()}")
         identity = Identity(
-            settings=settings.binding(),
+            settings=settings.saved(),
             model=ranks.from_first(lambda: model_digests(source)),
-            data={"data": digest(examples), "held-out data": digest(held_out)},
-            started=started,
-            hardware=" and ".join(dict.fromkeys(map(_describe, devices)))
+            data={"data": digest(job.data.examples), "held-out data": digest(job.data.held_out)},
+            started=job.started.isoformat(),
+            hardware=" and ".join(dict.fromkeys(map(_describe, job.devices)))
             + _describe_ranks(ranks, settings),
         )
-        if saved and (differences := identity.differences(saved.identity)):
-            raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
-        if saved and saved.identity.hardware != identity.hardware:
-            say(f"The run began on {saved.identity.hardware}, so its last bits will differ here.")
+        if saved:
+            _check_resuming(identity, saved, folder)
         self.state = State(identity, saved.log if saved else [])
 
         stopper.check()
@@ -153,10 +180,11 @@ class _Run:
             quantize=settings.quantize,
             experts_device=experts_device,
             expert_parallel=settings.expert_parallel,
+            own_adapter=False,
         )
         loaded.name_or_path = loaded.config.name_or_path = str(model)
         self.learner = Learner(loaded, settings, stopper.check, ranks)
-        if packing and loaded.config._attn_implementation != _attention.NAME:
+        if job.packing and loaded.config._attn_implementation != _attention.NAME:
             raise ValueError("this model's attention cannot keep examples apart; use --no-packing")
         if saved:
             self.learner.restore(folder.read_tensors(), len(saved.log))
@@ -166,7 +194,11 @@ class _Run:
 
     def train(self) -> None:
         log, steps = self.state.log, self.plan.steps
-        self._save()  # from here on there is always a state to resume from
+        # There is always a state to resume from, but another run's gives way only to a trained step.
+        replaces = self.ranks.from_first(lambda: self.folder.holds_another_run)
+        self.saved_steps = 0
+        if not replaces:
+            self._save()
         in_step = False  # whether the ranks leave the loop together
         try:
             with progress(len(log), steps) as show:
@@ -176,9 +208,9 @@ class _Run:
                     try:
                         self._evaluate_if_due()
                     finally:
-                        if self.ranks.rank == 0:
+                        if self.ranks.rank == 0 and not self.folder.holds_another_run:
                             self.folder.append_log(log[-1])
-                    if len(log) % self.settings.save_every == 0:
+                    if len(log) % self.settings.save_every == 0 or (replaces and len(log) == 1):
                         self._save()
                     show(log[-1])
             in_step = True
@@ -196,7 +228,10 @@ class _Run:
         finally:
             if self.saved_steps != len(log):
                 self._save(in_step)
-        say(f"Saved step {len(log):,} of {steps:,} in {self.folder.path}")
+        if replaces and not log:
+            say(f"No step was trained, so {self.folder.path} is as it was")
+        else:
+            say(f"Saved step {len(log):,} of {steps:,} in {self.folder.path}")
 
     def _step(self, batches: list[Batch]) -> None:
         number, start = len(self.state.log) + 1, time.perf_counter()
@@ -242,6 +277,28 @@ class _Run:
             self.folder.replace(PLOT, plot(self.state.log))
         else:
             (self.folder.path / PLOT).unlink(missing_ok=True)
+
+
+def _check_resuming(now: Identity, saved: State, folder: Folder) -> None:
+    before = saved.identity
+    changed = [name for name, value in now.data.items() if before.data.get(name) != value]
+    differences = now.differences(before)
+    if not differences and saved.version > 1:  # or these would follow from the above
+        differences = [
+            f"the {name} has changed, or the tokenizer or chat template has" for name in changed
+        ]
+    if differences:
+        raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
+    if changed:
+        say(
+            f"The {changed[0]} gives other tokens than when the run began, as this version corrects how "
+            f"conversations are rendered. The run goes on from its step, adapter and moments on the "
+            f"corrected examples, and its old state stays in {folder.path / FORMAT_1_KEPT}."
+        )
+    if before.hardware != now.hardware:
+        say(f"The run began on {before.hardware}, so its last bits will differ here.")
+    elif before.arithmetic != now.arithmetic:
+        say("The run began with another version's arithmetic, so its last bits may differ here.")
 
 
 def _describe_ranks(ranks: Ranks, settings: Settings) -> str:

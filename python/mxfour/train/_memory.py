@@ -3,6 +3,7 @@
 import copy
 import resource
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from mxfour._memory import free_bytes
 from mxfour.models import deepseek_v4
-from mxfour.models._sites import attention_linears, find_sites
+from mxfour.models._sites import attention_linears, check_attention, find_sites
 from mxfour.ops import _shared_kv
 from mxfour.ops._attention import CHUNK_SCORES
 from mxfour.ops._head import chunk_rows
@@ -38,11 +39,13 @@ class Sizes:
     streams: int = 1
 
     @classmethod
-    def of(cls, config: Any) -> "Sizes":
+    def of(cls, config: Any, targets: Sequence[str]) -> "Sizes":
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
         if config.model_type == deepseek_v4.MODEL_TYPE:
             return cls._of_v4(config, model)
+        if "attention" in targets:
+            check_attention(model)
         sites = find_sites(model)
         weights = [sites[0].module.get_parameter(name) for name in sites[0].weights]
         experts = len(weights[0]) if weights[0].dim() == 3 else 1

@@ -3,20 +3,22 @@
 import io
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from mxfour._ranks import Ranks
+from mxfour._terminal import printable
 
 Entry = dict[str, Any]
 
 
 def say(text: str) -> None:
     if Ranks().rank == 0:
-        print(text, file=sys.stderr, flush=True)
+        with suppress(OSError):  # a terminal that has hung up must not keep a run from saving
+            print(printable(text), file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A run's folder. state.safetensors is the truth, and every other file can be rewritten from it."""
+"""A run's folder. The state is the truth, and every other file can be rewritten from it."""
 
 import fcntl
 import hashlib
@@ -19,10 +19,16 @@ from torch import Tensor
 
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, readable
-from mxfour.train.settings import flag
+from mxfour.models._origin import BASE_ENTRY, origin_of
+from mxfour.train.settings import FREE, Settings, flag
 
-FORMAT_VERSION = 1
-STATE, LOG, PLOT = "state.safetensors", "log.jsonl", "loss.png"
+FORMAT_VERSION = 2
+ARITHMETIC = 2  # goes up whenever a release changes the bits of a training step
+
+# Not at the top, where SGLang takes every safetensors file for a part of the adapter.
+STATE, LOG, PLOT = "state/run.safetensors", "log.jsonl", "loss.png"
+FORMAT_1_KEPT = "state/format-1.safetensors"
+_FORMAT_1 = "state.safetensors"
 
 _SCRATCH = ".partial"
 _ENTRY = "mxfour"
@@ -36,23 +42,19 @@ class Identity:
     model: dict[str, str]  # each file's digest
     data: dict[str, str]  # of the tokens to train on, and of those held out
     started: str  # the time that the chat template is shown
-    hardware: str  # only the last bits depend on this
+    hardware: str  # only the last bits depend on this and the next
+    arithmetic: int = ARITHMETIC
 
     def differences(self, saved: "Identity") -> list[str]:
+        """Apart from the data's."""
         found = [
             f"{flag(name)} was {saved.settings[name]} and is now {value}"
             for name, value in self.settings.items()
-            if saved.settings.get(name, value) != value
+            if name not in FREE and saved.settings.get(name, value) != value
         ]
         files = sorted({name for name, _ in self.model.items() ^ saved.model.items()})
         if files:
             found.append(f"the model has changed ({', '.join(files[:3])})")
-        if not found:  # or these would follow from the above
-            found = [
-                f"the {name} has changed, or the tokenizer or chat template has"
-                for name, value in self.data.items()
-                if saved.data.get(name) != value
-            ]
         return found
 
 
@@ -60,6 +62,7 @@ class Identity:
 class State:
     identity: Identity
     log: list[dict[str, Any]] = field(default_factory=list)  # an entry for each whole step
+    version: int = FORMAT_VERSION  # of the file that it was read from
 
 
 def model_digests(folder: Path) -> dict[str, str]:
@@ -77,6 +80,7 @@ def model_digests(folder: Path) -> dict[str, str]:
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.holds_another_run = False  # which the next save replaces
 
     @contextmanager
     def claim(self, resume: bool, overwrite: bool) -> Iterator[State | None]:
@@ -103,7 +107,7 @@ class Folder:
             os.close(handle)
 
     def read_tensors(self) -> dict[str, Tensor]:
-        tensors = load_file(self.path / STATE)
+        tensors = load_file(self._state_file())
         del tensors["log"]
         return tensors
 
@@ -120,12 +124,22 @@ class Folder:
             k.removeprefix("adapter/"): v for k, v in tensors.items() if k.startswith("adapter/")
         }
         header = {"format_version": FORMAT_VERSION, **asdict(state.identity)}
+        (self.path / STATE).parent.mkdir(exist_ok=True)
         with self._staging(STATE, ADAPTER_CONFIG, ADAPTER_WEIGHTS) as scratch:
+            (scratch / STATE).parent.mkdir()
             try:
                 save_file(tensors | {"log": log}, scratch / STATE, {_ENTRY: json.dumps(header)})
                 model.save_pretrained(scratch, state_dict=adapter, save_embedding_layers=False)
+                about = {"format": "pt", BASE_ENTRY: origin_of(model).identity}
+                unmarked = (scratch / ADAPTER_WEIGHTS).rename(scratch / "unmarked")
+                save_file(load_file(unmarked), scratch / ADAPTER_WEIGHTS, about)
             except SafetensorError as error:
                 raise OSError(f"could not save to {self.path}: {error}") from error
+        if (self.path / _FORMAT_1).exists():
+            (self.path / _FORMAT_1).replace(self.path / FORMAT_1_KEPT)
+        if self.holds_another_run:
+            (self.path / FORMAT_1_KEPT).unlink(missing_ok=True)
+            self.holds_another_run = False
 
     def replace(self, name: str, content: bytes) -> None:
         with self._staging(name) as scratch:
@@ -139,24 +153,31 @@ class Folder:
             file.write(json.dumps(entry) + "\n")
 
     def _inspect(self, resume: bool, overwrite: bool) -> State | None:
-        has_state = (self.path / STATE).exists()
+        has_state = self._state_file().exists()
         if resume and has_state:
             return self._read_state()
-        if not overwrite and any(path.name != _SCRATCH for path in self.path.iterdir()):
+        own = {self.path / _SCRATCH, (self.path / STATE).parent}  # which a kill may leave empty
+        self.holds_another_run = has_state or any(path not in own for path in self.path.iterdir())
+        if self.holds_another_run and not overwrite:
             problem = f"has no {STATE} to resume from" if resume else "is in use"
             choices = "--resume continues its run, and " if has_state else ""
             raise FileExistsError(f"{self.path} {problem}; {choices}--overwrite starts anew there")
         return None
 
+    def _state_file(self) -> Path:
+        is_old = (self.path / _FORMAT_1).exists() and not (self.path / STATE).exists()
+        return self.path / (_FORMAT_1 if is_old else STATE)
+
     def _read_state(self) -> State:
-        path = self.path / STATE
+        path = self._state_file()
         try:
             with safe_open(path, "pt") as file:
                 header = json.loads(file.metadata()[_ENTRY])
-                if (version := header.pop("format_version")) == FORMAT_VERSION:
-                    return State(
-                        Identity(**header), json.loads(file.get_tensor("log").numpy().tobytes())
-                    )
+                if (version := header.pop("format_version")) in (1, FORMAT_VERSION):
+                    log = json.loads(file.get_tensor("log").numpy().tobytes())
+                    identity = Identity(**{"arithmetic": 1} | header)
+                    Settings(**identity.settings)
+                    return State(identity, log, version)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged, or is not a training state: {error}") from error
         raise ValueError(
@@ -171,11 +192,15 @@ class Folder:
         try:
             yield scratch
             for name in names:
-                (scratch / name).chmod(scratch.stat().st_mode & 0o666)  # as the umask asks
+                like = (
+                    self.path / name if (self.path / name).exists() else scratch
+                )  # or the umask's
+                like = self._state_file() if name == STATE and self._state_file().exists() else like
+                (scratch / name).chmod(like.stat().st_mode & 0o666)
                 _sync(scratch / name)
             for name in names:
                 (scratch / name).replace(self.path / name)
-                _sync(self.path)
+                _sync((self.path / name).parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

@@ -54,13 +54,15 @@ class Stopper:
 
     @contextmanager
     def holding_signals(self) -> Iterator[None]:
-        """Holds back SIGINT and SIGTERM, and on leaving delivers them to their own handlers."""
+        """Holds back SIGINT, SIGTERM and SIGHUP, and on leaving passes them to their handlers."""
 
         def note(number: int, _frame: Any) -> None:
             self.signal = number
 
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
+        if is_main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
         previous = {number: signal.signal(number, note) for number in numbers}
         try:
             yield

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from mxfour._lora_limits import MAX_RANK, USUAL_TARGETS, check_targets
+from mxfour.data._json import checked, nested, plain_name
+
+USUAL_LENGTH = 2048
 
 
 def _setting(
@@ -36,12 +39,27 @@ class Settings:
     quantize: bool = _setting(False, bool, "pack a BF16 model while loading it")
 
     steps: int | None = _setting(None, int, "how many updates (default: as --epochs needs)", 1)
-    epochs: int | None = _setting(None, int, "passes over the data (default: 1)", 1)
-    max_length: int = _setting(2048, int, "tokens in a sequence", 2, 2**20)
-    accumulate: int = _setting(1, int, "sequences in a step, over all ranks", 1)
+    epochs: int | None = _setting(None, int, "passes over the data (default: 1)", 1, 10_000)
+    max_length: int | None = _setting(
+        None,
+        int,
+        f"tokens in a sequence; longer conversations are cut (default: the longest, or {USUAL_LENGTH})",
+        2,
+        2**20,
+    )
+    accumulate: int = _setting(1, int, "sequences in a step, over all ranks", 1, 2**16)
     packing: bool = _setting(True, bool, "fill each sequence with several examples")
     special_tokens: bool = _setting(
         False, bool, "let special tokens that the data spells out count as such"
+    )
+    reasoning_effort: str | None = _setting(
+        None, str, "for the chat template, where a record gives none"
+    )
+    chat_template_kwargs: dict[str, Any] | None = _setting(
+        None, dict, "likewise, any of the template's options"
+    )
+    ignore_fields: tuple[str, ...] = _setting(
+        (), tuple, "of messages, which are otherwise shown to the model or refused"
     )
     holdout: float = _setting(
         0.05, float, "share of the examples, at most 256, kept for the held-out loss", 0, 0.9
@@ -70,6 +88,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "targets", check_targets("--targets", self.targets))
+        names = [self.ignore_fields] if isinstance(self.ignore_fields, str) else self.ignore_fields
+        object.__setattr__(self, "ignore_fields", tuple(map(plain_name, names)))
+        if (given := self.chat_template_kwargs) is not None:
+            name = flag("chat_template_kwargs")
+            object.__setattr__(
+                self, "chat_template_kwargs", checked(nested(given, dict, name), name)
+            )
         for each in fields(self):
             value, about = getattr(self, each.name), each.metadata
             if about["kind"] not in (int, float) or (value is None and each.default is None):
@@ -93,10 +118,13 @@ class Settings:
         """`expert_rank`, or its default. Experts are so many that a high rank takes gigabytes."""
         return self.expert_rank or min(self.rank, 8)
 
-    def binding(self) -> dict[str, Any]:
-        """Those that a resumed run must share with its start, as JSON holds them."""
-        values = {f.name: getattr(self, f.name) for f in fields(self) if not f.metadata["is_free"]}
-        return values | {"targets": list(self.targets)}
+    def saved(self) -> dict[str, Any]:
+        """As JSON holds them, without those that are about one machine."""
+        values = {name: value for name, value in vars(self).items() if name not in _OF_A_MACHINE}
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+        }
 
     def rate_at(self, step: int, steps: int) -> float:
         """For steps 1 to `steps`, none of which gets a rate of zero."""
@@ -106,6 +134,10 @@ class Settings:
         done = (step - 1 - rising) / (steps - rising)
         shares = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1}
         return self.learning_rate * shares[self.decay]
+
+
+FREE = {each.name for each in fields(Settings) if each.metadata["is_free"]}
+_OF_A_MACHINE = ("expert_parallel", "max_memory")
 
 
 def flag(name: str) -> str:

@@ -1,0 +1,102 @@
+"""From the tokens that a model wrote to a message, whole or as they come."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from mxfour.chat import _harmony
+from mxfour.chat._template import OPENS_THOUGHT
+
+REASONING, CONTENT = "reasoning", "content"
+
+# What most other families write.
+_TAGGED = {
+    "start_anchor_pattern": r"\A",
+    "fields": {
+        REASONING: {"open_pattern": r"\A\s*<think>\s*", "close_pattern": r"\s*</think>\s*"},
+        "tagged_call": {
+            "open_pattern": r"\s*<tool_call>",
+            "close": "</tool_call>",
+            "content_args": {"strip": False},
+        },
+        "stray": {"content_args": {"strip": False}},
+    },
+}
+_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+def parse_reply(
+    tokenizer: Any, token_ids: Iterable[int], *, prompt: Iterable[int] = ()
+) -> dict[str, Any]:
+    """An OpenAI message, with `content`, `reasoning` and `tool_calls`, from a reply's tokens.
+
+    The `prompt` matters only where it opens the reasoning. Special tokens that the model has
+    spelled out stay text, and a reply that was cut short gives what it has.
+    """
+    reply = Reply(tokenizer, prompt)
+    for token in token_ids:
+        reply.put(int(token))
+    reply.end()
+    return reply.message
+
+
+class Reply:
+    """`put` and `end` give the new pieces of the reasoning and of the content, with those names."""
+
+    def __init__(self, tokenizer: Any, prompt: Iterable[int] = ()) -> None:
+        specials = {
+            key: t.content for key, t in tokenizer.added_tokens_decoder.items() if t.special
+        }
+        is_harmony = "<|channel|>" in specials.values()
+        template, structure = (
+            (_harmony.RESPONSE_TEMPLATE, _harmony.STRUCTURE) if is_harmony else (_TAGGED, _TAGS)
+        )
+        self._hidden = {key for key, text in specials.items() if text not in structure}
+        ending = tokenizer.backend_tokenizer.decode(list(map(int, prompt))[-16:], False)
+        opened = "<think>" if OPENS_THOUGHT.search(ending) and not is_harmony else ""
+        self._parser = tokenizer.get_response_parser(template, prefix=opened, token_ids=True)
+        self._seen = hashlib.sha256()  # from which the calls get ids that repeat with the reply
+        self.message: dict[str, Any] = {
+            "role": "assistant",
+            CONTENT: "",
+            REASONING: "",
+            "tool_calls": [],
+        }
+
+    def put(self, token: int) -> list[tuple[str, str]]:
+        self._seen.update(b"%d " % token)
+        return [] if token in self._hidden else self._take(self._parser.feed([token]))
+
+    def end(self) -> list[tuple[str, str]]:
+        return self._take(self._parser.finalize()[1])
+
+    def _take(self, events: list[dict[str, Any]]) -> list[tuple[str, str]]:
+        pieces = []
+        for event in events:
+            for name, text in self._pieces(event):
+                self.message[name] += text
+                pieces.append((name, text))
+        return pieces
+
+    def _pieces(self, event: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        match event["type"], event["field"]:
+            case "region_open", "reasoning" | "content" as name if self.message[name]:
+                yield name, "\n"
+            case "region_chunk", "reasoning" | "content" | "stray" as name:
+                yield REASONING if name == REASONING else CONTENT, event["text"]
+            case "region_close", "tool_calls":
+                self._add_call(**event["value"])
+            case "region_close", "tagged_call":
+                try:
+                    call = json.loads(event["value"])
+                    self._add_call(
+                        call["name"], json.dumps(call.get("arguments", {}), ensure_ascii=False)
+                    )
+                except (ValueError, TypeError, KeyError, RecursionError):  # then it is no call
+                    yield CONTENT, f"<tool_call>{event['value']}</tool_call>"
+
+    def _add_call(self, name: str, arguments: str) -> None:
+        calls, function = self.message["tool_calls"], {"name": name, "arguments": arguments}
+        own = f"call_{self._seen.hexdigest()[:16]}{len(calls)}"
+        calls.append({"id": own, "type": "function", "function": function})
