@@ -18,7 +18,6 @@ import mxfour
 import torch
 from huggingface_hub import snapshot_download
 from mxfour import cli
-from mxfour._ckpt import find_program
 from mxfour.models.generated import write_small_gpt_oss
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
@@ -103,11 +102,6 @@ def finetune(source: str, scratch: Path) -> list[float]:
 
 def convert(scratch: Path) -> None:
     print("\n== Converting a generated gpt-oss to GGUF")
-    try:
-        find_program()
-    except FileNotFoundError as error:
-        print(f"Skipped: {error}.")
-        return
     (source := scratch / "generated").mkdir()
     write_small_gpt_oss(source)
     command("convert", source, "--outfile", scratch / "generated.gguf")

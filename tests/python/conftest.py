@@ -7,6 +7,7 @@ import mxfour
 import pytest
 import torch
 from mxfour._ckpt import find_program
+from support import missing
 
 DATA = Path(os.environ.get("MXFOUR_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
 
@@ -44,7 +45,7 @@ def path(request):
 @pytest.fixture(scope="session")
 def data():
     if not DATA.is_dir():
-        pytest.skip("needs the reference data; set MXFOUR_TEST_DATA")
+        missing("the reference data; set MXFOUR_TEST_DATA")
     return DATA
 
 
@@ -65,10 +66,7 @@ def scratch_gpt_oss(small_gpt_oss, tmp_path):
 
 @pytest.fixture
 def ckpt():
-    try:
-        program = find_program()
-    except FileNotFoundError as error:
-        pytest.skip(str(error))
+    program = find_program()
 
     def run(*words, status=0, **options):
         done = subprocess.run(

@@ -1,8 +1,10 @@
 """The table of expert-block cases, and the measures that the tests share."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pytest
 import torch
 from mxfour.generated import ExpertWeights, random_normal, random_routing
 
@@ -18,6 +20,11 @@ def relative_error(actual, expected):
     actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
     assert actual.shape == expected.shape
     return float((actual - expected).norm() / expected.norm())
+
+
+def missing(what):
+    """CI has all that the tests need but a GPU, so there a skip would hide a fault."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
 def row_errors(actual, expected):

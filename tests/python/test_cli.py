@@ -13,7 +13,6 @@ import transformers
 from checkpoints import edit_config, stock_gpt_oss
 from mxfour.bench.shapes import DENSE, MODELS, SHAPES, Layer, Shape
 from mxfour.cli import main
-from mxfour.generation._text import Channels
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 

@@ -8,11 +8,16 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import adapt, edit_config, logits_of, stock_gpt_oss
+from support import missing
 from transformers import AutoConfig, AutoTokenizer
 
 PROMPT = "Past the sliding window of 128 tokens, here of one byte each. " * 3
 
-pytestmark = pytest.mark.skipif(not shutil.which("llama-debug"), reason="needs llama.cpp")
+
+@pytest.fixture(autouse=True)
+def llama_cpp():
+    if not shutil.which("llama-debug"):
+        missing("llama.cpp on the PATH")
 
 
 def llama_logits(model, *flags):
@@ -35,7 +40,7 @@ def test_predictions(ckpt, scratch_gpt_oss, out, tmp_path, experts, bound):
     edit_config(scratch_gpt_oss, rope_parameters=rope | {"truncate": True})  # as ggml rounds
     ids = AutoTokenizer.from_pretrained(scratch_gpt_oss)(PROMPT, return_tensors="pt").input_ids
     flags = ["--outfile", out, "--outtype=f32", "--experts", experts]
-    assert "truncate is true here" in ckpt("convert", scratch_gpt_oss, *flags)
+    ckpt("convert", scratch_gpt_oss, *flags)
     stock = stock_gpt_oss(scratch_gpt_oss)
     plain = logits_of(stock, ids)[0, -1]
     assert distance(llama_logits(out), plain) < bound

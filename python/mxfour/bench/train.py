@@ -64,7 +64,11 @@ def _run(
         rows = [Row(name, "mxfour", expert_rank, tokens) for tokens in lengths]
         for row in rows:
             job = _memory.Job(
-                _memory.Sizes.of(config_of(name)), settings, row.tokens, device, device
+                _memory.Sizes.of(config_of(name), settings.targets),
+                settings,
+                row.tokens,
+                device,
+                device,
             )
             row.estimated_gib = job.needs()[device] / _memory.GIB
         yield from _measure(rows, _ours, config_of(name), settings, device)

@@ -68,7 +68,7 @@ class Template:
     def prepare(self, given: Conversation) -> tuple[Conversation, bool]:
         """As the other methods take it, and whether it spells out a token that now stays text."""
         messages = [self._with_reasoning_apart(message) for message in given.messages]
-        parts = messages, given.tools, self.options | given.options
+        parts: tuple[Any, ...] = messages, given.tools, self.options | given.options
         marks = (self._own_marks if m["role"] == "assistant" else self._marks for m in messages)
         quoted = (
             list(map(quote, messages, marks)),

@@ -26,7 +26,7 @@ def fitted(tools: list[Any], render: Callable[[list[Any]], str]) -> list[Any]:
         _with(tool, parameters=_filled_in(tool["function"].get("parameters", {})))
         for tool in described
     ]
-    for index, parameter in dict.fromkeys(_absent(tools, render)):
+    for index, parameter in sorted(set(_absent(tools, render)), key=lambda each: (each[0], each[1] is not None, each[1])):
         function = tools[index]["function"]
         if parameter is None:
             raise ValueError(f"the chat template leaves out the tool {function['name']}")
@@ -61,6 +61,8 @@ def _absent(tools: list[Any], render: Callable[[list[Any]], str]) -> list[tuple[
         own = schema | {
             name: marked(schema[name], index, parameter) for name in _BRANCHES if name in schema
         }
+        if "$ref" in schema:
+            own["$ref"] = marks.new((index, parameter))
         for group, members in _groups(schema):
             is_top = not parameter and group == "properties"
             own[group] = {

@@ -26,7 +26,7 @@ def dataset_rows(source: str) -> Iterator[tuple[str, Any]]:
         import datasets
     except ImportError:
         raise FileNotFoundError(
-            f"{source} is not a file, and a data set on the Hub needs `pip install datasets`"
+            f"{source} is not a file, and a data set on the Hub needs mxfour[datasets]"
         ) from None
     name, *rest = source.split(":", 2)
     config, split = rest[0] if rest[1:] else None, rest[-1] if rest else "train"

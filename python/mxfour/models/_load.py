@@ -16,8 +16,8 @@ from mxfour.models._modules import ModelExperts, install
 from mxfour.models._origin import Origin, identity_of
 from mxfour.models._quantizer import Config
 from mxfour.models._settings import read_config, read_generation_config
-from mxfour.models._tokenizer import added_tokens, end_tokens
 from mxfour.models._sharded import as_share, own_experts
+from mxfour.models._tokenizer import added_tokens, end_tokens
 
 
 def load(

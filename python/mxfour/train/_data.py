@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -26,7 +27,7 @@ def examples(
 
     `model` is a folder, a Hub id, a GGUF or a loaded model. No weights are read.
     """
-    chosen = Settings(**settings | {"holdout": 0})
+    chosen = replace(Settings(**settings), holdout=0)
     with opened(getattr(model, "name_or_path", model), revision, weights=False) as source:
         found = Data(source, chosen, datetime.now())
     found.read(data, None, say, lambda: None)

@@ -60,7 +60,8 @@ class Encoder:
         if isinstance(record.content, str):
             return self._continuation("", record.content, record.place)
         if self.turns is None:
-            return self._continuation(*self._pair(record.content), record.place)
+            prompt, text = self._pair(record.content)
+            return self._continuation(prompt, text, record.place)
         ready, is_quoted = self.turns.template.prepare(record.content)
         examples = [
             Example(np.array(each.ids, np.int32), np.array(each.trained, bool), record.place)
