@@ -1,5 +1,6 @@
 """Reading and editing checkpoints with safetensors and transformers alone."""
 
+import copy
 import json
 
 import mxfour
@@ -27,6 +28,11 @@ def edit_tensors(folder, edit):
 
 def edit_config(folder, **changes):
     path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_settings(folder, **changes):
+    path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
@@ -66,6 +72,30 @@ def adapt(model, folder, size=0.05, **settings):
     adapted.save_pretrained(folder)
     after = adapted.merge_and_unload().state_dict()
     return {name: after[name] - old for name, old in before.items() if (after[name] != old).any()}
+
+
+def write_single_experts(model, folder, names, block="mlp"):
+    """An adapter with a pair of factors for most experts, under these `names` for gate, up and down.
+    Without a name for up, the first is for both. Returns its change to each parameter."""
+    changes = adapt(copy.deepcopy(model), folder, target_modules=["q_proj"])
+    tensors, is_gpt_oss = load_file(folder / "adapter_model.safetensors"), model.config.model_type == "gpt_oss"
+    for name, parameter in model.named_parameters():
+        if parameter.dim() != 3:
+            continue
+        changes[name] = torch.zeros_like(parameter)
+        rows = changes[name].mT if is_gpt_oss else changes[name]
+        halves = (rows[:, ::2], rows[:, 1::2]) if is_gpt_oss else rows.chunk(2, 1)
+        parts = [(names[2], rows)] if "down" in name else zip(names, halves, strict=False) if names[1] else [(names[0], rows)]
+        for pattern, part in parts:
+            for expert in range(1, len(part)):
+                rank, stem = 2 if expert == 2 else 3, f"base_model.model.{name.rpartition('.')[0]}.{pattern.format(expert)}"
+                a, b = 0.1 * torch.randn(rank, part.shape[2]), 0.1 * torch.randn(part.shape[1], rank)
+                tensors |= {f"{stem}.lora_{side}.weight".replace("mlp", block): own for side, own in zip("AB", (a, b), strict=True)}
+                part[expert] = 6 / rank * b @ a
+    save_file({name: own.clone() for name, own in tensors.items()}, folder / "adapter_model.safetensors")
+    modules = [f".*experts.{name.format('[0-9]+')}" for name in names if name]
+    edit_settings(folder, target_modules="|".join([".*q_proj", *modules]))
+    return changes
 
 
 SMALL = {

@@ -32,6 +32,7 @@ def test_equals_the_reference_conversions(ckpt, data, out, source, outtype):
         {n: v for n, v in keys_of(path).items() if n == "general.file_type" or "general." not in n}
         for path in (ours, theirs)
     )
+    assert first.pop("gpt-oss.rope.scaling.yarn_truncate")[1] is False
     assert first == second
     ckpt("diff", folder / source, theirs, status=0 if outtype == "bf16" else 1)
 
@@ -222,21 +223,21 @@ FAULTS = {
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_is_named_and_the_earlier_output_stays(ckpt, scratch_gpt_oss, out, message):
     FAULTS[message](scratch_gpt_oss)
-    out.write_text("earlier")
+    out.write_text("GGUF, earlier")
     assert message in ckpt("convert", scratch_gpt_oss, "--outfile", out, "--outtype=f16", status=1)
-    assert [path.read_text() for path in out.parent.iterdir()] == ["earlier"]
+    assert [path.read_text() for path in out.parent.iterdir()] == ["GGUF, earlier"]
 
 
 def test_outputs_that_cannot_be_written(ckpt, scratch_gpt_oss, out):
     out.symlink_to(scratch_gpt_oss / "model-00000.safetensors")
     assert "is also an input" in ckpt("convert", scratch_gpt_oss, "--outfile", out, status=1)
     out.unlink()
-    out.write_text("earlier")
+    out.write_text("GGUF, earlier")
     limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))}
     assert "cannot write it" in ckpt(
         "convert", scratch_gpt_oss, "--outfile", out, status=1, **limit
     )
-    assert [path.read_text() for path in out.parent.iterdir()] == ["earlier"]
+    assert [path.read_text() for path in out.parent.iterdir()] == ["GGUF, earlier"]
 
 
 @pytest.mark.parametrize(

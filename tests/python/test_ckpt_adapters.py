@@ -3,14 +3,16 @@
 import json
 import re
 
+import mxfour
 import pytest
 import torch
-from checkpoints import adapt, stock_gpt_oss, tensors_of
+from checkpoints import adapt, edit_settings, stock_gpt_oss, tensors_of, write_single_experts
 from deepseek import CONFIG, write_small_v4
 from ggufs import decoded, keys_of
 from mxfour.cli import main
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, DeepseekV4Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, DeepseekV4Config, GenerationConfig
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 CASES = {
@@ -134,7 +136,7 @@ def test_deepseek_v4(ckpt, out, tmp_path):
 def test_merge_reports_what_survives(ckpt, small_gpt_oss, tmp_path, size, is_lost):
     settings = {"target_modules": [], "target_parameters": EXPERTS}
     changes = adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", size, **settings)
-    said = ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged")
+    said = ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged", "--experts=mxfp4")
     old, new = (stock_gpt_oss(f).state_dict() for f in (small_gpt_oss, tmp_path / "merged"))
     meant = torch.cat([change.flatten() for change in changes.values()]).double()
     made = torch.cat([(new[name] - old[name]).flatten() for name in changes]).double()
@@ -148,9 +150,110 @@ def test_merge_reports_what_survives(ckpt, small_gpt_oss, tmp_path, size, is_los
     assert (float(reported[3]) < 1.2 and survived < 0.1) == is_lost
 
 
-def edit_settings(folder, **changes):
-    path = folder / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+@pytest.mark.parametrize(("size", "kind"), [(0.015, torch.bfloat16), (0.001, torch.float32)])
+def test_a_merge_keeps_the_update_by_default(ckpt, small_gpt_oss, tmp_path, size, kind):
+    changes = adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", size, **CASES["all"])
+    assert "is lost" not in ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged")
+    old, new = stock_gpt_oss(small_gpt_oss).state_dict(), tensors_of(tmp_path / "merged")
+    for name, change in changes.items():
+        assert new[name].dtype == kind
+        assert (new[name] - old[name] - change).norm() < 0.4 * change.norm()
+
+
+def test_whole_saved_modules_merge(ckpt, small_gpt_oss, out, tmp_path):
+    config = LoraConfig(target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head", "norm"], bias="lora_only")
+    adapted = get_peft_model(stock_gpt_oss(small_gpt_oss), config)
+    adapted.base_model.model.model.embed_tokens.base_layer.weight.data.mul_(1.5)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data.add_(0.05 * torch.randn_like(parameter))
+    adapted.save_pretrained(tmp_path / "lora")
+    ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged")
+    merged = tensors_of(tmp_path / "merged")
+    for name, value in adapted.merge_and_unload().state_dict().items():
+        if not name.endswith("_proj"):
+            torch.testing.assert_close(merged[name].float(), value, atol=1e-6, rtol=2**-8)
+    said = ckpt("convert", tmp_path / "lora", "--base", small_gpt_oss, "--outfile", out, status=1)
+    assert "only `merge` can carry" in said
+
+
+def test_deepseek_v4s_trained_connections_merge(ckpt, out, tmp_path):
+    write_small_v4(tmp_path)
+    adapted = mxfour.add_lora(mxfour.load(tmp_path, "cpu"), 2, ["attention", "mhc"])
+    trained = {name: own.data.add_(0.25) for name, own in adapted.named_parameters() if "to_save" in name}
+    adapted.save_pretrained(tmp_path / "lora")
+    ckpt("merge", tmp_path, tmp_path / "lora", "--outfile", out)
+    found, stem = decoded(out), "base_model.model.model.{}.modules_to_save.default.{}"
+    assert found["blk.2.hc_ffn_fn.weight"].equal(trained[stem.format("layers.2.ffn_hc", "fn")])
+    assert found["output_hc_base.weight"].equal(trained[stem.format("hc_head", "hc_base")])
+
+
+@pytest.mark.parametrize("names", [("{}.gate_proj", "{}.up_proj", "{}.down_proj"), ("gate_up_projs.{}", None, "down_projs.{}")])
+def test_a_pair_of_factors_for_each_expert(ckpt, small_gpt_oss, out, tmp_path, names):
+    changes = write_single_experts(stock := stock_gpt_oss(small_gpt_oss), tmp_path / "lora", names)
+    ckpt("convert", tmp_path / "lora", "--base", small_gpt_oss, "--outfile", out)
+    torch.testing.assert_close(updates_in(out), in_gguf_form(changes), atol=1e-6, rtol=1e-4)
+    ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged", "--outtype=f32")
+    ckpt("convert", tmp_path / "lora", "--base", small_gpt_oss, "--for", "vllm", "--outfile", tmp_path / "vllm")
+    served = PeftModel.from_pretrained(stock_gpt_oss(small_gpt_oss), tmp_path / "vllm").merge_and_unload()
+    for found in (tensors_of(tmp_path / "merged"), served.state_dict()):
+        for name, change in changes.items():
+            torch.testing.assert_close(found[name], stock.state_dict()[name] + change, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("server", ["vllm", "sglang"])
+def test_for_a_server(ckpt, small_gpt_oss, tmp_path, server):
+    """Read as its loader does: one rank and one scale, whatever else the settings say."""
+    changes = adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", **CASES["patterns"] | {"target_parameters": EXPERTS})
+    words = ["convert", tmp_path / "lora", "--base", small_gpt_oss, "--for", server, "--outfile", out := tmp_path / server]
+    if server == "sglang":
+        assert "adapts MXFP4 experts, which SGLang cannot" in ckpt(*words, status=1)
+        words.append("--experts=bf16")
+    ckpt(*words)
+    settings = json.loads((out / "adapter_config.json").read_text())
+    assert settings["r"] == settings["lora_alpha"] == 5
+    assert not settings.keys() & {"rank_pattern", "alpha_pattern", "use_rslora"}
+    assert (server == "sglang") == ({"gate_up_proj", "down_proj"} < set(settings["target_modules"]))
+    factors, found = load_file(out / "adapter_model.safetensors"), {}
+    for key in [key for key in factors if "lora_A" in key]:
+        a, b, module = factors[key], factors[key.replace("lora_A", "lora_B")], key[len("base_model.model.") : -len(".lora_A.weight")]
+        if "experts" not in module:
+            assert len(a) == 5
+            found[f"{module}.weight"] = b @ a
+        elif server == "vllm":
+            name = module.replace("base_layer", "gate_up_proj") if "base_layer" in module else f"{module}.down_proj"
+            found[name] = torch.einsum("eri,ore->eio", a.unflatten(0, (8, 5)), b.unflatten(1, (5, 8)))
+        else:
+            rows = (b @ a).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if "gate_up" in module else b @ a
+            found[module] = rows.mT
+    torch.testing.assert_close({n: u for n, u in found.items() if u.any()}, changes, atol=1e-5, rtol=1e-4)
+
+    adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", **CASES["patterns"])
+    assert "adapts model.layers.0.mlp.router.weight, which" in ckpt(*words, status=1)
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_a_merge_takes_the_adapters_template_and_end_token(ckpt, small_gpt_oss, out, tmp_path, is_gguf):
+    adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", **CASES["attention"])
+    own = {"chat_template": "its own", "eos_token": "<|start|>"}
+    (tmp_path / "lora/tokenizer_config.json").write_text(json.dumps(own))
+    ckpt("convert", small_gpt_oss, "--outfile", base := tmp_path / "base.gguf")
+    for target in (out, tmp_path / "merged"):
+        ckpt("merge", base if is_gguf else small_gpt_oss, tmp_path / "lora", "--outfile", target)
+    tokenizer, keys = AutoTokenizer.from_pretrained(tmp_path / "merged"), keys_of(out)
+    assert (tokenizer.chat_template, tokenizer.eos_token) == tuple(own.values())
+    assert keys["tokenizer.chat_template"][1] == "its own"
+    assert keys["tokenizer.ggml.eos_token_id"][1] == tokenizer.eos_token_id
+    assert tokenizer.eos_token_id in GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id
+
+
+def test_an_adapter_in_the_models_folder_is_merged(ckpt, scratch_gpt_oss, small_gpt_oss, out, tmp_path):
+    for folder in (scratch_gpt_oss, tmp_path / "lora"):
+        adapt(stock_gpt_oss(small_gpt_oss), folder, **CASES["attention"])
+    ckpt("convert", scratch_gpt_oss, "--outfile", out)
+    ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged.gguf")
+    ckpt("diff", out, tmp_path / "merged.gguf")
+    assert "holds an adapter of its own" in ckpt("merge", scratch_gpt_oss, tmp_path / "lora", "--outfile", out, status=1)
 
 
 def in_factors(edit):
@@ -166,7 +269,7 @@ def in_factors(edit):
 K_PROJ = "base_model.model.model.layers.1.self_attn.k_proj"
 FAULTS = {
     "k_proj.lora_B.weight is missing": in_factors(lambda t: t.pop(f"{K_PROJ}.lora_B.weight")),
-    "k_proj.lora_B.weight: is not a LoRA factor": in_factors(
+    "k_proj.lora_B.weight: is neither a LoRA factor": in_factors(
         lambda t: t.pop(f"{K_PROJ}.lora_A.weight")
     ),
     "lora_A.weight: holds a value that is not finite": in_factors(
@@ -176,7 +279,12 @@ FAULTS = {
         lambda t: t.update({f"{K_PROJ}.lora_B.weight": torch.ones(64, 4)})
     ),
     "use_dora is set": lambda f: edit_settings(f, use_dora=True),
-    "which changed the model": lambda f: edit_settings(f, init_lora_weights="pissa_niter_4"),
+    **{
+        f'init_lora_weights is "{way}"': lambda f, way=way: edit_settings(f, init_lora_weights=way)
+        for way in ("pissa_niter_4", "OLoRA", "astra", "mica")
+    },
+    "future_config is set": lambda f: edit_settings(f, future_config={"on": 1}, unset_config=None),
+    'use_rslora is "yes"': lambda f: edit_settings(f, use_rslora="yes"),
     "not a simple regular expression": lambda f: edit_settings(f, alpha_pattern={"(a{99}){99}": 1}),
     "pickled adapters are never read": lambda f: (f / "adapter_model.safetensors").unlink(),
 }

@@ -10,6 +10,7 @@ import torch
 from checkpoints import edit_config, edit_tensors
 from deepseek import write_small_v4
 from ggufs import decoded, keys_of, stored
+from transformers import AutoTokenizer
 
 
 @pytest.fixture(scope="module")
@@ -18,10 +19,10 @@ def v4(tmp_path_factory):
     return folder, write_small_v4(folder)
 
 
-def test_bf16_keeps_every_value_and_q8_0_says_that_it_does_not(ckpt, v4, out):
+def test_auto_keeps_every_value_and_q8_0_says_that_it_does_not(ckpt, v4, out):
     folder, values = v4
-    said = ckpt("convert", folder, "--outfile", out)
-    assert "FP8 to Q8_0 is lossy; --outtype bf16" in said
+    said = ckpt("convert", folder, "--outfile", out, "--outtype", "q8_0")
+    assert "FP8 to Q8_0 is lossy" in said
     assert "1 tensors (mtp.*) are left out" in said
     types = {name: kind for name, (kind, _, _) in stored(out).items()}
     expected = {
@@ -36,8 +37,9 @@ def test_bf16_keeps_every_value_and_q8_0_says_that_it_does_not(ckpt, v4, out):
     assert {name: types[f"blk.1.{name}.weight"] for name in expected} == expected
     assert "attn_kv.weight" in ckpt("diff", folder, out, status=1)
 
-    assert "lossy" not in ckpt("convert", folder, "--outfile", out, "--outtype", "bf16")
+    assert "lossy" not in ckpt("convert", folder, "--outfile", out)
     ckpt("diff", folder, out)
+    assert stored(out)["blk.1.attn_q_a.weight"][0] == "BF16"
     found = decoded(out)
     for ours, theirs in {
         "attn_q_b": "attn.wq_b.weight",
@@ -105,3 +107,21 @@ def test_a_fault_is_named(ckpt, v4, out, tmp_path, message):
     FAULTS[message](folder)
     assert message in ckpt("convert", folder, "--outfile", out, status=1)
     assert not list(out.parent.iterdir())
+
+
+def test_scales_that_are_no_powers_of_two_keep_their_values_too(ckpt, v4, out, tmp_path):
+    folder, name = shutil.copytree(v4[0], tmp_path / "v4"), "layers.1.attn.wq_a.scale"
+    edit_tensors(folder, lambda tensors: tensors.update({name: tensors[name].float() * 1.1}))
+    ckpt("convert", folder, "--outfile", out)
+    ckpt("diff", folder, out)
+    assert [stored(out)[f"blk.{n}.attn_q_a.weight"][0] for n in (0, 1)] == ["BF16", "F32"]
+
+
+def test_its_marks_are_control_tokens_as_in_llama_cpp(ckpt, v4, out, tmp_path):
+    folder = shutil.copytree(v4[0], tmp_path / "v4")
+    tokenizer, marks = AutoTokenizer.from_pretrained(folder), ["<\uff5cTurn\uff5c>", "<ponder>"]
+    tokenizer.add_tokens(marks)
+    tokenizer.save_pretrained(folder)
+    ckpt("convert", folder, "--outfile", out, "--vocab-only")
+    types = keys_of(out)["tokenizer.ggml.token_type"][1]
+    assert [types[token] for token in tokenizer.convert_tokens_to_ids(marks)] == [3, 4]

@@ -72,7 +72,7 @@ def test_refused_within_the_bound(ckpt, scratch_gpt_oss, out, case):
 def test_a_kill_leaves_the_earlier_output_and_nothing_else(ckpt, scratch_gpt_oss, out):
     edit_config(scratch_gpt_oss, hidden_size=1024, intermediate_size=2048)
     write_gpt_oss_weights(scratch_gpt_oss, torch.Generator().manual_seed(0))
-    out.write_text("earlier")
+    out.write_text("GGUF, earlier")
     words = [find_program(), "convert", scratch_gpt_oss, "--outfile", out, "--experts=bf16"]
     with subprocess.Popen(words) as process:
         status = Path(f"/proc/{process.pid}/status")
@@ -80,4 +80,4 @@ def test_a_kill_leaves_the_earlier_output_and_nothing_else(ckpt, scratch_gpt_oss
             time.sleep(0.001)  # the threads start once the header is written
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert [path.read_text() for path in out.parent.iterdir()] == ["earlier"]
+    assert [path.read_text() for path in out.parent.iterdir()] == ["GGUF, earlier"]

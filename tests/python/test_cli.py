@@ -5,12 +5,14 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import mxfour
 import pytest
 import torch
 import transformers
 from checkpoints import edit_config, stock_gpt_oss
+from mxfour._terminal import printable
 from mxfour.bench.shapes import DENSE, MODELS, SHAPES, Layer, Shape
 from mxfour.cli import main
 from peft import LoraConfig, get_peft_model
@@ -19,22 +21,10 @@ from transformers import AutoTokenizer
 
 @pytest.fixture
 def generate(capsys):
-    def run(folder, *flags, prompt="Hi", status=0):
+    def run(folder, *flags, prompt="Hi", tokens=12, status=0):
         capsys.readouterr()
-        assert (
-            main(
-                [
-                    "generate",
-                    str(folder),
-                    "--prompt",
-                    prompt,
-                    "--max-new-tokens",
-                    "12",
-                    *map(str, flags),
-                ]
-            )
-            == status
-        )
+        words = [folder, "--prompt", prompt, "--max-new-tokens", tokens, *flags]
+        assert main(["generate", *map(str, words)]) == status
         return capsys.readouterr()
 
     return run
@@ -43,9 +33,8 @@ def generate(capsys):
 def greedy(model, folder, text):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = tokenizer(text, return_tensors="pt").input_ids.to(model.device)
-    return (
-        tokenizer.decode(model.generate(input_ids=ids, max_new_tokens=12)[0, ids.shape[1] :]) + "\n"
-    )
+    new = model.generate(input_ids=ids, max_new_tokens=12)[0, ids.shape[1] :]
+    return printable(tokenizer.decode(new)) + "\n"
 
 
 def test_applies_the_chat_template_and_reports_speed(generate, small_gpt_oss, device):
@@ -99,7 +88,7 @@ def test_a_file_of_prompts(generate, small_gpt_oss, tmp_path, capsys):
     )
     assert [each["index"] for each in found] == [0, 1, 2]
     assert found[0]["tokens"] != found[2]["tokens"]
-    assert found[1]["answer"] + "\n" == generate(small_gpt_oss, *sampled, prompt="007").out
+    assert printable(found[1]["answer"]) + "\n" == generate(small_gpt_oss, *sampled, prompt="007").out
     assert len(found[1]["log_probs"]) == 12
 
     tokenizer = AutoTokenizer.from_pretrained(small_gpt_oss)
@@ -127,10 +116,6 @@ def test_a_chat_keeps_answers_and_shows_reasoning_apart(scratch_gpt_oss, monkeyp
         "<|channel|>analysis<|message|>Hm, é.<|end|>"
         "<|start|>assistant<|channel|>final<|message|>Yes: 好<|return|>"
     ).input_ids
-    channels = Channels(tokenizer)
-    assert "\ufffd" not in "".join(channels.put(token)[1] for token in reply)
-    assert channels.parts == {"reasoning": "Hm, é.", "answer": "Yes: 好"}
-
     asked = []
 
     def stream(_engine, requests, on_token):
@@ -161,17 +146,70 @@ def test_an_adapter_is_applied(generate, small_gpt_oss, tmp_path):
     assert out == greedy(model, small_gpt_oss, "Hi") != generate(small_gpt_oss, "--raw").out
 
 
-def test_an_adapter_in_the_models_folder_is_applied_only_when_named(generate, scratch_gpt_oss):
+def test_an_adapter_in_the_models_folder_is_applied(generate, scratch_gpt_oss, tmp_path):
     folder = scratch_gpt_oss
     plain = generate(folder, "--raw").out
     torch.manual_seed(0)
     config = LoraConfig(target_modules=["o_proj"], lora_alpha=64, init_lora_weights=False)
     model = get_peft_model(mxfour.load(folder), config)
-    model.save_pretrained(folder)
-    with pytest.warns(UserWarning, match="also holds an adapter"):
-        outs = [generate(folder, "--raw", *flags).out for flags in ((), ("--adapter", folder))]
+    for where in (folder, tmp_path / "other"):
+        model.save_pretrained(where)
+    outs = [generate(folder, "--raw", *flags).out for flags in ((), ("--adapter", folder))]
     model = mxfour.load_adapter(model.unload(), folder)
-    assert plain == outs[0] != outs[1] == greedy(model, folder, "Hi")
+    assert plain != outs[0] == outs[1] == greedy(model, folder, "Hi") == greedy(mxfour.load(folder), folder, "Hi")
+    assert plain == greedy(mxfour.load(folder, own_adapter=False), folder, "Hi")
+    assert "holds an adapter of its own" in generate(folder, "--adapter", tmp_path / "other", status=1).err
+
+
+def test_an_adapters_own_template_and_end_token_count(generate, scratch_gpt_oss, tmp_path):
+    folder, adapter = scratch_gpt_oss, tmp_path / "adapter"
+    model = mxfour.load(folder)
+    ids = AutoTokenizer.from_pretrained(folder)("Hi").input_ids
+    done = mxfour.generate(model, [ids], 12, temperature=0)[0].tokens
+    get_peft_model(model, LoraConfig(target_modules=["o_proj"])).save_pretrained(adapter)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.add_special_tokens({"eos_token": tokenizer.convert_ids_to_tokens(done[3])})
+    tokenizer.save_pretrained(adapter)
+    err = generate(folder, "--adapter", adapter).err
+    assert re.match(rf"2 prompt tokens .* {done.index(done[3]) + 1} new", err)
+
+
+def test_calls_stop_a_reply_and_are_listed(data, tmp_path, monkeypatch, capsys):
+    folder = data / "tiny-gpt-oss/hf"
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    reply = tokenizer('<|channel|>commentary to=functions.f<|message|>{"a": 1}<|call|>!').input_ids
+    asked, stream = [], mxfour.Engine.stream
+
+    def forced(engine, requests, on_token):
+        asked.extend(tokenizer.decode(request.token_ids) for request in requests)
+        return stream(engine, [replace(r, mask=lambda new: [reply[len(new)]]) for r in requests], on_token)
+
+    monkeypatch.setattr(mxfour.Engine, "stream", forced)
+    (tmp_path / "a.jsonl").write_text('"Hi"\n{"prompt": "Hi", "reasoning_effort": "high"}')
+    words = ["generate", str(folder), "--prompts", str(tmp_path / "a.jsonl"), "--max-new-tokens=50"]
+    assert main([*words, "--reasoning-effort=low"]) == 0
+    assert [re.search(r"Reasoning: (\w+)", text)[1] for text in asked] == ["low", "high"]
+    found = json.loads(capsys.readouterr().out.splitlines()[0])
+    assert (found["tokens"], found["stopped"], found["answer"]) == (reply[:-1], True, "")
+    assert [call["function"] for call in found["tool_calls"]] == [{"name": "f", "arguments": '{"a": 1}'}]
+
+
+def test_no_escape_character_reaches_the_terminal(generate, small_gpt_oss, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"\x1b[2J\x9b": 1}))
+    assert main(["finetune", str(small_gpt_oss), f"--data={tmp_path}/a.jsonl", "--dry-run"]) == 1
+    assert capsys.readouterr().err.endswith("found \\x1b[2j\\x9b\n")
+    out = generate(small_gpt_oss, "--temperature=100", "--seed=1", prompt="a", tokens=400).out
+    assert "\\x1b" in out
+    assert not re.search(r"[\0-\x08\x0b-\x1f]", out)
+
+
+@pytest.mark.parametrize("flags", ["--seed 1 --seed=1", "--data b", "--packing --no-packing"])
+def test_a_flag_that_is_given_twice_is_refused(flags, capsys, ckpt):
+    with pytest.raises(SystemExit, match="2"):
+        main(["finetune", "m", "--data", "a", "--out", "o", *flags.split()])
+    assert f"{flags.split()[0]} is given twice" in capsys.readouterr().err
+    assert "--outfile is given twice" in ckpt("convert", "m", "--outfile=a", "--outfile", "b", status=2)
 
 
 @pytest.mark.parametrize(
@@ -185,8 +223,13 @@ def test_an_adapter_in_the_models_folder_is_applied_only_when_named(generate, sc
         (
             "generation_config.json",
             '{"pad_token_id": "1"}',
-            "generation_config.json cannot be used",
+            "generation_config.json: pad_token_id must be a token's id",
         ),
+        ("generation_config.json", '{"temperature": "0.7"}', 'temperature must be a number, at least 0, got "0.7"'),
+        ("generation_config.json", '{"top_k": 0.5}', "top_k must be a whole number"),
+        ("config.json", '{"num_hidden_layers": 20000}', "num_hidden_layers must be from 1 to 1,024"),
+        ("config.json", '{"vocab_size": 20000000}', "vocab_size must be from 1 to 1,048,576"),
+        ("config.json", '{"sliding_window": 0}', "sliding_window must be from 1"),
         (
             "tokenizer_config.json",
             '{"model_max_length": "n/a"}',

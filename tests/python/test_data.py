@@ -189,7 +189,9 @@ def test_only_the_assistant_is_trained(read, tokenizer, scratch_gpt_oss):
     assert trained_text(tokenizer, last) == "Dos.<|end|>"
     (scratch_gpt_oss / "chat_template.jinja").unlink()
     (plain,) = read("a.jsonl", jsonl(PAIRS[1:2]))
-    assert tokenizer.decode(plain.tokens) == "007" + trained_text(tokenizer, plain) == "007N/A<|end|>"
+    assert (
+        tokenizer.decode(plain.tokens) == "007" + trained_text(tokenizer, plain) == "007N/A<|end|>"
+    )
 
 
 def test_a_template_sees_the_runs_first_day(read, tokenizer, scratch_gpt_oss):

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import mxfour
 import pytest
@@ -24,7 +26,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import GptOssConfig
 
-ADAPTER, STATE = "adapter_model.safetensors", "state.safetensors"
+ADAPTER, STATE = "adapter_model.safetensors", "state/run.safetensors"
 SETTINGS = {
     "steps": 12,
     "rank": 4,
@@ -105,7 +107,7 @@ class CancelAt(threading.Event):
 
 
 def test_a_run_learns_and_its_adapter_loads_in_stock_peft(unbroken, small_gpt_oss):
-    names = {ADAPTER, STATE, "adapter_config.json", "log.jsonl", "loss.png"}
+    names = {ADAPTER, "state", "adapter_config.json", "log.jsonl", "loss.png"}
     assert {path.name for path in unbroken.iterdir()} == names
     assert (unbroken / "loss.png").read_bytes().startswith(b"\x89PNG")
     log = log_of(unbroken)
@@ -230,7 +232,7 @@ def test_signals(small_gpt_oss, squares, unbroken, run, tmp_path):
     out = tmp_path / "out"
     command = [sys.executable, "-m", "mxfour", "finetune", small_gpt_oss, "--data", squares]
     command += ["--out", out, "--device=cpu", "--resume", *FLAGS]
-    for steps, number, status in ((2, signal.SIGINT, 130), (5, signal.SIGTERM, -15), (8, 9, -9)):
+    for steps, number, status in ((2, signal.SIGINT, 130), (4, signal.SIGTERM, -15), (6, signal.SIGHUP, -1), (9, 9, -9)):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             wait_for_steps(out, steps, lambda process=process: process.poll() is None)
             process.send_signal(number)
@@ -256,7 +258,7 @@ def test_dying_between_any_two_writes(run, unbroken, tmp_path, monkeypatch, rena
         patch.setattr(os, "replace", replace)
         run(save_every=4)
     (tmp_path / "out" / ".partial").mkdir(parents=True, exist_ok=True)
-    (tmp_path / "out" / ".partial" / STATE).write_text("half")
+    (tmp_path / "out" / ".partial" / ADAPTER).write_text("half")
     if (log := tmp_path / "out" / "log.jsonl").exists():
         log.write_text(log.read_text() + '{"step": ')
     run(resume=True)
@@ -314,9 +316,9 @@ def test_a_used_folder_and_other_formats_are_left_alone(run, tmp_path):
 
     with safe_open(out / STATE, "pt") as file:
         header = json.loads(file.metadata()["mxfour"])
-    assert header["format_version"] == 1
-    save_file({}, out / STATE, {"mxfour": json.dumps(header | {"format_version": 2})})
-    with pytest.raises(ValueError, match="has format version 2"):
+    assert header["format_version"] == 2
+    save_file({}, out / STATE, {"mxfour": json.dumps(header | {"format_version": 3})})
+    with pytest.raises(ValueError, match="has format version 3"):
         run(steps=1, resume=True)
     (out / STATE).write_text("junk")
     with pytest.raises(ValueError, match="is damaged"):
@@ -328,8 +330,64 @@ def test_mistakes_stop_the_run_before_it_writes(run, tmp_path):
         run(max_length=2048, max_memory=0.5)
     with pytest.raises(ValueError, match="--rank must be a whole number, from 1 to 128; got 0"):
         run(rank=0)
+    for name in ("epochs", "accumulate"):
+        with pytest.raises(ValueError, match=f"--{name} must be a whole number, from 1 to"):
+            run(**{"steps": None, name: 10**8})
     with pytest.raises(ValueError, match="--learning-rate must be a number"):
         run(learning_rate=torch.nan)
     with pytest.raises(FileNotFoundError, match=r"absent\.csv is not a file"):
         run(data=tmp_path / "absent.csv")
     assert not (tmp_path / "out").exists()
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_overwritten_run_stays_until_a_step_is_trained(run, tmp_path, monkeypatch):
+    run(steps=2)
+    (tmp_path / "out" / ADAPTER).chmod(0o600)
+    before, cancel = files_of(tmp_path / "out"), threading.Event()
+    log_probs = _learner.log_probs
+    with monkeypatch.context() as patch:
+        patch.setattr(_learner, "log_probs", lambda *given: cancel.set() or log_probs(*given))
+        assert not run(overwrite=True, seed=1, cancel=cancel).log
+        patch.setattr(_learner, "log_probs", lambda *given: log_probs(*given) * torch.nan)
+        with pytest.raises(FloatingPointError):
+            run(overwrite=True, seed=1)
+    assert files_of(tmp_path / "out") == before
+    assert run(steps=3, overwrite=True, seed=1).log == log_of(tmp_path / "out")
+    assert (tmp_path / "out" / ADAPTER).stat().st_mode & 0o777 == 0o600
+
+
+def test_a_resume_takes_the_saved_settings(run, small_gpt_oss, squares, unbroken, tmp_path):
+    run(cancel=CancelAt(tmp_path / "out", 3, 0))
+    assert main(["finetune", str(small_gpt_oss), f"--data={squares}", f"--out={tmp_path}/out", "--device=cpu", "--resume"]) == 0
+    assert_same_run(tmp_path / "out", unbroken)
+
+
+def test_a_dry_run_needs_no_weights(scratch_gpt_oss, squares, capsys):
+    for path in scratch_gpt_oss.glob("model*"):
+        path.unlink()
+    assert main(["finetune", str(scratch_gpt_oss), f"--data={squares}", "--dry-run", "--holdout=0"]) == 0
+    out, err = capsys.readouterr()
+    assert "line 3: 37 tokens, 9 trained\n<|start|>user<|message|>1 squared?<|end|><|start|>assistant<|message|>⟦It is 1.<|end|>⟧" in out
+    assert re.search(r"33 to 64 +40 #", out)
+    assert "40 records" in err
+    assert "Memory: about" in err
+
+
+def test_an_adapter_knows_its_base(unbroken, small_gpt_oss, scratch_gpt_oss, ckpt, out, tmp_path):
+    ckpt("convert", small_gpt_oss, "--outfile", out, "--outtype=f32")
+    ckpt("convert", small_gpt_oss, "--outfile", tmp_path / "unpacked", "--experts=bf16")
+    for same in (out, tmp_path / "unpacked"):
+        mxfour.load_adapter(mxfour.load(same, "cpu", quantize=True), unbroken)
+        ckpt("merge", same, unbroken, "--outfile", tmp_path / "merged.gguf")
+    edit_tensors(scratch_gpt_oss, lambda t: t["model.layers.1.mlp.experts.down_proj_scales"].add_(1))
+    other, words = mxfour.load(scratch_gpt_oss, "cpu"), ["merge", scratch_gpt_oss, unbroken, "--outfile", out]
+    for load in (partial(mxfour.Engine(other, 64).load_adapter, "name"), partial(mxfour.load_adapter, other)):
+        with pytest.raises(ValueError, match="whose weights differ from this model's; --any-base"):
+            load(unbroken)
+        load(unbroken, any_base=True)
+    assert "whose weights differ" in ckpt(*words, status=1)
+    ckpt(*words, "--any-base")

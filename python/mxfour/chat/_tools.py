@@ -26,7 +26,9 @@ def fitted(tools: list[Any], render: Callable[[list[Any]], str]) -> list[Any]:
         _with(tool, parameters=_filled_in(tool["function"].get("parameters", {})))
         for tool in described
     ]
-    for index, parameter in sorted(set(_absent(tools, render)), key=lambda each: (each[0], each[1] is not None, each[1])):
+    for index, parameter in sorted(
+        set(_absent(tools, render)), key=lambda each: (each[0], each[1] is not None, each[1])
+    ):
         function = tools[index]["function"]
         if parameter is None:
             raise ValueError(f"the chat template leaves out the tool {function['name']}")

@@ -97,9 +97,16 @@ class _Writer:
 
     def stream(self, prompts: dict[str, list[int]]) -> None:
         # gpt-oss's special tokens are all that sets its reasoning apart from its answer.
-        text = DecodeStream(skip_special_tokens=self.model.config.model_type != _gpt_oss.MODEL_TYPE)
-        backend = self.tokenizer.backend_tokenizer
-        self._timed(prompts, lambda token: _show(text.step(backend, token) or ""), print)
+        skips = self.model.config.model_type != _gpt_oss.MODEL_TYPE
+        text = DecodeStream(skip_special_tokens=skips)
+        backend, held = self.tokenizer.backend_tokenizer, list[int]()
+
+        def on_token(token: int) -> None:
+            piece = text.step(backend, token)
+            held[:] = [*held, token] if piece is None else []
+            _show(piece or "")
+
+        self._timed(prompts, on_token, lambda: _show(backend.decode(held, skips) + "\n"))
 
     def lines(self, prompts: dict[str, list[int]]) -> None:
         start, count = time.perf_counter(), 0

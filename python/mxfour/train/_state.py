@@ -130,9 +130,7 @@ class Folder:
             try:
                 save_file(tensors | {"log": log}, scratch / STATE, {_ENTRY: json.dumps(header)})
                 model.save_pretrained(scratch, state_dict=adapter, save_embedding_layers=False)
-                about = {"format": "pt", BASE_ENTRY: origin_of(model).identity}
-                unmarked = (scratch / ADAPTER_WEIGHTS).rename(scratch / "unmarked")
-                save_file(load_file(unmarked), scratch / ADAPTER_WEIGHTS, about)
+                _add_metadata(scratch / ADAPTER_WEIGHTS, {BASE_ENTRY: origin_of(model).identity})
             except SafetensorError as error:
                 raise OSError(f"could not save to {self.path}: {error}") from error
         if (self.path / _FORMAT_1).exists():
@@ -203,6 +201,17 @@ class Folder:
                 _sync((self.path / name).parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _add_metadata(path: Path, more: dict[str, str]) -> None:
+    """PEFT takes none, and safetensors would write several entries in a random order."""
+    with path.rename(path.with_suffix(".bare")).open("rb") as bare, path.open("wb") as marked:
+        header = json.loads(bare.read(int.from_bytes(bare.read(8), "little")))
+        header["__metadata__"] |= more
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        marked.write(len(text).to_bytes(8, "little") + text)
+        shutil.copyfileobj(bare, marked)
 
 
 def _sync(path: Path) -> None:
