@@ -78,21 +78,41 @@ def write_single_experts(model, folder, names, block="mlp"):
     """An adapter with a pair of factors for most experts, under these `names` for gate, up and down.
     Without a name for up, the first is for both. Returns its change to each parameter."""
     changes = adapt(copy.deepcopy(model), folder, target_modules=["q_proj"])
-    tensors, is_gpt_oss = load_file(folder / "adapter_model.safetensors"), model.config.model_type == "gpt_oss"
+    tensors, is_gpt_oss = (
+        load_file(folder / "adapter_model.safetensors"),
+        model.config.model_type == "gpt_oss",
+    )
     for name, parameter in model.named_parameters():
         if parameter.dim() != 3:
             continue
         changes[name] = torch.zeros_like(parameter)
         rows = changes[name].mT if is_gpt_oss else changes[name]
         halves = (rows[:, ::2], rows[:, 1::2]) if is_gpt_oss else rows.chunk(2, 1)
-        parts = [(names[2], rows)] if "down" in name else zip(names, halves, strict=False) if names[1] else [(names[0], rows)]
+        parts = (
+            [(names[2], rows)]
+            if "down" in name
+            else zip(names, halves, strict=False)
+            if names[1]
+            else [(names[0], rows)]
+        )
         for pattern, part in parts:
             for expert in range(1, len(part)):
-                rank, stem = 2 if expert == 2 else 3, f"base_model.model.{name.rpartition('.')[0]}.{pattern.format(expert)}"
-                a, b = 0.1 * torch.randn(rank, part.shape[2]), 0.1 * torch.randn(part.shape[1], rank)
-                tensors |= {f"{stem}.lora_{side}.weight".replace("mlp", block): own for side, own in zip("AB", (a, b), strict=True)}
+                rank, stem = (
+                    2 if expert == 2 else 3,
+                    f"base_model.model.{name.rpartition('.')[0]}.{pattern.format(expert)}",
+                )
+                a, b = (
+                    0.1 * torch.randn(rank, part.shape[2]),
+                    0.1 * torch.randn(part.shape[1], rank),
+                )
+                tensors |= {
+                    f"{stem}.lora_{side}.weight".replace("mlp", block): own
+                    for side, own in zip("AB", (a, b), strict=True)
+                }
                 part[expert] = 6 / rank * b @ a
-    save_file({name: own.clone() for name, own in tensors.items()}, folder / "adapter_model.safetensors")
+    save_file(
+        {name: own.clone() for name, own in tensors.items()}, folder / "adapter_model.safetensors"
+    )
     modules = [f".*experts.{name.format('[0-9]+')}" for name in names if name]
     edit_settings(folder, target_modules="|".join([".*q_proj", *modules]))
     return changes

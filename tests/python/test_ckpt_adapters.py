@@ -136,7 +136,14 @@ def test_deepseek_v4(ckpt, out, tmp_path):
 def test_merge_reports_what_survives(ckpt, small_gpt_oss, tmp_path, size, is_lost):
     settings = {"target_modules": [], "target_parameters": EXPERTS}
     changes = adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", size, **settings)
-    said = ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged", "--experts=mxfp4")
+    said = ckpt(
+        "merge",
+        small_gpt_oss,
+        tmp_path / "lora",
+        "--outfile",
+        tmp_path / "merged",
+        "--experts=mxfp4",
+    )
     old, new = (stock_gpt_oss(f).state_dict() for f in (small_gpt_oss, tmp_path / "merged"))
     meant = torch.cat([change.flatten() for change in changes.values()]).double()
     made = torch.cat([(new[name] - old[name]).flatten() for name in changes]).double()
@@ -153,7 +160,9 @@ def test_merge_reports_what_survives(ckpt, small_gpt_oss, tmp_path, size, is_los
 @pytest.mark.parametrize(("size", "kind"), [(0.015, torch.bfloat16), (0.001, torch.float32)])
 def test_a_merge_keeps_the_update_by_default(ckpt, small_gpt_oss, tmp_path, size, kind):
     changes = adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", size, **CASES["all"])
-    assert "is lost" not in ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged")
+    assert "is lost" not in ckpt(
+        "merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged"
+    )
     old, new = stock_gpt_oss(small_gpt_oss).state_dict(), tensors_of(tmp_path / "merged")
     for name, change in changes.items():
         assert new[name].dtype == kind
@@ -161,7 +170,11 @@ def test_a_merge_keeps_the_update_by_default(ckpt, small_gpt_oss, tmp_path, size
 
 
 def test_whole_saved_modules_merge(ckpt, small_gpt_oss, out, tmp_path):
-    config = LoraConfig(target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head", "norm"], bias="lora_only")
+    config = LoraConfig(
+        target_modules=["q_proj", "embed_tokens"],
+        modules_to_save=["lm_head", "norm"],
+        bias="lora_only",
+    )
     adapted = get_peft_model(stock_gpt_oss(small_gpt_oss), config)
     adapted.base_model.model.model.embed_tokens.base_layer.weight.data.mul_(1.5)
     for parameter in adapted.parameters():
@@ -180,7 +193,9 @@ def test_whole_saved_modules_merge(ckpt, small_gpt_oss, out, tmp_path):
 def test_deepseek_v4s_trained_connections_merge(ckpt, out, tmp_path):
     write_small_v4(tmp_path)
     adapted = mxfour.add_lora(mxfour.load(tmp_path, "cpu"), 2, ["attention", "mhc"])
-    trained = {name: own.data.add_(0.25) for name, own in adapted.named_parameters() if "to_save" in name}
+    trained = {
+        name: own.data.add_(0.25) for name, own in adapted.named_parameters() if "to_save" in name
+    }
     adapted.save_pretrained(tmp_path / "lora")
     ckpt("merge", tmp_path, tmp_path / "lora", "--outfile", out)
     found, stem = decoded(out), "base_model.model.model.{}.modules_to_save.default.{}"
@@ -188,24 +203,55 @@ def test_deepseek_v4s_trained_connections_merge(ckpt, out, tmp_path):
     assert found["output_hc_base.weight"].equal(trained[stem.format("hc_head", "hc_base")])
 
 
-@pytest.mark.parametrize("names", [("{}.gate_proj", "{}.up_proj", "{}.down_proj"), ("gate_up_projs.{}", None, "down_projs.{}")])
+@pytest.mark.parametrize(
+    "names",
+    [("{}.gate_proj", "{}.up_proj", "{}.down_proj"), ("gate_up_projs.{}", None, "down_projs.{}")],
+)
 def test_a_pair_of_factors_for_each_expert(ckpt, small_gpt_oss, out, tmp_path, names):
     changes = write_single_experts(stock := stock_gpt_oss(small_gpt_oss), tmp_path / "lora", names)
     ckpt("convert", tmp_path / "lora", "--base", small_gpt_oss, "--outfile", out)
     torch.testing.assert_close(updates_in(out), in_gguf_form(changes), atol=1e-6, rtol=1e-4)
-    ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged", "--outtype=f32")
-    ckpt("convert", tmp_path / "lora", "--base", small_gpt_oss, "--for", "vllm", "--outfile", tmp_path / "vllm")
-    served = PeftModel.from_pretrained(stock_gpt_oss(small_gpt_oss), tmp_path / "vllm").merge_and_unload()
+    ckpt(
+        "merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged", "--outtype=f32"
+    )
+    ckpt(
+        "convert",
+        tmp_path / "lora",
+        "--base",
+        small_gpt_oss,
+        "--for",
+        "vllm",
+        "--outfile",
+        tmp_path / "vllm",
+    )
+    served = PeftModel.from_pretrained(
+        stock_gpt_oss(small_gpt_oss), tmp_path / "vllm"
+    ).merge_and_unload()
     for found in (tensors_of(tmp_path / "merged"), served.state_dict()):
         for name, change in changes.items():
-            torch.testing.assert_close(found[name], stock.state_dict()[name] + change, atol=1e-6, rtol=1e-4)
+            torch.testing.assert_close(
+                found[name], stock.state_dict()[name] + change, atol=1e-6, rtol=1e-4
+            )
 
 
 @pytest.mark.parametrize("server", ["vllm", "sglang"])
 def test_for_a_server(ckpt, small_gpt_oss, tmp_path, server):
     """Read as its loader does: one rank and one scale, whatever else the settings say."""
-    changes = adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", **CASES["patterns"] | {"target_parameters": EXPERTS})
-    words = ["convert", tmp_path / "lora", "--base", small_gpt_oss, "--for", server, "--outfile", out := tmp_path / server]
+    changes = adapt(
+        stock_gpt_oss(small_gpt_oss),
+        tmp_path / "lora",
+        **CASES["patterns"] | {"target_parameters": EXPERTS},
+    )
+    words = [
+        "convert",
+        tmp_path / "lora",
+        "--base",
+        small_gpt_oss,
+        "--for",
+        server,
+        "--outfile",
+        out := tmp_path / server,
+    ]
     if server == "sglang":
         assert "adapts MXFP4 experts, which SGLang cannot" in ckpt(*words, status=1)
         words.append("--experts=bf16")
@@ -216,24 +262,42 @@ def test_for_a_server(ckpt, small_gpt_oss, tmp_path, server):
     assert (server == "sglang") == ({"gate_up_proj", "down_proj"} < set(settings["target_modules"]))
     factors, found = load_file(out / "adapter_model.safetensors"), {}
     for key in [key for key in factors if "lora_A" in key]:
-        a, b, module = factors[key], factors[key.replace("lora_A", "lora_B")], key[len("base_model.model.") : -len(".lora_A.weight")]
+        a, b, module = (
+            factors[key],
+            factors[key.replace("lora_A", "lora_B")],
+            key[len("base_model.model.") : -len(".lora_A.weight")],
+        )
         if "experts" not in module:
             assert len(a) == 5
             found[f"{module}.weight"] = b @ a
         elif server == "vllm":
-            name = module.replace("base_layer", "gate_up_proj") if "base_layer" in module else f"{module}.down_proj"
-            found[name] = torch.einsum("eri,ore->eio", a.unflatten(0, (8, 5)), b.unflatten(1, (5, 8)))
+            name = (
+                module.replace("base_layer", "gate_up_proj")
+                if "base_layer" in module
+                else f"{module}.down_proj"
+            )
+            found[name] = torch.einsum(
+                "eri,ore->eio", a.unflatten(0, (8, 5)), b.unflatten(1, (5, 8))
+            )
         else:
-            rows = (b @ a).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if "gate_up" in module else b @ a
+            rows = (
+                (b @ a).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+                if "gate_up" in module
+                else b @ a
+            )
             found[module] = rows.mT
-    torch.testing.assert_close({n: u for n, u in found.items() if u.any()}, changes, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        {n: u for n, u in found.items() if u.any()}, changes, atol=1e-5, rtol=1e-4
+    )
 
     adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", **CASES["patterns"])
     assert "adapts model.layers.0.mlp.router.weight, which" in ckpt(*words, status=1)
 
 
 @pytest.mark.parametrize("is_gguf", [False, True])
-def test_a_merge_takes_the_adapters_template_and_end_token(ckpt, small_gpt_oss, out, tmp_path, is_gguf):
+def test_a_merge_takes_the_adapters_template_and_end_token(
+    ckpt, small_gpt_oss, out, tmp_path, is_gguf
+):
     adapt(stock_gpt_oss(small_gpt_oss), tmp_path / "lora", **CASES["attention"])
     own = {"chat_template": "its own", "eos_token": "<|start|>"}
     (tmp_path / "lora/tokenizer_config.json").write_text(json.dumps(own))
@@ -244,16 +308,22 @@ def test_a_merge_takes_the_adapters_template_and_end_token(ckpt, small_gpt_oss, 
     assert (tokenizer.chat_template, tokenizer.eos_token) == tuple(own.values())
     assert keys["tokenizer.chat_template"][1] == "its own"
     assert keys["tokenizer.ggml.eos_token_id"][1] == tokenizer.eos_token_id
-    assert tokenizer.eos_token_id in GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id
+    assert (
+        tokenizer.eos_token_id in GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id
+    )
 
 
-def test_an_adapter_in_the_models_folder_is_merged(ckpt, scratch_gpt_oss, small_gpt_oss, out, tmp_path):
+def test_an_adapter_in_the_models_folder_is_merged(
+    ckpt, scratch_gpt_oss, small_gpt_oss, out, tmp_path
+):
     for folder in (scratch_gpt_oss, tmp_path / "lora"):
         adapt(stock_gpt_oss(small_gpt_oss), folder, **CASES["attention"])
     ckpt("convert", scratch_gpt_oss, "--outfile", out)
     ckpt("merge", small_gpt_oss, tmp_path / "lora", "--outfile", tmp_path / "merged.gguf")
     ckpt("diff", out, tmp_path / "merged.gguf")
-    assert "holds an adapter of its own" in ckpt("merge", scratch_gpt_oss, tmp_path / "lora", "--outfile", out, status=1)
+    assert "holds an adapter of its own" in ckpt(
+        "merge", scratch_gpt_oss, tmp_path / "lora", "--outfile", out, status=1
+    )
 
 
 def in_factors(edit):

@@ -41,16 +41,27 @@ def hold(pid):
 
 def test_only_a_gguf_is_replaced_and_keeps_its_mode(ckpt, small_gpt_oss, out):
     (other := out.with_name("model.safetensors")).write_text("weights")
-    assert "exists and is not a GGUF" in ckpt("convert", small_gpt_oss, "--outfile", other, status=1)
+    assert "exists and is not a GGUF" in ckpt(
+        "convert", small_gpt_oss, "--outfile", other, status=1
+    )
     assert other.read_text() == "weights"
     out.touch(0o600)
     ckpt("convert", small_gpt_oss, "--outfile", out)
     assert out.stat().st_mode & 0o777 == 0o600
 
 
-def test_of_two_conversions_into_one_folder_the_later_is_refused(ckpt, scratch_gpt_oss, small_gpt_oss, tmp_path):
+def test_of_two_conversions_into_one_folder_the_later_is_refused(
+    ckpt, scratch_gpt_oss, small_gpt_oss, tmp_path
+):
     enlarge(scratch_gpt_oss)
-    words = [find_program(), "convert", scratch_gpt_oss, "--outfile", tmp_path / "new", "--experts=bf16"]
+    words = [
+        find_program(),
+        "convert",
+        scratch_gpt_oss,
+        "--outfile",
+        tmp_path / "new",
+        "--experts=bf16",
+    ]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as slow:
         hold(slow.pid)
         ckpt("convert", small_gpt_oss, "--outfile", tmp_path / "new")
@@ -62,9 +73,20 @@ def test_of_two_conversions_into_one_folder_the_later_is_refused(ckpt, scratch_g
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_program_ends_with_the_command(scratch_gpt_oss, out, number):
     enlarge(scratch_gpt_oss)
-    words = [sys.executable, "-m", "mxfour", "convert", scratch_gpt_oss, "--outfile", out, "--experts=bf16"]
+    words = [
+        sys.executable,
+        "-m",
+        "mxfour",
+        "convert",
+        scratch_gpt_oss,
+        "--outfile",
+        out,
+        "--experts=bf16",
+    ]
     with subprocess.Popen(words) as command:
-        (child,) = wait_for(lambda: [own for own in psutil.Process(command.pid).children() if is_writing(own)])
+        (child,) = wait_for(
+            lambda: [own for own in psutil.Process(command.pid).children() if is_writing(own)]
+        )
         command.send_signal(number)
     wait_for(lambda: not is_writing(child))
     assert not list(out.parent.iterdir())
@@ -86,14 +108,18 @@ def test_a_signal_leaves_no_copy_of_a_gguf(ckpt, small_gpt_oss, out, tmp_path):
             assert (folder / "model.safetensors").exists()
             os.killpg(0, 15)"""
     environment = os.environ | {"TMPDIR": str(scratch)}
-    done = subprocess.run([sys.executable, "-c", program, out], env=environment, start_new_session=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-c", program, out], env=environment, start_new_session=True, check=False
+    )
     assert done.returncode == -signal.SIGTERM
     wait_for(lambda: not list(scratch.iterdir()))
 
 
 def test_output_that_is_not_written_is_a_failure(small_gpt_oss):
     with Path("/dev/full").open("w") as full:
-        done = subprocess.run([find_program(), "inspect", "--json", small_gpt_oss], stdout=full, check=False)
+        done = subprocess.run(
+            [find_program(), "inspect", "--json", small_gpt_oss], stdout=full, check=False
+        )
     assert done.returncode == 1
 
 
@@ -110,7 +136,10 @@ def test_templates_and_licences_come_along(ckpt, scratch_gpt_oss, out, tmp_path)
     for source, copy in ((out, tmp_path / "back"), (folder, tmp_path / "copy")):
         ckpt("convert", source, "--outfile", copy)
         assert AutoTokenizer.from_pretrained(copy).chat_template == expected
-    assert [(copy / name).read_text() for name in ("LICENSE", "USAGE_POLICY")] == ["LICENSE", "USAGE_POLICY"]
+    assert [(copy / name).read_text() for name in ("LICENSE", "USAGE_POLICY")] == [
+        "LICENSE",
+        "USAGE_POLICY",
+    ]
 
 
 @pytest.mark.parametrize("truncates", [True, False])
@@ -123,11 +152,15 @@ def test_yarns_truncation_goes_there_and_back(ckpt, scratch_gpt_oss, out, tmp_pa
 
 def test_shards_without_an_index_load(scratch_gpt_oss, small_gpt_oss):
     (scratch_gpt_oss / "model.safetensors.index.json").unlink()
-    first, second = (logits_of(mxfour.load(own, "cpu"), some_ids()) for own in (scratch_gpt_oss, small_gpt_oss))
+    first, second = (
+        logits_of(mxfour.load(own, "cpu"), some_ids()) for own in (scratch_gpt_oss, small_gpt_oss)
+    )
     assert first.equal(second)
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize(
+    "name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+)
 def test_ggmls_quantised_types_are_read(ckpt, scratch_gpt_oss, out, tmp_path, name):
     """Random blocks in place of the embedding and the head, against the format's own decoder."""
     edit_config(scratch_gpt_oss, hidden_size=256)
@@ -137,18 +170,33 @@ def test_ggmls_quantised_types_are_read(ckpt, scratch_gpt_oss, out, tmp_path, na
     writer = gguf.GGUFWriter(quantised := tmp_path / "quantised.gguf", "gpt-oss")
     for key, (types, value) in keys_of(out).items():
         if key != "general.architecture":
-            writer.add_key_value(key, value or ["a b"] if isinstance(value, list) else value, *types)
+            writer.add_key_value(
+                key, value or ["a b"] if isinstance(value, list) else value, *types
+            )
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(256, size=(4000, size), dtype=np.uint8)
     with np.errstate(all="ignore"):
-        blocks = blocks[np.abs(gguf.dequantize(blocks, kind)).max(1) < 1e6][: 259 * 256 // values].reshape(259, -1)
+        blocks = blocks[np.abs(gguf.dequantize(blocks, kind)).max(1) < 1e6][
+            : 259 * 256 // values
+        ].reshape(259, -1)
     for tensor in reader.tensors:
         is_table = tensor.name in ("token_embd.weight", "output.weight")
-        writer.add_tensor(tensor.name, blocks if is_table else tensor.data, raw_dtype=kind if is_table else tensor.tensor_type)
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        writer.add_tensor(
+            tensor.name,
+            blocks if is_table else tensor.data,
+            raw_dtype=kind if is_table else tensor.tensor_type,
+        )
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
         write()
 
     ckpt("convert", quantised, "--outfile", tmp_path / "back", "--outtype=f32")
-    assert tensors_of(tmp_path / "back")["lm_head.weight"].equal(decoded(quantised)["output.weight"])
+    assert tensors_of(tmp_path / "back")["lm_head.weight"].equal(
+        decoded(quantised)["output.weight"]
+    )
     ckpt("convert", quantised, "--outfile", out)
     assert stored(out) == stored(quantised)

@@ -88,7 +88,9 @@ def test_a_file_of_prompts(generate, small_gpt_oss, tmp_path, capsys):
     )
     assert [each["index"] for each in found] == [0, 1, 2]
     assert found[0]["tokens"] != found[2]["tokens"]
-    assert printable(found[1]["answer"]) + "\n" == generate(small_gpt_oss, *sampled, prompt="007").out
+    assert (
+        printable(found[1]["answer"]) + "\n" == generate(small_gpt_oss, *sampled, prompt="007").out
+    )
     assert len(found[1]["log_probs"]) == 12
 
     tokenizer = AutoTokenizer.from_pretrained(small_gpt_oss)
@@ -156,9 +158,18 @@ def test_an_adapter_in_the_models_folder_is_applied(generate, scratch_gpt_oss, t
         model.save_pretrained(where)
     outs = [generate(folder, "--raw", *flags).out for flags in ((), ("--adapter", folder))]
     model = mxfour.load_adapter(model.unload(), folder)
-    assert plain != outs[0] == outs[1] == greedy(model, folder, "Hi") == greedy(mxfour.load(folder), folder, "Hi")
+    assert (
+        plain
+        != outs[0]
+        == outs[1]
+        == greedy(model, folder, "Hi")
+        == greedy(mxfour.load(folder), folder, "Hi")
+    )
     assert plain == greedy(mxfour.load(folder, own_adapter=False), folder, "Hi")
-    assert "holds an adapter of its own" in generate(folder, "--adapter", tmp_path / "other", status=1).err
+    assert (
+        "holds an adapter of its own"
+        in generate(folder, "--adapter", tmp_path / "other", status=1).err
+    )
 
 
 def test_an_adapters_own_template_and_end_token_count(generate, scratch_gpt_oss, tmp_path):
@@ -183,7 +194,9 @@ def test_calls_stop_a_reply_and_are_listed(data, tmp_path, monkeypatch, capsys):
 
     def forced(engine, requests, on_token):
         asked.extend(tokenizer.decode(request.token_ids) for request in requests)
-        return stream(engine, [replace(r, mask=lambda new: [reply[len(new)]]) for r in requests], on_token)
+        return stream(
+            engine, [replace(r, mask=lambda new: [reply[len(new)]]) for r in requests], on_token
+        )
 
     monkeypatch.setattr(mxfour.Engine, "stream", forced)
     (tmp_path / "a.jsonl").write_text('"Hi"\n{"prompt": "Hi", "reasoning_effort": "high"}')
@@ -192,7 +205,9 @@ def test_calls_stop_a_reply_and_are_listed(data, tmp_path, monkeypatch, capsys):
     assert [re.search(r"Reasoning: (\w+)", text)[1] for text in asked] == ["low", "high"]
     found = json.loads(capsys.readouterr().out.splitlines()[0])
     assert (found["tokens"], found["stopped"], found["answer"]) == (reply[:-1], True, "")
-    assert [call["function"] for call in found["tool_calls"]] == [{"name": "f", "arguments": '{"a": 1}'}]
+    assert [call["function"] for call in found["tool_calls"]] == [
+        {"name": "f", "arguments": '{"a": 1}'}
+    ]
 
 
 def test_no_escape_character_reaches_the_terminal(generate, small_gpt_oss, tmp_path, capsys):
@@ -209,7 +224,9 @@ def test_a_flag_that_is_given_twice_is_refused(flags, capsys, ckpt):
     with pytest.raises(SystemExit, match="2"):
         main(["finetune", "m", "--data", "a", "--out", "o", *flags.split()])
     assert f"{flags.split()[0]} is given twice" in capsys.readouterr().err
-    assert "--outfile is given twice" in ckpt("convert", "m", "--outfile=a", "--outfile", "b", status=2)
+    assert "--outfile is given twice" in ckpt(
+        "convert", "m", "--outfile=a", "--outfile", "b", status=2
+    )
 
 
 @pytest.mark.parametrize(
@@ -225,9 +242,17 @@ def test_a_flag_that_is_given_twice_is_refused(flags, capsys, ckpt):
             '{"pad_token_id": "1"}',
             "generation_config.json: pad_token_id must be a token's id",
         ),
-        ("generation_config.json", '{"temperature": "0.7"}', 'temperature must be a number, at least 0, got "0.7"'),
+        (
+            "generation_config.json",
+            '{"temperature": "0.7"}',
+            'temperature must be a number, at least 0, got "0.7"',
+        ),
         ("generation_config.json", '{"top_k": 0.5}', "top_k must be a whole number"),
-        ("config.json", '{"num_hidden_layers": 20000}', "num_hidden_layers must be from 1 to 1,024"),
+        (
+            "config.json",
+            '{"num_hidden_layers": 20000}',
+            "num_hidden_layers must be from 1 to 1,024",
+        ),
         ("config.json", '{"vocab_size": 20000000}', "vocab_size must be from 1 to 1,048,576"),
         ("config.json", '{"sliding_window": 0}', "sliding_window must be from 1"),
         (

@@ -1,16 +1,29 @@
-"""Each page's Python snippets run, in order, as one program, and the chart shows its data."""
+"""Each page's Python snippets and commands run, in order, and the chart shows its data."""
 
+import io
 import json
 import re
 import runpy
+import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
+import mxfour
 import pytest
 import torch
+from mxfour import cli
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def users_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]}
+    for name in ("chats.jsonl", "questions.jsonl"):
+        Path(name).write_text(2 * (json.dumps(chat) + "\n"))
 
 
 def run(page, model):
@@ -26,6 +39,7 @@ CHECKS = {
     "docs/ops.md": lambda n: (
         n["y"].shape == (5, 96) and n["adapted"].down.b.grad.any() and n["x"].grad.any()
     ),
+    "docs/data.md": lambda n: n["first"].where == "chats.jsonl, line 1" and len(n["rest"]) == 1,
     "docs/models.md": lambda n: n["model"].config.model_type == "gpt_oss",
     "docs/generating.md": lambda n: len(n["done"]) == 2 and n["ids"].shape[1] > 3,
     "docs/engine.md": lambda n: n["handle"].completion.cached_tokens == 96,
@@ -38,14 +52,33 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("page", CHECKS)
-def test_the_snippets(page, small_gpt_oss, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_snippets(page, small_gpt_oss):
     assert CHECKS[page](run(page, small_gpt_oss))
 
 
+def commands_of(page):
+    """The words after each `mxfour` in its shell blocks, and whether torchrun starts that."""
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+        for before, line in re.findall(r"^(.*\b)mxfour ([^>\n]*)", block, re.MULTILINE):
+            yield shlex.split(line), before.startswith("torchrun")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if any(commands_of(p))], ids=lambda p: p.name)
+def test_the_commands(page, small_gpt_oss, monkeypatch):
+    """Benchmarks and jobs for eight GPUs are only parsed. Other tests run them at a small size."""
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    if page.name == "converting.md":
+        mxfour.finetune(small_gpt_oss, "chats.jsonl", "adapter", rank=2)
+    for words, is_parallel in commands_of(page):
+        words = [str(small_gpt_oss) if word == "openai/gpt-oss-20b" else word for word in words]
+        if is_parallel or words[0] == "bench":
+            assert cli._parser().parse_args(words).run
+        else:
+            assert cli.main(words) == 0, words
+
+
 def test_no_page_is_left_out():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    assert {str(p.relative_to(ROOT)) for p in pages if "```python" in p.read_text()} == set(CHECKS)
+    assert {str(p.relative_to(ROOT)) for p in PAGES if "```python" in p.read_text()} == set(CHECKS)
 
 
 def test_the_chart_shows_the_benchmarks_rows(tmp_path):

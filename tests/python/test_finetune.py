@@ -232,7 +232,12 @@ def test_signals(small_gpt_oss, squares, unbroken, run, tmp_path):
     out = tmp_path / "out"
     command = [sys.executable, "-m", "mxfour", "finetune", small_gpt_oss, "--data", squares]
     command += ["--out", out, "--device=cpu", "--resume", *FLAGS]
-    for steps, number, status in ((2, signal.SIGINT, 130), (4, signal.SIGTERM, -15), (6, signal.SIGHUP, -1), (9, 9, -9)):
+    for steps, number, status in (
+        (2, signal.SIGINT, 130),
+        (4, signal.SIGTERM, -15),
+        (6, signal.SIGHUP, -1),
+        (9, 9, -9),
+    ):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             wait_for_steps(out, steps, lambda process=process: process.poll() is None)
             process.send_signal(number)
@@ -362,16 +367,34 @@ def test_an_overwritten_run_stays_until_a_step_is_trained(run, tmp_path, monkeyp
 
 def test_a_resume_takes_the_saved_settings(run, small_gpt_oss, squares, unbroken, tmp_path):
     run(cancel=CancelAt(tmp_path / "out", 3, 0))
-    assert main(["finetune", str(small_gpt_oss), f"--data={squares}", f"--out={tmp_path}/out", "--device=cpu", "--resume"]) == 0
+    assert (
+        main(
+            [
+                "finetune",
+                str(small_gpt_oss),
+                f"--data={squares}",
+                f"--out={tmp_path}/out",
+                "--device=cpu",
+                "--resume",
+            ]
+        )
+        == 0
+    )
     assert_same_run(tmp_path / "out", unbroken)
 
 
 def test_a_dry_run_needs_no_weights(scratch_gpt_oss, squares, capsys):
     for path in scratch_gpt_oss.glob("model*"):
         path.unlink()
-    assert main(["finetune", str(scratch_gpt_oss), f"--data={squares}", "--dry-run", "--holdout=0"]) == 0
+    assert (
+        main(["finetune", str(scratch_gpt_oss), f"--data={squares}", "--dry-run", "--holdout=0"])
+        == 0
+    )
     out, err = capsys.readouterr()
-    assert "line 3: 37 tokens, 9 trained\n<|start|>user<|message|>1 squared?<|end|><|start|>assistant<|message|>⟦It is 1.<|end|>⟧" in out
+    assert (
+        "line 3: 37 tokens, 9 trained\n<|start|>user<|message|>1 squared?<|end|><|start|>assistant<|message|>⟦It is 1.<|end|>⟧"
+        in out
+    )
     assert re.search(r"33 to 64 +40 #", out)
     assert "40 records" in err
     assert "Memory: about" in err
@@ -383,9 +406,17 @@ def test_an_adapter_knows_its_base(unbroken, small_gpt_oss, scratch_gpt_oss, ckp
     for same in (out, tmp_path / "unpacked"):
         mxfour.load_adapter(mxfour.load(same, "cpu", quantize=True), unbroken)
         ckpt("merge", same, unbroken, "--outfile", tmp_path / "merged.gguf")
-    edit_tensors(scratch_gpt_oss, lambda t: t["model.layers.1.mlp.experts.down_proj_scales"].add_(1))
-    other, words = mxfour.load(scratch_gpt_oss, "cpu"), ["merge", scratch_gpt_oss, unbroken, "--outfile", out]
-    for load in (partial(mxfour.Engine(other, 64).load_adapter, "name"), partial(mxfour.load_adapter, other)):
+    edit_tensors(
+        scratch_gpt_oss, lambda t: t["model.layers.1.mlp.experts.down_proj_scales"].add_(1)
+    )
+    other, words = (
+        mxfour.load(scratch_gpt_oss, "cpu"),
+        ["merge", scratch_gpt_oss, unbroken, "--outfile", out],
+    )
+    for load in (
+        partial(mxfour.Engine(other, 64).load_adapter, "name"),
+        partial(mxfour.load_adapter, other),
+    ):
         with pytest.raises(ValueError, match="whose weights differ from this model's; --any-base"):
             load(unbroken)
         load(unbroken, any_base=True)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import warnings
 import weakref
 from functools import partial
 
@@ -168,29 +169,41 @@ def test_mistakes_are_named(scratch_gpt_oss):
         mxfour.generate(model, [ids], 2)
 
 
-@pytest.mark.filterwarnings("ignore:the native model")
 @pytest.mark.parametrize("more", [{}, {"no_repeat_ngram_size": 2}], ids=["engine", "transformers"])
 def test_the_models_settings_are_honoured_and_leave_log_probs_alone(scratch_gpt_oss, more):
+    edit_config(scratch_gpt_oss, num_experts_per_tok=8)  # all, so that no near tie decides
+    warnings.filterwarnings("ignore", "the native model lacks")
+
     def sample(**settings):
-        (scratch_gpt_oss / "generation_config.json").write_text(json.dumps({"do_sample": True} | more | settings))
+        (scratch_gpt_oss / "generation_config.json").write_text(
+            json.dumps({"do_sample": True} | more | settings)
+        )
         model = mxfour.load(scratch_gpt_oss, "cpu")
-        (done,) = mxfour.generate(model, [[5, 6, 7]], 24, seed=0, stop_tokens=[])
+        (done,) = mxfour.generate(model, [[5, 6, 7]], 64, seed=0, stop_tokens=[])
         with torch.no_grad():
-            own = model(torch.tensor([[5, 6, 7, *done.tokens]])).logits[0, 2:-1].float().log_softmax(1)
-        assert (own[range(24), done.tokens] - torch.tensor(done.log_probs)).abs().max() < 0.1
+            own = (
+                model(torch.tensor([[5, 6, 7, *done.tokens]]))
+                .logits[0, 2:-1]
+                .float()
+                .log_softmax(1)
+            )
+        assert (own[range(64), done.tokens] - torch.tensor(done.log_probs)).abs().max() < 0.1
         return done.tokens, own
 
     plain, _ = sample(temperature=0.1)
-    assert len(set(plain)) < 24
-    for penalty in ({"repetition_penalty": 100.0}, {"presence_penalty": 100}, {"frequency_penalty": 100}):
-        assert len(set(sample(temperature=0.1, **penalty)[0])) == 24
+    assert len(set(plain)) < 64
+    for penalty in (
+        {"repetition_penalty": 100.0},
+        {"presence_penalty": 100},
+        {"frequency_penalty": 100},
+    ):
+        assert len(set(sample(temperature=0.1, **penalty)[0])) == 64
     if not more:
         for narrow in ({"min_p": 1}, {"epsilon_cutoff": 0.99}, {"top_h": 0.001}):
             tokens, own = sample(**narrow)
-            assert (own.amax(1) - own[range(24), tokens]).max() < 0.1
+            assert (own.amax(1) - own[range(64), tokens]).max() < 0.1
 
 
-@pytest.mark.filterwarnings("ignore:the native model")
 def test_top_k_of_none_and_pytorchs_generator(small_gpt_oss):
     model, ids = mxfour.load(small_gpt_oss, "cpu"), torch.tensor([[5, 6, 7]])
     generate = partial(model.generate, ids, do_sample=True, max_new_tokens=20, eos_token_id=None)
@@ -199,6 +212,7 @@ def test_top_k_of_none_and_pytorchs_generator(small_gpt_oss):
     torch.manual_seed(1)
     generate(), mxfour.generate(model, [[5]], 2, temperature=1)
     state = torch.get_rng_state()
-    assert generate(seed=2, typical_p=0.9).equal(generate(seed=2, typical_p=0.9))
+    with pytest.warns(UserWarning, match="lacks typical_p"):
+        assert generate(seed=2, typical_p=0.9).equal(generate(seed=2, typical_p=0.9))
     assert torch.initial_seed() == 1
     assert torch.get_rng_state().equal(state)

@@ -25,18 +25,44 @@ def hub(small_gpt_oss):
         def do_GET(self):
             path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
             _, _, name, kind, revision, file = [*path.split("/", 5), "", "main", ""][:6]
-            commit = COMMITS.get(revision or "main", revision if revision in COMMITS.values() else None)
+            commit = COMMITS.get(
+                revision or "main", revision if revision in COMMITS.values() else None
+            )
             fault = {"gated": "GatedRepo", "absent": "RepoNotFound"}.get(name)
             fault = fault or (None if commit else "RevisionNotFound")
             if kind == "resolve":
-                body, fault = files.get(file, b""), fault or (None if file in files else "EntryNotFound")
+                body, fault = (
+                    files.get(file, b""),
+                    fault or (None if file in files else "EntryNotFound"),
+                )
             elif kind == "tree":
                 listed = [n for n in files if n.startswith(file)]
-                body = json.dumps([{"type": "file", "path": n, "size": len(files[n]), "oid": hashlib.sha1(files[n]).hexdigest()} for n in listed]).encode()
+                body = json.dumps(
+                    [
+                        {
+                            "type": "file",
+                            "path": n,
+                            "size": len(files[n]),
+                            "oid": hashlib.sha1(files[n]).hexdigest(),
+                        }
+                        for n in listed
+                    ]
+                ).encode()
             else:
-                body = json.dumps({"id": f"maker/{name}", "sha": commit, "siblings": [{"rfilename": n} for n in files]}).encode()
+                body = json.dumps(
+                    {
+                        "id": f"maker/{name}",
+                        "sha": commit,
+                        "siblings": [{"rfilename": n} for n in files],
+                    }
+                ).encode()
             self.send_response({None: 200, "GatedRepo": 403}.get(fault, 404))
-            headers = {"X-Error-Code": fault, "X-Repo-Commit": commit, "Content-Length": len(body), "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
+            headers = {
+                "X-Error-Code": fault,
+                "X-Repo-Commit": commit,
+                "Content-Length": len(body),
+                "ETag": f'"{hashlib.sha1(body).hexdigest()}"',
+            }
             for header, value in headers.items():
                 if value is not None:
                     self.send_header(header, value)
@@ -57,16 +83,31 @@ def hub(small_gpt_oss):
 @pytest.fixture
 def python(hub, tmp_path):
     def run(*words, offline=False):
-        own = {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": str(int(offline)), "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        own = {
+            "HF_ENDPOINT": hub,
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": str(int(offline)),
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
         others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        done = subprocess.run([sys.executable, *words], env=others | own, cwd=tmp_path, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [sys.executable, *words],
+            env=others | own,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
         return done.stdout + done.stderr
 
     return run
 
 
 def test_a_revision_comes_with_its_licence_and_templates(python, tmp_path):
-    said = python("-m", "mxfour", "convert", "maker/model", "--revision", "old", "--outfile", "copy")
+    said = python(
+        "-m", "mxfour", "convert", "maker/model", "--revision", "old", "--outfile", "copy"
+    )
     (snapshot,) = tmp_path.glob("hub/*/snapshots/*")
     assert snapshot.name == COMMITS["old"]
     assert all((tmp_path / "copy" / name).read_text() == name for name in EXTRAS), said
@@ -77,7 +118,10 @@ def test_a_revision_comes_with_its_licence_and_templates(python, tmp_path):
     ("words", "advice"),
     [
         (["maker/gated"], "it is gated: ask for access"),
-        (["maker/absent"], "no such model: check the name or, if it is private, run `hf auth login`"),
+        (
+            ["maker/absent"],
+            "no such model: check the name or, if it is private, run `hf auth login`",
+        ),
         (["maker/model", "--revision=next"], "it has no revision next"),
     ],
 )
@@ -93,4 +137,6 @@ def test_what_transformers_has_cached_works_offline(python):
             hf_hub_download("maker/model", name)"""
     assert "Error" not in python("-c", fetch)
     assert "Wrote" in python("-m", "mxfour", "convert", "maker/model", offline=True)
-    assert "the Hub did not supply it" in python("-m", "mxfour", "convert", "maker/other", offline=True)
+    assert "the Hub did not supply it" in python(
+        "-m", "mxfour", "convert", "maker/other", offline=True
+    )

@@ -183,7 +183,7 @@ def truncate(path):
             "model-00001.safetensors: .* beyond the end of the file",
         ),
         (
-            lambda f: (f / "model.safetensors.index.json").rename(f / "pytorch_model.bin"),
+            lambda f: [own.rename(f / "pytorch_model.bin") for own in list(f.glob("model*"))],
             "pickled weights are never loaded",
         ),
         (

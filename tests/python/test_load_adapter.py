@@ -27,8 +27,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 
 
 def picture(model):
-    modules = [(name, type(own), sorted(vars(own)), len(own._forward_pre_hooks)) for name, own in model.named_modules()]
-    return modules, [(n, p.requires_grad, p.float().sum().item()) for n, p in model.named_parameters()]
+    modules = [
+        (name, type(own), sorted(vars(own)), len(own._forward_pre_hooks))
+        for name, own in model.named_modules()
+    ]
+    return modules, [
+        (n, p.requires_grad, p.float().sum().item()) for n, p in model.named_parameters()
+    ]
 
 
 def with_tensor(name, value):
@@ -47,14 +52,21 @@ FAULTS = {
     "size mismatch": with_tensor(f"{Q_PROJ}.lora_B.weight", torch.ones(128, 9)),
     'init_lora_weights is "OLoRA"': lambda folder: edit_settings(folder, init_lora_weights="OLoRA"),
     "future_config is set": lambda folder: edit_settings(folder, future_config={"on": 1}),
-    "alora_invocation_tokens is set": lambda folder: edit_settings(folder, alora_invocation_tokens=[1]),
+    "alora_invocation_tokens is set": lambda folder: edit_settings(
+        folder, alora_invocation_tokens=[1]
+    ),
 }
 
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_refusal_changes_nothing(small_gpt_oss, tmp_path, message):
     for name in ("good", "bad"):
-        adapt(stock_gpt_oss(small_gpt_oss), tmp_path / name, target_modules=["q_proj", "embed_tokens"], target_parameters=EXPERTS)
+        adapt(
+            stock_gpt_oss(small_gpt_oss),
+            tmp_path / name,
+            target_modules=["q_proj", "embed_tokens"],
+            target_parameters=EXPERTS,
+        )
     with_tensor("model.embed_tokens.base_layer.weight", torch.ones(259, 128))(tmp_path / "bad")
     FAULTS[message](tmp_path / "bad")
     model = mxfour.load(small_gpt_oss, "cpu")
@@ -63,7 +75,10 @@ def test_a_refusal_changes_nothing(small_gpt_oss, tmp_path, message):
         mxfour.load_adapter(model, tmp_path / "bad")
     assert picture(model) == before
     assert same_bits(logits_of(model, some_ids()), logits)
-    late, fresh = (mxfour.load_adapter(own, tmp_path / "good") for own in (model, mxfour.load(small_gpt_oss, "cpu")))
+    late, fresh = (
+        mxfour.load_adapter(own, tmp_path / "good")
+        for own in (model, mxfour.load(small_gpt_oss, "cpu"))
+    )
     assert same_bits(logits_of(late, some_ids()), logits_of(fresh, some_ids()))
 
 
@@ -81,7 +96,9 @@ def test_a_second_adapter_on_one_base_is_refused(small_gpt_oss, tmp_path):
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_a_refused_merge_leaves_the_adapter_whole(small_gpt_oss, is_ours):
     base = mxfour.load(small_gpt_oss, "cpu")
-    config = LoraConfig(target_modules=["q_proj"], target_parameters=EXPERTS, init_lora_weights=False)
+    config = LoraConfig(
+        target_modules=["q_proj"], target_parameters=EXPERTS, init_lora_weights=False
+    )
     model = with_random_adapter(base) if is_ours else get_peft_model(base, config)
     logits, before = logits_of(model, some_ids()), picture(model)
     for merge in (model.merge_and_unload, model.merge_adapter):
@@ -116,9 +133,13 @@ def test_a_pair_of_factors_for_each_expert(tmp_path, family, names, block):
 @pytest.mark.parametrize("family", ["gpt_oss", "llama", "deepseek_v4"])
 @pytest.mark.parametrize("is_training", [False, True])
 def test_a_disabled_adapter_does_nothing(tmp_path, family, is_training):
-    write_small_v4(tmp_path) if family == "deepseek_v4" else write_family(tmp_path, family, num_local_experts=4)
+    write_small_v4(tmp_path) if family == "deepseek_v4" else write_family(
+        tmp_path, family, num_local_experts=4
+    )
     targets = ["attention", "experts", "mhc"][: 3 if family == "deepseek_v4" else 2]
-    model = mxfour.add_lora(mxfour.load(tmp_path, "cpu", quantize=True), 4, targets).train(is_training)
+    model = mxfour.add_lora(mxfour.load(tmp_path, "cpu", quantize=True), 4, targets).train(
+        is_training
+    )
 
     def results():
         with torch.set_grad_enabled(is_training):
@@ -137,9 +158,31 @@ def test_a_disabled_adapter_does_nothing(tmp_path, family, is_training):
 
 
 def test_values_that_are_narrower_than_keys_train(tmp_path):
-    sizes = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 8, "head_dim": 16, "q_lora_rank": 32, "kv_lora_rank": 32}
-    routing = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
-    stock = round_experts(write_family(tmp_path, "deepseek_v3", num_key_value_heads=4, moe_intermediate_size=32, **sizes, **routing))
+    sizes = {
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 8,
+        "head_dim": 16,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+    }
+    routing = {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+    }
+    stock = round_experts(
+        write_family(
+            tmp_path,
+            "deepseek_v3",
+            num_key_value_heads=4,
+            moe_intermediate_size=32,
+            **sizes,
+            **routing,
+        )
+    )
     model = mxfour.add_lora(mxfour.load(tmp_path, "cpu", quantize=True), 4).train()
     loss = model(some_ids(), labels=some_ids()).loss
     assert loss.item() == pytest.approx(stock(some_ids(), labels=some_ids()).loss.item(), rel=5e-3)
@@ -148,8 +191,15 @@ def test_values_that_are_narrower_than_keys_train(tmp_path):
 
 
 def test_linear_attention_is_refused_by_name(tmp_path):
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
-    write_family(tmp_path, "qwen3_next", layer_types=["linear_attention", "full_attention"], **sizes)
+    sizes = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    }
+    write_family(
+        tmp_path, "qwen3_next", layer_types=["linear_attention", "full_attention"], **sizes
+    )
     model = mxfour.load(tmp_path, "cpu", quantize=True)
     with pytest.raises(ValueError, match=r"layers of linear_attention, .* --targets experts"):
         mxfour.add_lora(model, 4)

@@ -18,7 +18,11 @@ def harmony(data):
 
 
 def parts(message):
-    return message["reasoning"], message["content"], [tuple(call["function"].values()) for call in message["tool_calls"]]
+    return (
+        message["reasoning"],
+        message["content"],
+        [tuple(call["function"].values()) for call in message["tool_calls"]],
+    )
 
 
 @pytest.mark.parametrize(
@@ -26,14 +30,26 @@ def parts(message):
     [
         (f"{ANALYSIS}Hm, é.{AGAIN}{FINAL} Yes: 好\n<|return|>", ("Hm, é.", " Yes: 好\n", [])),
         (f"{ANALYSIS}One.{AGAIN}{ANALYSIS}Tw", ("One.\nTw", "", [])),
-        (' to=functions.f<|channel|>commentary json<|message|>{"a": 1}<|call|>', ("", "", [("f", '{"a": 1}')])),
-        ("<|channel|>commentary to=functions.get-it <|constrain|>json<|message|>{}<|call|>", ("", "", [("get-it", "{}")])),
-        ("<|channel|>commentary to=functions.f<|constrain|>json<|message|>{bad", ("", "", [("f", "{bad")])),
+        (
+            ' to=functions.f<|channel|>commentary json<|message|>{"a": 1}<|call|>',
+            ("", "", [("f", '{"a": 1}')]),
+        ),
+        (
+            "<|channel|>commentary to=functions.get-it <|constrain|>json<|message|>{}<|call|>",
+            ("", "", [("get-it", "{}")]),
+        ),
+        (
+            "<|channel|>commentary to=functions.f<|constrain|>json<|message|>{bad",
+            ("", "", [("f", "{bad")]),
+        ),
         (
             f"{ANALYSIS}Ask.{AGAIN}<|channel|>commentary<|message|>Wait.{AGAIN} to=functions.f<|channel|>commentary<|message|>{{}}<|call|>",
             ("Ask.", "Wait.", [("f", "{}")]),
         ),
-        ("<|channel|>analysis to=python code<|message|>1 + 1<|call|>", ("", "", [("python", "1 + 1")])),
+        (
+            "<|channel|>analysis to=python code<|message|>1 + 1<|call|>",
+            ("", "", [("python", "1 + 1")]),
+        ),
         (f"{ANALYSIS}No end.{FINAL}Still.<|endoftext|>", ("No end.", "Still.", [])),
         (f"{ANALYSIS}Cut.{AGAIN}<|channel|>fin", ("Cut.", "", [])),
         ("No header.<|return|>", ("", "No header.", [])),
@@ -58,7 +74,9 @@ def test_what_the_model_spells_out_stays_text(harmony):
 def test_any_tokens_give_a_message(harmony):
     draw = random.Random(0)
     for _ in range(200):
-        ids = draw.choices([*range(1000, 1015), *harmony("final analysis to=functions.f").input_ids, 200], k=12)
+        ids = draw.choices(
+            [*range(1000, 1015), *harmony("final analysis to=functions.f").input_ids, 200], k=12
+        )
         assert "<|reserved" not in json.dumps(mxfour.parse_reply(harmony, ids))
 
 
@@ -68,7 +86,11 @@ def test_any_tokens_give_a_message(harmony):
         ("", "Plain, <think> and all.<|end|>", ("", "Plain, <think> and all.", [])),
         ("", "<think>\nHm.\n</think>\n\nYes.", ("Hm.", "Yes.", [])),
         ("Go.<think>\n", "Hm.\n</think>\n\nYes.", ("Hm.", "Yes.", [])),
-        ("", 'Wait.\n<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>', ("", "Wait.", [("f", '{"a": "é"}')])),
+        (
+            "",
+            'Wait.\n<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>',
+            ("", "Wait.", [("f", '{"a": "é"}')]),
+        ),
         ("", "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
     ],
 )
@@ -81,7 +103,9 @@ def test_other_families(small_gpt_oss, prompt, text, expected):
 def test_a_trained_turn_parses_to_its_message(harmony, data, tmp_path):
     call = {"type": "function", "function": {"name": "f", "arguments": '{"a": null}'}}
     said = {"role": "assistant", "content": "Wait.", "reasoning": "Ask.", "tool_calls": [call]}
-    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "?"}, said]}))
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({"messages": [{"role": "user", "content": "?"}, said]})
+    )
     (example,) = mxfour.examples(data / "tiny-gpt-oss/hf", tmp_path / "a.jsonl")
     found = mxfour.parse_reply(harmony, example.tokens[example.trained])
     assert found["tool_calls"][0].pop("id").startswith("call_")

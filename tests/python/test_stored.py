@@ -26,7 +26,9 @@ def test_the_adapter_gives_the_same_logits(stored):
 
 def test_the_run_resumes_to_the_same_losses(stored, tmp_path, capsys):
     run = shutil.copytree(stored / "run", tmp_path / "run")
-    log = mxfour.finetune(stored / "model", stored / "data.jsonl", run, resume=True, device="cpu").log
+    log = mxfour.finetune(
+        stored / "model", stored / "data.jsonl", run, resume=True, device="cpu"
+    ).log
     expected = load_file(stored / "expected.safetensors")["losses"].tolist()
     assert [entry["loss"] for entry in log[:3]] == expected[:3]
     assert [entry["loss"] for entry in log] == pytest.approx(expected, rel=5e-3)
@@ -44,6 +46,8 @@ def test_a_run_whose_tokens_are_corrected_goes_on(stored, tmp_path, capsys):
         assert len(mxfour.finetune(stored / "model", data, run, resume=True, device="cpu").log) == 3
     assert "gives other tokens than when the run began" in capsys.readouterr().err
     torch.testing.assert_close(load_file(run / "state/run.safetensors"), old, atol=0, rtol=0)
-    assert (run / "state/format-1.safetensors").read_bytes() == (stored / "turns/state.safetensors").read_bytes()
+    assert (run / "state/format-1.safetensors").read_bytes() == (
+        stored / "turns/state.safetensors"
+    ).read_bytes()
     assert mxfour.finetune(stored / "model", data, run, resume=True, device="cpu").finished
     assert "other tokens" not in capsys.readouterr().err

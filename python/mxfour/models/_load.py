@@ -124,6 +124,9 @@ def _load_by_transformers(
     )
     _check_tensors(model, checkpoint, report)
     _install_experts(model, checkpoint, home)
+    if not model.hf_quantizer.quantization_config.is_packed:
+        for tensor in model.parameters():  # or they would keep the whole mapped file resident
+            tensor.data = tensor.data.clone()
     install_native(model)
     return model
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -22,6 +23,8 @@ GIB = 2**30
 HOST = torch.device("cpu")
 
 _TRAINED_BYTES = 16  # a value, its gradient and two moments
+_HEAP_SPREAD = 2  # malloc's heap, over the most that a step holds in it at once
+_LATER_CODE = GIB // 8  # that the first step brings in
 GPU_SLACK = 2 * GIB  # a training step's graph has a pool of its own
 
 
@@ -133,7 +136,18 @@ class Job:
             passing += kept
         else:
             fixed += Counter({device: s.layers * size for device, size in kept.items()})
-        return fixed + (passing | Counter({here: head}))
+        passing |= Counter({here: head})
+        passing[HOST] *= _HEAP_SPREAD
+        return fixed + passing
+
+    def peak_on_host(self) -> int:
+        """Of the whole process. Packing a model maps its files, whose pages count as resident."""
+        s = self.sizes
+        weights = s.blocks * s.experts * 3 * s.hidden * s.intermediate
+        loading = s.dense + weights * (64 + 17) // 32 if self.settings.quantize else 0
+        return (
+            int(psutil.Process().memory_info().rss) + _LATER_CODE + max(self.needs()[HOST], loading)
+        )
 
     def check(self) -> str:
         """Describes the needs, or raises MemoryError with the changes that would meet them."""
@@ -149,6 +163,9 @@ class Job:
         def fits(job: Job) -> bool:
             return all(size <= room[device] for device, size in job.needs().items())
 
+        if fits(self) and self.device == HOST:
+            free = f"{room[HOST] / GIB:.2f} more is available"
+            return f"about {self.peak_on_host() / GIB:.2f} GiB on cpu at the peak; {free}"
         if fits(self):
             return summary
         ways = [next((text for text, job in jobs if fits(job)), "") for jobs in self._lowerings()]
