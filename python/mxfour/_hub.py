@@ -58,7 +58,7 @@ def locate(
         if cached := _cached(name, revision, weights):
             return cached
         raise FileNotFoundError(
-            f"{source} is not a folder, and {_advice(error, name, revision)}"
+            f"{source} is not a folder, and {_advice(error, revision)}"
         ) from error
 
 
@@ -71,12 +71,12 @@ def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
     return None
 
 
-def _advice(error: BaseException, name: str, revision: str | None) -> str:
+def _advice(error: BaseException, revision: str | None) -> str:
     for cause in (error, error.__cause__):
         if isinstance(cause, GatedRepoError):
-            return f"on the Hub it is gated: ask for access at https://huggingface.co/{name}, then run `hf auth login`"
+            return "on the Hub it is gated: ask for access on its page, then run `hf auth login`"
         if isinstance(cause, RevisionNotFoundError):
             return f"on the Hub it has no revision {revision}; name a branch, a tag or a commit"
         if isinstance(cause, RepositoryNotFoundError):
-            return "the Hub has no such model: check the name or, if it is private, run `hf auth login`"
+            return "the Hub has no such model: check the name or, if private, run `hf auth login`"
     return "the Hub did not supply it: " + str(error).partition("\n")[0]

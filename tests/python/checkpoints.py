@@ -75,7 +75,7 @@ def adapt(model, folder, size=0.05, **settings):
 
 
 def write_single_experts(model, folder, names, block="mlp"):
-    """An adapter with a pair of factors for most experts, under these `names` for gate, up and down.
+    """An adapter with a pair of factors for most experts, with `names` for gate, up and down.
     Without a name for up, the first is for both. Returns its change to each parameter."""
     changes = adapt(copy.deepcopy(model), folder, target_modules=["q_proj"])
     tensors, is_gpt_oss = (

@@ -318,7 +318,8 @@ def test_one_long_text_takes_no_more_memory_than_paragraphs(small_gpt_oss, tmp_p
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         open("small.txt", "w").write("a b"), mxfour.examples(sys.argv[1], "small.txt")
         before = peak()
-        print(sum(e.trained.sum() for e in mxfour.examples(sys.argv[1], "a.jsonl")), peak() - before)"""
+        found = mxfour.examples(sys.argv[1], "a.jsonl")
+        print(sum(example.trained.sum() for example in found), peak() - before)"""
     done = subprocess.run(
         [sys.executable, "-c", program, small_gpt_oss],
         cwd=tmp_path,

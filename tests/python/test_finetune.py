@@ -392,8 +392,8 @@ def test_a_dry_run_needs_no_weights(scratch_gpt_oss, squares, capsys):
     )
     out, err = capsys.readouterr()
     assert (
-        "line 3: 37 tokens, 9 trained\n<|start|>user<|message|>1 squared?<|end|><|start|>assistant<|message|>⟦It is 1.<|end|>⟧"
-        in out
+        "line 3: 37 tokens, 9 trained\n<|start|>user<|message|>1 squared?<|end|>"
+        "<|start|>assistant<|message|>⟦It is 1.<|end|>⟧" in out
     )
     assert re.search(r"33 to 64 +40 #", out)
     assert "40 records" in err

@@ -120,7 +120,7 @@ def test_a_revision_comes_with_its_licence_and_templates(python, tmp_path):
         (["maker/gated"], "it is gated: ask for access"),
         (
             ["maker/absent"],
-            "no such model: check the name or, if it is private, run `hf auth login`",
+            "no such model: check the name or, if private, run `hf auth login`",
         ),
         (["maker/model", "--revision=next"], "it has no revision next"),
     ],

@@ -43,7 +43,8 @@ def parts(message):
             ("", "", [("f", "{bad")]),
         ),
         (
-            f"{ANALYSIS}Ask.{AGAIN}<|channel|>commentary<|message|>Wait.{AGAIN} to=functions.f<|channel|>commentary<|message|>{{}}<|call|>",
+            f"{ANALYSIS}Ask.{AGAIN}<|channel|>commentary<|message|>Wait.{AGAIN}"
+            " to=functions.f<|channel|>commentary<|message|>{}<|call|>",
             ("Ask.", "Wait.", [("f", "{}")]),
         ),
         (

@@ -29,12 +29,14 @@ CHATML = (
 )
 THINKING = CHATML.replace(
     "{{ m.content }}",
-    "{% if m.role == 'assistant' and loop.last %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}",
+    "{% if m.role == 'assistant' and loop.last %}"
+    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}",
 )
 OPENING = "assistant\n{% endif %}", "assistant\n<think>\n{% endif %}"
 CALLING = "{{ tools | tojson if tools }}" + CHATML.replace(
     "{{ m.content }}",
-    "{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}",
+    "{{ m.content }}{% for c in m.tool_calls %}"
+    "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}",
 )
 
 PARAMETERS = {
@@ -429,7 +431,8 @@ def test_a_template_that_drops_earlier_reasoning(having, template, opening, is_i
 
 
 def test_a_template_without_an_end_token(having):
-    template = "{% for m in messages %}{{ '<' + m.role + '>' + m.content }}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    template = "{% for m in messages %}{{ '<' + m.role + '>' + m.content }}{% endfor %}"
+    template += "{{ '<assistant>' if add_generation_prompt }}"
     model = having(template, ["<user>", "<assistant>"])
     messages = [user("One?"), assistant("Uno."), user("Two <assistant>?"), assistant("Dos.")]
     assert model.turns(messages)[1] == ["Uno.<|im_end|>", "Dos.<|im_end|>"]
@@ -560,7 +563,7 @@ def test_the_shared_cases(oss, data):
     for path in paths:
         if path.stem == "two-instructions":
             with pytest.raises(
-                ValueError, match="line 2: .* leaves out the content of the system message"
+                ValueError, match=r"line 2: .* leaves out the content of the system message"
             ):
                 mxfour.examples(oss.folder, path)
         elif "prompts" not in path.stem:

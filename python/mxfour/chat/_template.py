@@ -223,7 +223,8 @@ def left_out(message: Message, name: str) -> ValueError:
     is_known = name in ("content", "call's name", "call's arguments")
     advice = "" if is_known or name.startswith("call's") else f"; --ignore-fields {name} drops it"
     return ValueError(
-        f"the chat template leaves out the {name} of the {message['role']} message {start!r}{advice}"
+        f"the chat template leaves out the {name} of the {message['role']} message "
+        f"{start!r}{advice}"
     )
 
 

@@ -39,9 +39,8 @@ def fitted(tools: list[Any], render: Callable[[list[Any]], str]) -> list[Any]:
             for name, value in (schema or function["parameters"]).items()
             if name != "description"
         }
-        owner["description"] = (
-            f"{owner.get('description', '')} Schema: {json.dumps(spelled, ensure_ascii=False)}".strip()
-        )
+        text = json.dumps(spelled, ensure_ascii=False)
+        owner["description"] = f"{owner.get('description', '')} Schema: {text}".strip()
         if owner["description"] not in render(tools):
             raise ValueError(f"the chat template leaves out fields of the tool {function['name']}")
     return tools

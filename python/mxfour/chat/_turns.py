@@ -1,4 +1,4 @@
-"""What a conversation trains: each turn as the model would write it, after the prompt it would have.
+"""What a conversation trains: each turn as the model would write it, after its own prompt.
 
 Turns share a passage for as long as each prompt begins with the passage so far. Where a template
 rewrites history, a new one starts.

@@ -34,7 +34,7 @@ def dataset_rows(source: str) -> Iterator[tuple[str, Any]]:
         found = datasets.load_dataset(name, config, split=split)
     except Exception as error:  # it passes on whatever its HTTP library and its readers raise
         raise FileNotFoundError(
-            f"{source} is not a file, nor a data set that could be loaded: {error.__cause__ or error}"
+            f"{source} is not a file, nor a data set that loads: {error.__cause__ or error}"
         ) from error
     yield from _rows(source, found.with_format("arrow").iter(_BATCH_ROWS))
 

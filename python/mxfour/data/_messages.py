@@ -1,7 +1,7 @@
 """From the many ways of writing a conversation to one.
 
 A message has a `role` and a `content`, which is text except in a tool's result. The assistant's may
-have `reasoning`, `tool_calls` in OpenAI's form with the arguments as an object, and a `weight` of 0.
+have `reasoning`, `tool_calls` in OpenAI's form with an object as arguments, and a `weight` of 0.
 A result has the `name` of its function, and results are in their calls' order. Any other field is
 the user's own.
 """

@@ -38,7 +38,8 @@ def load_adapter(
     """
     if getattr(model, "peft_config", None):
         raise ValueError(
-            "the model has an adapter already; load the model again, or serve several with Engine.load_adapter"
+            "the model has an adapter already; load the model again, "
+            "or serve several with Engine.load_adapter"
         )
     folder, origin = locate(adapter), origin_of(model)
     with readable(folder, ADAPTER_CONFIG) as clean, tempfile.TemporaryDirectory() as scratch:

@@ -60,7 +60,7 @@ def as_one(gate: Lora | None, up: Lora | None) -> Lora | None:
 
 
 def in_todays_layout(model: Any, folder: Path, scratch: Path) -> Path:
-    """`folder`, or a copy of one whose experts have a pair of factors each, or have them swapped."""
+    """`folder`, or a copy of one whose experts have a pair of factors each, or swapped ones."""
     settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     names = [name for name in Checkpoint(folder / ADAPTER_WEIGHTS).files if ".experts." in name]
     blocks = {name: own for name, own in model.named_modules() if isinstance(own, RoutedExperts)}

@@ -31,7 +31,7 @@ _TEXT_FILES = ("config.json", "generation_config.json", _INDEX, ADAPTER_CONFIG, 
 def readable(folder: Path, needs: str, adapter: Path | None = None) -> Iterator[Path]:
     """`folder`, or a stand-in for it that transformers reads rightly.
 
-    Settings with a byte-order mark are mended, and malformed ones are an error, because transformers
+    Settings with a byte-order mark are mended, and malformed ones are an error, as transformers
     would skip some in silence. Shards get an index. A model's stand-in hides an adapter that lies
     with it, and has the tokenizer's files of `adapter` in place of its own.
     """

@@ -74,10 +74,15 @@ def adapter_for(folder: Path, asked: Path | None) -> Path | None:
     if not (folder / ADAPTER_CONFIG).exists():
         return asked
     if asked is not None and not asked.samefile(folder):
-        raise ValueError(
-            f"{folder} holds an adapter of its own; fold that in first with `mxfour convert`, or move it out"
-        )
+        raise second_adapter(folder)
     return folder
+
+
+def second_adapter(folder: Path) -> ValueError:
+    return ValueError(
+        f"{folder} holds an adapter of its own; fold that in first with `mxfour convert`, "
+        "or move it out"
+    )
 
 
 def _load_v4(

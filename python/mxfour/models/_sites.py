@@ -164,8 +164,9 @@ def check_attention(model: Any) -> None:
             "full_attention",
             "sliding_attention",
         }
+        others = " and ".join(sorted(kinds)) or "another kind"
         raise ValueError(
-            f"{model.config.model_type} has layers of {' and '.join(sorted(kinds)) or 'another kind'}, which "
+            f"{model.config.model_type} has layers of {others}, which "
             "the target attention cannot adapt; train the experts alone, with --targets experts"
         )
 

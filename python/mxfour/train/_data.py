@@ -96,8 +96,9 @@ class Data:
             longest = max((len(example.tokens) for example in found), default=0)
             if longest > self._context and not whole.is_text and self.settings.max_length is None:
                 raise ValueError(
-                    f"{record.place} has {longest:,} tokens, and the model's context is {self._context:,}; "
-                    f"shorten or remove it, or have long conversations cut with --max-length {self._context}"
+                    f"{record.place} has {longest:,} tokens, and the model's context is "
+                    f"{self._context:,}; shorten or remove it, or have long conversations cut "
+                    f"with --max-length {self._context}"
                 )
             if is_quoted:
                 remarks[

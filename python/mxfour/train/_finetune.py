@@ -18,6 +18,7 @@ from mxfour.data._tables import read_rows
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
 from mxfour.models import _attention, deepseek_v4, load
 from mxfour.models._folder import ADAPTER_CONFIG
+from mxfour.models._load import second_adapter
 from mxfour.train import _memory, _preview
 from mxfour.train._batches import Batch, Plan, pack
 from mxfour.train._data import Data
@@ -94,9 +95,7 @@ def finetune(
                 if (source / ADAPTER_CONFIG).exists() and not (
                     folder.path.exists() and source.samefile(folder.path)
                 ):
-                    raise ValueError(
-                        f"{model} holds an adapter of its own; fold that in first with `mxfour convert`, or move it out"
-                    )
+                    raise second_adapter(source)
                 job = _Job(source, data, eval_data, chosen, (device, home), started, stopper)
                 run = _Run(model, source, job, folder, saved, stopper)
         except Stopped:
@@ -194,7 +193,7 @@ class _Run:
 
     def train(self) -> None:
         log, steps = self.state.log, self.plan.steps
-        # There is always a state to resume from, but another run's gives way only to a trained step.
+        # A run always has a state to resume from. Another run's gives way only to a trained step.
         replaces = self.ranks.from_first(lambda: self.folder.holds_another_run)
         self.saved_steps = 0
         if not replaces:
@@ -291,9 +290,9 @@ def _check_resuming(now: Identity, saved: State, folder: Folder) -> None:
         raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
     if changed:
         say(
-            f"The {changed[0]} gives other tokens than when the run began, as this version corrects how "
-            f"conversations are rendered. The run goes on from its step, adapter and moments on the "
-            f"corrected examples, and its old state stays in {folder.path / FORMAT_1_KEPT}."
+            f"The {changed[0]} gives other tokens than when the run began: it has changed, or this "
+            "version corrects how it is rendered. The run goes on from its step, adapter and "
+            f"moments on these examples, and its old state stays in {folder.path / FORMAT_1_KEPT}."
         )
     if before.hardware != now.hardware:
         say(f"The run began on {before.hardware}, so its last bits will differ here.")

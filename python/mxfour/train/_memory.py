@@ -39,6 +39,7 @@ class Sizes:
     experts: int
     intermediate: int
     top_k: int
+    heads: int
     streams: int = 1
 
     @classmethod
@@ -65,6 +66,7 @@ class Sizes:
             experts=experts,
             intermediate=packed // (3 * experts * config.hidden_size),
             top_k=getattr(config, "num_experts_per_tok", 1) if experts > 1 else 1,
+            heads=config.num_attention_heads,
         )
 
     def among(self, ranks: int) -> "Sizes":
@@ -91,6 +93,7 @@ class Sizes:
             experts=config.n_routed_experts,
             intermediate=config.moe_intermediate_size,
             top_k=config.num_experts_per_tok,
+            heads=config.num_attention_heads,
             streams=config.hc_mult,
         )
 
@@ -128,7 +131,7 @@ class Job:
         if "mhc" in settings.targets:
             fixed[here] += _TRAINED_BYTES * 2 * s.layers * s.streams**2 * (s.streams + 2) * hidden
         if here == HOST:
-            passing[here] += 24 * min(CHUNK_SCORES, tokens**2 * 64)
+            passing[here] += 24 * min(CHUNK_SCORES, tokens**2 * s.heads)
 
         head = 8 * min(tokens, chunk_rows(s.vocabulary)) * s.vocabulary + 14 * tokens * hidden
         if settings.checkpointing:

@@ -43,7 +43,7 @@ class Settings:
     max_length: int | None = _setting(
         None,
         int,
-        f"tokens in a sequence; longer conversations are cut (default: the longest, or {USUAL_LENGTH})",
+        f"tokens at which conversations are cut (default: the longest, at least {USUAL_LENGTH})",
         2,
         2**20,
     )
