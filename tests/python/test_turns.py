@@ -396,7 +396,10 @@ def test_what_a_plain_template_leaves_out_is_named(having):
     with pytest.raises(ValueError, match="leaves out the name of"):
         model.asked([user("?", name="Ada")])
     assert digest(
-        model.examples([user("?", name="Ada"), PAIR[1]], ignore_fields=["Name"])
+        model.examples(
+            [user("?", name="Ada"), assistant("!", thinking="Hm.")],
+            ignore_fields=["Name", "reasoning"],
+        )
     ) == digest(model.examples(PAIR))
 
 

@@ -30,14 +30,12 @@ _OTHER_ROLES = {"human": "user", "gpt": "assistant", "function": "tool", "observ
 
 def read_messages(value: Any, name: str, ignored: Collection[str]) -> list[Message]:
     messages: list[Message] = []
+    ignored = set(map(plain_name, ignored))
+    ignored |= set(REASONING_NAMES if ignored.intersection(REASONING_NAMES) else ())
     for number, item in enumerate(nested(value, list, name), 1):
         what = f"message {number} of {name}"
         found = fields(nested(item, dict, what), what)
-        kept = {
-            own: checked(each, what)
-            for own, each in found.items()
-            if own not in map(plain_name, ignored)
-        }
+        kept = {own: checked(each, what) for own, each in found.items() if own not in ignored}
         messages.append(_message(kept, what))
     if not messages:
         raise ValueError(f"{name} is empty")
