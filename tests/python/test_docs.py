@@ -59,7 +59,9 @@ def test_the_snippets(page, small_gpt_oss):
 def commands_of(page):
     """The words after each `mxfour` in its shell blocks, and whether torchrun starts that."""
     for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
-        for before, line in re.findall(r"^(.*\b)mxfour ([^>\n]*)", block, re.MULTILINE):
+        for before, line in re.findall(
+            r"^(\S*\b|\S* |torchrun .*)mxfour ([^>\n]*)", block, re.MULTILINE
+        ):
             yield shlex.split(line), before.startswith("torchrun")
 
 

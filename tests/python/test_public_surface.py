@@ -12,6 +12,7 @@ from pathlib import Path
 import mxfour
 from mxfour import cli
 from mxfour.train._finetune import Result
+from mxfour.train.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -33,6 +34,13 @@ CONVERTING = {
     **{flag: [] for flag in ("--vocab-only", "--no-tensor-first-split", "--dry-run", "--verbose")},
     **{flag: [] for flag in ("--use-temp-file", "--no-lazy", "--no-mtp", "--no-nextn")},
 }
+
+
+def default_of(action):
+    """A setting that is left out gets its default later, unless a saved run gives it."""
+    return (
+        getattr(Settings(), action.dest) if action.default is argparse.SUPPRESS else action.default
+    )
 
 
 def signature(function):
@@ -85,7 +93,7 @@ def command_lines():
     for command, action in arguments():
         choices = f" of {', '.join(action.choices)}" if action.choices else ""
         for name in action.option_strings or [action.dest.upper()]:
-            yield f"mxfour {command} {name} = {action.default}{choices}"
+            yield f"mxfour {command} {name} = {default_of(action)}{choices}"
 
 
 def surface():

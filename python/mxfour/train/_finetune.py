@@ -50,9 +50,9 @@ def finetune(
     experts_device: str | torch.device | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    cancel: threading.Event | None = None,
     revision: str | None = None,
     dry_run: bool = False,
-    cancel: threading.Event | None = None,
     **settings: Any,
 ) -> Result:
     """Trains a LoRA adapter for `model` on `data`, into the folder `out`.

@@ -21,7 +21,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def enable_checkpointing(model: Any, **options: bool) -> None:
-    """transformers has renamed the method since 5.17, and will drop its old name."""
+    """transformers has renamed the method, and will drop its old name."""
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False, **options})
 
