@@ -28,22 +28,22 @@ const io::Path& checked(const io::Path& folder) {
 
 /// What experts that are linear layers of their own are called, with '#' for their number.
 struct SingleName {
-  Part part;
   const char* name;
+  Part part;
   bool is_fused = false;
 };
 
-constexpr SingleName kSingleNames[] = {{Part::kGate, "#.gate_proj"},
-                                       {Part::kUp, "#.up_proj"},
-                                       {Part::kWhole, "#.down_proj"},
-                                       {Part::kGate, "#.w1"},
-                                       {Part::kUp, "#.w3"},
-                                       {Part::kWhole, "#.w2"},
-                                       {Part::kGate, "#.gate_up_proj", true},
-                                       {Part::kUp, "#.gate_up_proj", true},
-                                       {Part::kGate, "gate_up_projs.#", true},
-                                       {Part::kUp, "gate_up_projs.#", true},
-                                       {Part::kWhole, "down_projs.#"}};
+constexpr SingleName kSingleNames[] = {{"#.gate_proj", Part::kGate},
+                                       {"#.up_proj", Part::kUp},
+                                       {"#.down_proj", Part::kWhole},
+                                       {"#.w1", Part::kGate},
+                                       {"#.w3", Part::kUp},
+                                       {"#.w2", Part::kWhole},
+                                       {"#.gate_up_proj", Part::kGate, true},
+                                       {"#.gate_up_proj", Part::kUp, true},
+                                       {"gate_up_projs.#", Part::kGate, true},
+                                       {"gate_up_projs.#", Part::kUp, true},
+                                       {"down_projs.#", Part::kWhole}};
 
 class Reader {
  public:
@@ -175,7 +175,7 @@ class Reader {
     if (mixtrals.ends_with("mlp.experts"))
       mixtrals.replace(mixtrals.rfind("mlp"), 3, "block_sparse_moe");
     for (const std::string& owner : {module, mixtrals}) {
-      for (const auto& [part, name, is_fused] : kSingleNames) {
+      for (const auto& [name, part, is_fused] : kSingleNames) {
         for (int64_t expert = 0; part == spec.part && expert < experts; ++expert) {
           std::string target = owner + "." + name;
           const std::string stem =

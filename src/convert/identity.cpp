@@ -64,7 +64,7 @@ std::string identity_of(const io::Path& folder) {
 void check_base(const io::Path& adapter, const std::string& identity) {
   if (identity.empty() || !exists(adapter / kAdapterWeights)) return;
   const io::Json own = io::member(io::read_metadata(adapter / kAdapterWeights), "mxfour.base");
-  if (own.is_null() || own == "" || own == identity) return;
+  if (own.is_null() || own == identity) return;
   fail(adapter.native(), "was trained on ", io::brief(AdapterSettings(adapter).base()),
        ", whose weights differ from this model's; --any-base (any_base=True) applies it anyway");
 }

@@ -119,6 +119,13 @@ std::map<std::string, Update> updates_of(const Adapter& adapter, const Model& ba
   return updates;
 }
 
+void check_vllms_rank(const Adapter& adapter, int64_t rank, const Reporter& reporter) {
+  const auto* room = std::ranges::lower_bound(kVllmRanks, rank);
+  if (room == std::end(kVllmRanks))
+    fail(adapter.folder.native(), "needs a rank of ", rank, ", and vLLM's most is 512");
+  if (room != kVllmRanks) reporter.warn("start vLLM with --max-lora-rank " + std::to_string(*room));
+}
+
 }  // namespace
 
 Plan plan_for_server(const Adapter& adapter, const Model& base, const io::Path& folder,
@@ -132,11 +139,7 @@ Plan plan_for_server(const Adapter& adapter, const Model& base, const io::Path& 
   const std::map<std::string, Update> updates = updates_of(adapter, base, server);
   int64_t rank = 0;
   for (const auto& [name, update] : updates) rank = std::max(rank, update.rank());
-  const auto* room = std::ranges::lower_bound(kVllmRanks, rank);
-  if (is_vllm && room == std::end(kVllmRanks))
-    fail(adapter.folder.native(), "needs a rank of ", rank, ", and vLLM's most is 512");
-  if (is_vllm && room != kVllmRanks)
-    reporter.warn("start vLLM with --max-lora-rank " + std::to_string(*room));
+  if (is_vllm) check_vllms_rank(adapter, rank, reporter);
 
   const bool is_packed = base.keys || !(*base.config)["quantization_config"].is_null();
   Output weights{folder / kAdapterWeights, ""};

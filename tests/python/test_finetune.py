@@ -332,7 +332,7 @@ def test_a_used_folder_and_other_formats_are_left_alone(run, tmp_path):
 
 def test_mistakes_stop_the_run_before_it_writes(run, tmp_path):
     with pytest.raises(MemoryError, match=r"needs about .* would fit with --max-length 512"):
-        run(max_length=2048, max_memory=0.5)
+        run(max_length=2048, max_memory=0.1)
     with pytest.raises(ValueError, match="--rank must be a whole number, from 1 to 128; got 0"):
         run(rank=0)
     for name in ("epochs", "accumulate"):

@@ -70,7 +70,7 @@ class Template:
         messages = [self._with_reasoning_apart(message) for message in given.messages]
         parts: tuple[Any, ...] = messages, given.tools, self.options | given.options
         marks = (self._own_marks if m["role"] == "assistant" else self._marks for m in messages)
-        quoted = (
+        quoted: tuple[Any, ...] = (
             list(map(quote, messages, marks)),
             *(quote(part, self._marks) for part in parts[1:]),
         )

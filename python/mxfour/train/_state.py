@@ -130,7 +130,10 @@ class Folder:
             try:
                 save_file(tensors | {"log": log}, scratch / STATE, {_ENTRY: json.dumps(header)})
                 model.save_pretrained(scratch, state_dict=adapter, save_embedding_layers=False)
-                _add_metadata(scratch / ADAPTER_WEIGHTS, {BASE_ENTRY: origin_of(model).identity})
+                if origin_of(model).identity:
+                    _add_metadata(
+                        scratch / ADAPTER_WEIGHTS, {BASE_ENTRY: origin_of(model).identity}
+                    )
             except SafetensorError as error:
                 raise OSError(f"could not save to {self.path}: {error}") from error
         if (self.path / _FORMAT_1).exists():
