@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -200,3 +202,16 @@ def test_ggmls_quantised_types_are_read(ckpt, scratch_gpt_oss, out, tmp_path, na
     )
     ckpt("convert", quantised, "--outfile", out)
     assert stored(out) == stored(quantised)
+
+
+def test_a_build_without_its_json_library_stops_with_the_command(tmp_path):
+    cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    words = [cmake, "-S", Path(__file__).parents[2], "-B", tmp_path, "-DMXFOUR_CUDA=OFF"]
+    words.append("-DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON")
+    with socket.socket() as closed:  # as a proxy, so that the download fails
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        offline = os.environ | {"https_proxy": proxy, "no_proxy": "none"}
+        done = subprocess.run(words, env=offline, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "apt-get install nlohmann-json3-dev" in " ".join(done.stderr.split())
