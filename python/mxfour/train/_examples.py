@@ -87,21 +87,20 @@ class Encoder:
         prompt, text = quoted if is_quoted else (prompt, text)
         if not text.strip():
             return [], is_quoted
-        if prompt:
-            before, after, _ = self.tokens.answer(prompt, text)
-        ids = np.concatenate(
-            [
-                np.array(part, np.int32)
-                for part in ([before, after] if prompt else self.tokens.parts(text))
-            ]
+        before, *parts = (
+            self.tokens.answer(prompt, text)[:2]
+            if prompt
+            else ([], *map(_ids, self.tokens.parts(text)))
         )
+        ids = np.concatenate([_ids(part) for part in (before, *parts)])
+        # With `special_tokens`, the text may have these already.
         opening = [] if ids[:1].tolist() == self.opening else self.opening
-        closing = self.closing
-        if text.rstrip().endswith(
-            self.tokens.tokenizer.eos_token or ()
-        ):  # spelled out, and not quoted
-            closing = []
-        ids = np.concatenate([np.array(opening, np.int32), ids, np.array(closing, np.int32)])
+        is_closed = text.rstrip().endswith(self.tokens.tokenizer.eos_token or ())
+        ids = np.concatenate([_ids(opening), ids, _ids([] if is_closed else self.closing)])
         trained = np.ones(len(ids), bool)
-        trained[: max(1, len(opening) + (len(before) if prompt else 0))] = False
+        trained[: max(1, len(opening) + len(before))] = False
         return [Example(ids, trained, where)], is_quoted
+
+
+def _ids(tokens: Any) -> NDArray[np.int32]:
+    return np.asarray(tokens, np.int32)
