@@ -87,12 +87,9 @@ class Encoder:
         prompt, text = quoted if is_quoted else (prompt, text)
         if not text.strip():
             return [], is_quoted
-        before, *parts = (
-            self.tokens.answer(prompt, text)[:2]
-            if prompt
-            else ([], *map(_ids, self.tokens.parts(text)))
-        )
-        ids = np.concatenate([_ids(part) for part in (before, *parts)])
+        before, after, _ = self.tokens.answer(prompt, text) if prompt else ([], [], True)
+        parts = [before, after] if prompt else self.tokens.parts(text)
+        ids = np.concatenate([_ids(part) for part in parts])
         # With `special_tokens`, the text may have these already.
         opening = [] if ids[:1].tolist() == self.opening else self.opening
         is_closed = text.rstrip().endswith(self.tokens.tokenizer.eos_token or ())
