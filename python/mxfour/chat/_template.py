@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -49,6 +49,7 @@ class Template:
         self._source = self._render.source([])
         self._is_harmony = _harmony.is_template(self._source)
         self._fitted_tools = lru_cache(64)(self._fit_tools)
+        self._shows = cache(self._probe_roles)
 
         # The assistant's own text is given a template's other tokens, such as those around a call.
         added = [t for t in tokenizer.added_tokens_decoder.values() if len(t.content.strip()) > 1]
@@ -182,7 +183,7 @@ class Template:
         except ValueError:
             return ""
 
-    def _shows(self, roles: tuple[str, ...]) -> bool:
+    def _probe_roles(self, roles: tuple[str, ...]) -> bool:
         marks = Marks()
         messages = [{"role": role, "content": marks.new(role)} for role in roles]
         return not marks.absent_from(self._try([*messages, _QUESTION]))
@@ -220,8 +221,8 @@ class Template:
 
 def left_out(message: Message, name: str) -> ValueError:
     start = " ".join(str(message["content"]).split())[:30]
-    is_known = name in ("content", "call's name", "call's arguments")
-    advice = "" if is_known or name.startswith("call's") else f"; --ignore-fields {name} drops it"
+    can_be_ignored = name != "content" and not name.startswith("call's")
+    advice = f"; --ignore-fields {name} drops it" if can_be_ignored else ""
     return ValueError(
         f"the chat template leaves out the {name} of the {message['role']} message "
         f"{start!r}{advice}"

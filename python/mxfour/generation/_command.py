@@ -35,7 +35,8 @@ def run(arguments: Namespace) -> None:
         if ranks.size > 1 and not arguments.expert_parallel:
             raise ValueError("several ranks generate together only with --expert-parallel")
         with opened(arguments.model, arguments.revision) as folder:
-            adapter = adapter_for(folder, arguments.adapter and locate(arguments.adapter))
+            asked = None if arguments.adapter is None else locate(arguments.adapter)
+            adapter = adapter_for(folder, asked)
             tokenizer = load_tokenizer(folder, adapter)
             options = template_options(arguments.reasoning_effort, arguments.chat_template_kwargs)
             prompter = Prompter(tokenizer, arguments.system, arguments.raw, options)

@@ -31,9 +31,8 @@ def _run(model: Any, request: Request, on_token: Callable[[int], None]) -> Compl
     filters = request.temperature, request.top_k, request.top_p, request.min_p
     if warpers := _warpers(model.generation_config, request):
         filters = 1, 0, 1, 0
-    raw = list[
-        Tensor
-    ]()  # the logits before transformers' processors, of each pass since the last draw
+    # The logits before transformers' processors, of each pass since the last draw.
+    raw = list[Tensor]()
 
     def draw(so_far: Tensor, scores: Tensor) -> Tensor:
         """Leaves the greedy loop no other choice."""

@@ -13,6 +13,7 @@ from transformers.masking_utils import eager_mask
 from mxfour.ops._attention import Visibility, attend
 
 NAME = "mxfour"
+LAYER_TYPES = {"full_attention", "sliding_attention"}  # that it can stand in for
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Mask:
 
 def supports(config: Any) -> bool:
     kinds = set(getattr(config, "layer_types", None) or ())
-    return kinds <= {"full_attention", "sliding_attention"} and not any(
+    return kinds <= LAYER_TYPES and not any(
         getattr(config, name, None) for name in ("attention_chunk_size", "attn_logit_softcapping")
     )
 

@@ -14,9 +14,8 @@ BASE_ENTRY = "mxfour.base"  # in an adapter's metadata, as in convert/identity.h
 class Origin:
     identity: str = ""  # of its values, in any file format; empty if it has no folder
     end_tokens: Sequence[int] = ()  # its tokenizer's
-    added_tokens: Mapping[str, int] = field(
-        default_factory=dict
-    )  # of which an adapter may name one
+    # An adapter may name one of these as its own end token.
+    added_tokens: Mapping[str, int] = field(default_factory=dict)
 
     def check(self, adapter: Path) -> None:
         with refusals():

@@ -10,6 +10,7 @@ from torch.nn.functional import silu
 
 from mxfour._ranks import Ranks
 from mxfour.models import _gpt_oss
+from mxfour.models._attention import LAYER_TYPES
 from mxfour.models._modules import GatedMlp, ModelExperts, RoutedExperts
 from mxfour.models._sharded import own_experts
 from mxfour.packed import Packed, quantize
@@ -160,10 +161,7 @@ def check_attention(model: Any) -> None:
     if not attention_linears(model):
         raise ValueError(f"{type(model).__name__} has no attention projections to adapt")
     if count < model.config.num_hidden_layers:
-        kinds = set(getattr(model.config, "layer_types", None) or ()) - {
-            "full_attention",
-            "sliding_attention",
-        }
+        kinds = set(getattr(model.config, "layer_types", None) or ()) - LAYER_TYPES
         others = " and ".join(sorted(kinds)) or "another kind"
         raise ValueError(
             f"{model.config.model_type} has layers of {others}, which "

@@ -47,15 +47,11 @@ def end_tokens(clean: Path, added: Mapping[str, int]) -> list[int]:
     return [added[text] for text in texts if text in added]
 
 
-def stop_tokens(folder: Path, tokenizer: Any) -> dict[str, int]:
+def stop_tokens(clean: Path, config: Any, tokenizer: Any) -> dict[str, int]:
     """All that end a reply, by their text, with the tokenizer's own first."""
-    with readable(folder, "config.json") as clean:
-        named = getattr(read_generation_config(clean) or read_config(clean), "eos_token_id", None)
-        ids = [
-            tokenizer.eos_token_id,
-            tokenizer.get_added_vocab().get(_CALL),
-            *(named if isinstance(named, list) else [named]),
-        ]
+    named = getattr(read_generation_config(clean) or config, "eos_token_id", None)
+    ids = [tokenizer.eos_token_id, tokenizer.get_added_vocab().get(_CALL)]
+    ids += named if isinstance(named, list) else [named]
     known = (token for token in ids if token is not None and token >= 0)
     return {
         text: token

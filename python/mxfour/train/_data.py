@@ -47,12 +47,11 @@ class Data:
 
     def __init__(self, source: Path, settings: Settings, today: datetime) -> None:
         with readable(source, "config.json") as clean:
-            self.config = read_config(clean)
-        self.settings, self.tokenizer = settings, load_tokenizer(source)
+            self.config, self.tokenizer = read_config(clean), load_tokenizer(source)
+            stops = stop_tokens(clean, self.config, self.tokenizer)
+        self.settings = settings
         self._context = getattr(self.config, "max_position_embeddings", 2**20)
-        self._encoder = Encoder(
-            self.tokenizer, stop_tokens(source, self.tokenizer), settings, today
-        )
+        self._encoder = Encoder(self.tokenizer, stops, settings, today)
 
     def read(
         self,
