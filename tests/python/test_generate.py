@@ -216,3 +216,15 @@ def test_top_k_of_none_and_pytorchs_generator(small_gpt_oss):
         assert generate(seed=2, typical_p=0.9).equal(generate(seed=2, typical_p=0.9))
     assert torch.initial_seed() == 1
     assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.gpu
+def test_a_seed_leaves_the_cards_generator_alone(small_gpt_oss):
+    model, ids = mxfour.load(small_gpt_oss, "cuda"), torch.tensor([[5, 6, 7]], device="cuda")
+    generate = partial(model.generate, ids, do_sample=True, max_new_tokens=20, typical_p=0.9)
+    state = torch.cuda.get_rng_state()
+    with pytest.warns(UserWarning, match="lacks typical_p"):
+        first, again, other = (generate(seed=seed) for seed in (2, 2, 3))
+    assert first.equal(again)
+    assert not first.equal(other)
+    assert torch.cuda.get_rng_state().equal(state)
