@@ -27,6 +27,7 @@ add_library(mxfour STATIC
   src/format/mxfp4.cpp
   src/format/tiles.cpp
   src/cpu/attend.cpp
+  src/cpu/attend_backward.cpp
   src/cpu/backend.cpp
   src/cpu/block.cpp
   src/cpu/dense.cpp
@@ -46,14 +47,18 @@ add_library(mxfour STATIC
   src/engine/runner.cpp
   src/engine/scheduler.cpp
   src/model/batch.cpp
+  src/model/buffers.cpp
   src/model/layer.cpp
   src/model/model.cpp
+  src/model/training.cpp
   src/ops/arguments.cpp
   src/ops/attend.cpp
+  src/ops/attend_backward.cpp
   src/ops/attention_plan.cpp
   src/ops/checksum.cpp
   src/ops/dense.cpp
   src/ops/experts.cpp
+  src/ops/join.cpp
   src/ops/linear.cpp
   src/ops/mhc.cpp
   src/ops/norm.cpp
@@ -62,6 +67,7 @@ add_library(mxfour STATIC
   src/ops/rope.cpp
   src/ops/route.cpp
   src/ops/sample.cpp
+  src/ops/score.cpp
   src/ops/tensor.cpp
   src/ops/weights.cpp)
 target_include_directories(mxfour PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)

@@ -10,6 +10,7 @@ set(others -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=com
 set(others_on_hopper -gencode=arch=compute_80,code=sm_90)
 
 set(common_kernels
+  src/cuda/attention/gradient_tiles.cu
   src/cuda/attention/steps.cu
   src/cuda/attention/store.cu
   src/cuda/dense/strips.cu
@@ -28,20 +29,27 @@ set(common_kernels
   src/cuda/mhc/mix.cu
   src/cuda/mhc/project.cu
   src/cuda/qdq.cu
+  src/cuda/rows/add.cu
   src/cuda/rows/checksum.cu
   src/cuda/rows/expand.cu
+  src/cuda/rows/join.cu
   src/cuda/rows/look_up.cu
   src/cuda/rows/norm.cu
   src/cuda/rows/rope.cu
   src/cuda/rows/route.cu
   src/cuda/sampling/sample.cu
+  src/cuda/sampling/score.cu
   src/cuda/staged_copy.cu)
 set(sm90_kernels
   src/cuda/attention/chunks_sm90.cu
+  src/cuda/attention/gradient_sm90.cu
   src/cuda/dense/tiles.cu
   src/cuda/experts/product_sm90.cu
   src/cuda/rows/norm_and_route.cu)
-set(sm80_kernels src/cuda/attention/chunks_sm80.cu src/cuda/experts/product_sm80.cu)
+set(sm80_kernels
+  src/cuda/attention/chunks_sm80.cu
+  src/cuda/attention/gradient_sm80.cu
+  src/cuda/experts/product_sm80.cu)
 set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
 set_source_files_properties(${sm80_kernels} PROPERTIES COMPILE_OPTIONS "${others};${others_on_hopper}")

@@ -1,4 +1,4 @@
-"""Trains adapters on attention and the experts with TRL's SFTTrainer (`pip install trl`).
+"""Trains adapters on attention and the experts with TRL's SFTTrainer (`pip install mxfour[trl]`).
 
 python examples/sft_trainer.py MODEL OUT
 """
@@ -8,8 +8,9 @@ import sys
 import mxfour
 import torch
 from datasets import Dataset
+from mxfour.trl import SFTTrainer
 from transformers import AutoTokenizer
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig
 
 source, out = sys.argv[1:]
 model = mxfour.add_lora(mxfour.load(source, quantize=True), rank=16)
@@ -26,7 +27,6 @@ arguments = SFTConfig(
     max_steps=12,
     learning_rate=1e-3,
     per_device_train_batch_size=2,
-    router_aux_loss_coef=0.0,  # the routers are frozen
     logging_steps=1,
     use_cpu=not torch.cuda.is_available(),
 )

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/fail.h"
 #include "mxfour/context.h"
@@ -31,6 +32,12 @@ inline Device device_at(int64_t cuda_index) { return {static_cast<int>(cuda_inde
 /// A value too large stays too large, so that the library's own check refuses it.
 inline int saturated(int64_t value) {
   return static_cast<int>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
+}
+
+inline std::vector<int> saturated(const std::vector<int64_t>& values) {
+  std::vector<int> narrow(values.size());
+  std::ranges::transform(values, narrow.begin(), [](int64_t value) { return saturated(value); });
+  return narrow;
 }
 
 inline Sampling sampling_of(double temperature, int64_t top_k, double top_p, double min_p,

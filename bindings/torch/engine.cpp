@@ -56,7 +56,8 @@ int64_t submit_op(int64_t session, In prompt, int64_t max_new_tokens, int64_t mi
                   double temperature, int64_t top_k, double top_p, double min_p, int64_t seed,
                   const Integers& stop_tokens, double repetition_penalty, double presence_penalty,
                   double frequency_penalty, const Integers& biased, const Floats& biases,
-                  Maybe allowed, int64_t top_log_probs, bool prompt_log_probs, int64_t adapter) {
+                  Maybe allowed, int64_t top_log_probs, bool prompt_log_probs,
+                  bool tempered_log_probs, int64_t adapter) {
   const std::span<const int32_t> tokens = host_words("prompt", prompt);
   Request request{.prompt = {tokens.begin(), tokens.end()},
                   .max_new_tokens = saturated(max_new_tokens),
@@ -67,6 +68,7 @@ int64_t submit_op(int64_t session, In prompt, int64_t max_new_tokens, int64_t mi
                   .frequency_penalty = static_cast<float>(frequency_penalty),
                   .top_log_probs = saturated(top_log_probs),
                   .prompt_log_probs = prompt_log_probs,
+                  .tempered_log_probs = tempered_log_probs,
                   .adapter = find<const Adapter>(adapter)};
   for (const int64_t token : stop_tokens) request.stop_tokens.push_back(saturated(token));
   for (size_t i = 0; i < biased.size(); ++i)
@@ -86,7 +88,8 @@ void rebind_op(int64_t session, int64_t model) {
 }
 
 /// Steps only if the caller has `seen` all steps so far, so an interrupt in Python loses nothing.
-/// An event is five integers, and then its tokens and their log-probabilities.
+/// An event is five integers and its tempered log-probability, and then its tokens and their
+/// log-probabilities.
 std::tuple<Integers, Floats> step_op(int64_t number, int64_t seen, const std::string& kernels) {
   const auto session = find<Session>(number);
   if (seen == session->steps) {
@@ -99,7 +102,7 @@ std::tuple<Integers, Floats> step_op(int64_t number, int64_t seen, const std::st
     integers.insert(integers.end(),
                     {event.request, event.position, static_cast<int64_t>(event.ending),
                      event.cached_tokens, std::ssize(event.top), event.token.token});
-    floats.push_back(event.token.log_prob);
+    floats.insert(floats.end(), {event.tempered_log_prob, event.token.log_prob});
     for (const Scored& likely : event.top) {
       integers.push_back(likely.token);
       floats.push_back(likely.log_prob);
@@ -122,7 +125,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
       "temperature, "
       "int top_k, float top_p, float min_p, int seed, int[] stop_tokens, float repetition_penalty, "
       "float presence_penalty, float frequency_penalty, int[] biased, float[] biases, "
-      "Tensor? allowed, int top_log_probs, bool prompt_log_probs, int adapter) -> int");
+      "Tensor? allowed, int top_log_probs, bool prompt_log_probs, bool tempered_log_probs, int "
+      "adapter) -> int");
   m.def("cancel(int engine, int request) -> ()");
   m.def("allow(int engine, int request, Tensor allowed) -> ()");
   m.def("rebind(int engine, int model) -> ()");

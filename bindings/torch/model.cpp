@@ -111,21 +111,39 @@ void checksum_op(const std::vector<TorchTensor>& tensors, In sum) {
   checksum(views, view("sum", sum), *Call(sum));
 }
 
+/// `factors` has A and B for each projection.
+void join_factors_op(const std::vector<TorchTensor>& factors, In a, In b, Maybe spread_b) {
+  std::vector<Factors> parts;
+  for (size_t i = 0; i < factors.size(); i += 2)
+    parts.push_back({view("A", factors[i]), view("B", factors.at(i + 1))});
+  join_factors(parts, {view("a", a), view("b", b), view("spread_b", spread_b)}, *Call(a));
+}
+
+/// The op returns whether it succeeded.
+template <class... Values>
+void call_python(const char* op, const Values&... arguments) {
+  StableIValue stack[] = {torch::stable::detail::from(arguments)...};
+  if (torch_call_dispatcher(op, "", stack, TORCH_ABI_VERSION) != 0 ||
+      !torch::stable::detail::to<bool>(stack[0])) {
+    fail("model", op, " failed");
+  }
+}
+
 }  // namespace
 
 void run_experts_in_python(int layer, const Adapter* adapter, const Tensor& x,
                            const Routing& routing, const Tensor& out) {
-  using torch::stable::detail::from;
-  StableIValue stack[] = {from(int64_t{layer}),
-                          from(adapter == nullptr ? int64_t{0} : adapter->id()),
-                          from(borrowed(x)),
-                          from(borrowed(routing.ids)),
-                          from(borrowed(routing.weights)),
-                          from(borrowed(out))};
-  if (torch_call_dispatcher("mxfour::run_experts", "", stack, TORCH_ABI_VERSION) != 0 ||
-      !torch::stable::detail::to<bool>(stack[0])) {
-    fail("model", "the experts of layer ", layer, " failed");
-  }
+  call_python("mxfour::run_experts", int64_t{layer},
+              adapter == nullptr ? int64_t{0} : adapter->id(), borrowed(x), borrowed(routing.ids),
+              borrowed(routing.weights), borrowed(out));
+}
+
+void differentiate_experts_in_python(const Tensor& x, const Routing& routing,
+                                     const Tensor& grad_out, const Tensor& grad_x,
+                                     const Tensor& grad_weights) {
+  call_python("mxfour::differentiate_experts", borrowed(x), borrowed(routing.ids),
+              borrowed(routing.weights), borrowed(grad_out), borrowed(grad_x),
+              borrowed(grad_weights));
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
@@ -145,6 +163,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def(
       "forward(int model, int adapter, Tensor tokens, int[] lengths, Tensor(a!) full, "
       "Tensor(b!) windowed, str kernels, Tensor(c!) hidden) -> ()");
+  m.def("join_factors(Tensor[] factors, Tensor(a!) a, Tensor(b!) b, Tensor(c!)? spread_b) -> ()");
   m.def("checksum(Tensor[] tensors, Tensor(a!) sum) -> ()");
 }
 
@@ -156,6 +175,7 @@ STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("new_model", TORCH_BOX(&new_model_op));
   m.impl("new_adapter", TORCH_BOX(&new_adapter_op));
   m.impl("forward", TORCH_BOX(&forward_op));
+  m.impl("join_factors", TORCH_BOX(&join_factors_op));
   m.impl("checksum", TORCH_BOX(&checksum_op));
 }
 

@@ -27,4 +27,9 @@ std::shared_ptr<T> find(int64_t number) {
 void run_experts_in_python(int layer, const Adapter* adapter, const Tensor& x,
                            const Routing& routing, const Tensor& out);
 
+/// Calls Python's mxfour::differentiate_experts.
+void differentiate_experts_in_python(const Tensor& x, const Routing& routing,
+                                     const Tensor& grad_out, const Tensor& grad_x,
+                                     const Tensor& grad_weights);
+
 }  // namespace mxfour::binding

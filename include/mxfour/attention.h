@@ -3,6 +3,7 @@
 // A token's result has the same bits in any batch, whether it comes alone or in a longer chunk.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 #include <vector>
@@ -68,6 +69,10 @@ struct Attention {
   std::optional<Tensor> query_gain{};  ///< BF16 [D]: an RMSNorm before the rotation
   std::optional<Tensor> key_gain{};
   float eps = 1e-6F;
+
+  /// FP32 [T, heads], which attend() writes for attend_backward(): the binary logarithm of each
+  /// softmax's sum. Only for sequences that bring no pages.
+  std::optional<Tensor> log_totals{};
 };
 
 int64_t attention_workspace_bytes(const AttentionSizes& sizes);
@@ -78,6 +83,32 @@ int64_t attention_workspace_bytes(const AttentionSizes& sizes);
 /// With any overlap, no kernel that may still be running writes `words` or the cache.
 void attend(const Tensor& qkv, const Attention& attention, const AttentionSizes& sizes,
             const Tensor& words, const Tensor& out, const Context& context);
+
+struct AttentionBackwardSizes {
+  AttentionShape shape;
+  Device device;
+  int tokens = 0;
+  int tiles = 0;
+  std::array<int, 2> items{};
+};
+
+struct AttentionBackwardPlan {
+  AttentionBackwardSizes sizes;
+  std::vector<int32_t> words;  ///< For the caller to copy to the device
+};
+
+/// For whole texts of these `lengths`, laid end to end.
+AttentionBackwardPlan plan_attention_backward(const AttentionShape& shape, Device device,
+                                              std::span<const int> lengths);
+
+int64_t attention_backward_workspace_bytes(const AttentionBackwardSizes& sizes);
+
+/// From BF16 `grad_out`, shaped like attend()'s `out`, to BF16 `grad_qkv`, which may overlap it.
+/// The result repeats from run to run, and does not depend on a text's neighbours. The cache is not
+/// read.
+void attend_backward(const Tensor& qkv, const Attention& attention,
+                     const AttentionBackwardSizes& sizes, const Tensor& words, const Tensor& out,
+                     const Tensor& grad_out, const Tensor& grad_qkv, const Context& context);
 
 }  // namespace mxfour
 // NOLINTEND(readability-redundant-member-init)

@@ -27,7 +27,8 @@ struct Request {
   std::vector<uint32_t> allowed{};  ///< As Choice's. Engine::allow() changes it between tokens.
 
   int top_log_probs = 0;
-  bool prompt_log_probs = false;  ///< Such a prompt is computed whole, whatever is cached.
+  bool prompt_log_probs = false;    ///< Such a prompt is computed whole, whatever is cached.
+  bool tempered_log_probs = false;  ///< Of the new tokens; the temperature must be above 0.
   std::shared_ptr<const Adapter> adapter{};
 };
 
@@ -40,7 +41,8 @@ struct Event {
   Scored token{};
   std::vector<Scored> top{};
   Ending ending = Ending::kNone;
-  int cached_tokens = 0;  ///< Of the prompt, which did not have to be computed
+  int cached_tokens = 0;        ///< Of the prompt, which did not have to be computed
+  float tempered_log_prob = 0;  ///< If it was asked for
 };
 
 struct EngineOptions {

@@ -46,12 +46,17 @@ void experts_forward(const Experts& experts, const Tensor& x, const Routing& rou
                      const Tensor& out, const Tensor& status, const std::optional<Tensor>& saved,
                      const Context& context, const std::optional<Tensor>& addend = {});
 
+/// Fills `saved` as experts_forward() would, and stops before the down projection.
+void experts_save(const Experts& experts, const Tensor& x, const Routing& routing,
+                  const Tensor& status, const Tensor& saved, const Context& context);
+
 /// Where the backward pass writes. Those left empty are not computed.
 struct ExpertsGradients {
   Tensor x;                       ///< BF16 [T, H]
   std::optional<Tensor> weights;  ///< FP32 [T, k]
   std::optional<Lora> gate_up_lora;
   std::optional<Lora> down_lora;
+  bool adds = false;  ///< The adapters' gradients are added to what is there.
 };
 
 /// `grad_out` is BF16, shaped like the forward call's `out`. `saved` comes from that call, which

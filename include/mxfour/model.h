@@ -73,7 +73,19 @@ struct ModelWeights {
 struct DenseLora {
   Tensor a;  ///< BF16 [2 P rank, K]: every A's nearest BF16, and then the nearest to the remainders
   Tensor b;  ///< FP32 [rank, N]: the transposes of the Bs side by side, with any scale folded in
+
+  /// For a backward pass, BF16 [P rank, N]: `b` with each B in rows of its own, and zeros elsewhere
+  std::optional<Tensor> spread_b{};
 };
+
+/// One projection's update as PEFT has it, with any scale folded in. A rank of 0 stands for none.
+struct Factors {
+  Tensor a;  ///< FP32 [rank, K]
+  Tensor b;  ///< FP32 [N, rank]
+};
+
+/// Fills `out` from contiguous factors. Zeros make up for lower ranks.
+void join_factors(std::span<const Factors> parts, const DenseLora& out, const Context& context);
 
 struct LayerAdapter {
   std::optional<DenseLora> qkv{};

@@ -41,7 +41,7 @@ void rope(const Tensor& x, const Rotation& rotation, const Tensor& out, const Co
 enum class Scoring {
   kSqrtSoftplus,  ///< DeepSeek-V4: a weight is the expert's share of the chosen scores.
   kSoftmax,       ///< gpt-oss: the softmax of the chosen logits.
-  kSoftmaxOfAll,  ///< The chosen experts' entries in the softmax of all. It has no backward pass.
+  kSoftmaxOfAll,  ///< The chosen experts' entries in the softmax of all.
 };
 
 struct Router {
@@ -57,6 +57,7 @@ struct Router {
 void route(const Tensor& logits, const Router& router, const Tensor& ids, const Tensor& weights,
            const Context& context);
 
+/// `grad_weights` may be FP32 in any case, and the rows of `grad_logits` may lie apart.
 void route_backward(const Tensor& logits, const Router& router, const Tensor& ids,
                     const Tensor& grad_weights, const Tensor& grad_logits, const Context& context);
 

@@ -38,10 +38,11 @@ struct Choice {
   int top = 0;                          ///< How many of the likeliest tokens to report
   std::span<const LogitEdit> edits{};   ///< By ascending token
   std::span<const uint32_t> allowed{};  ///< Bit t % 32 of word t / 32 for token t; empty for all
+  bool tempers = false;  ///< Also score a drawn token at the temperature, which must be above 0.
 };
 
-/// A log-probability is at temperature 1, before any edit or filter. It is NaN if the logits are
-/// not finite or nothing could be drawn.
+/// A log-probability is before any edit or filter, and at temperature 1 unless it is tempered. It
+/// is NaN if the logits are not finite or nothing could be drawn.
 struct Scored {
   int32_t token = 0;
   float log_prob = 0;
@@ -56,8 +57,8 @@ std::vector<int32_t> plan_sampling(std::span<const Choice> choices, int64_t voca
 
 int64_t sample_workspace_bytes(int64_t rows, int64_t vocabulary);
 
-/// From `scale` times FP32 `logits` [B, V] to `scored` (int32 [B, 1 + kMaxTopLogProbs, 2]): each
-/// row's token and then its likeliest, as Scored. `words` (int32) is the plan.
+/// From `scale` times FP32 `logits` [B, V] to `scored` (int32 [B, kMaxTopLogProbs + 2, 2]): each
+/// row's token, its likeliest, and last its token tempered, as Scored. `words` (int32) is the plan.
 void sample(const Tensor& logits, float scale, const Tensor& words, const Tensor& scored,
             const Context& context);
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mxfour.packed import Packed, quantize
     from mxfour.train._data import examples
     from mxfour.train._finetune import finetune
+    from mxfour.train._score import score
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "parse_reply",
     "quantize",
     "reference",
+    "score",
     "use_kernels",
 ]
 
@@ -53,6 +55,7 @@ _HOMES = {
     "Request": "generation._request",
     "Engine": "generation._engine",
     "finetune": "train._finetune",
+    "score": "train._score",
     "examples": "train._data",
     "parse_reply": "chat._replies",
     "add_lora": "models._lora",

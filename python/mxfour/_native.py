@@ -20,7 +20,7 @@ torch.ops.load_library(str(_found[0]))
 native = torch.ops.mxfour_native
 
 PAGE_TOKENS = 32  # as in mxfour/attention.h
-SCORED_A_ROW = 21  # as in mxfour/sampling.h
+SCORED_A_ROW = 22  # as in mxfour/sampling.h
 
 for _op in (
     native.qdq,
@@ -38,6 +38,7 @@ for _op in (
     native.rope,
     native.route,
     native.route_backward,
+    native.score,
 ):
     torch.library.register_fake(_op.default)(lambda *_: None)
 

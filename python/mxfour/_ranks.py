@@ -13,7 +13,9 @@ from torch import Tensor
 from mxfour.kernels import choose_device
 
 _T = TypeVar("_T")
-_PATIENCE = timedelta(minutes=30)
+
+# A rank may load or evaluate for hours. One that dies closes its connections, or torchrun ends all.
+PATIENCE = timedelta(days=7)
 
 
 class Ranks:
@@ -90,22 +92,31 @@ def _noticing_losses() -> Iterator[None]:
         raise ConnectionError(f"another rank has ended or does not answer: {reason}") from error
 
 
+def _is_launched() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def own_device(device: str | torch.device | None) -> torch.device:
+    """Under torchrun, a GPU without a number is the local rank's."""
+    chosen = choose_device(device)
+    if chosen.type != "cuda" or chosen.index is not None or not _is_launched():
+        return chosen
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+
+
 @contextmanager
 def joined(device: str | torch.device | None) -> Iterator[tuple[Ranks, torch.device]]:
-    """Joins the job that torchrun started, if any. A GPU without a number is the local rank's."""
+    """Joins the job that torchrun started, if any."""
     chosen = choose_device(device)
-    is_launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    is_launched = _is_launched()
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     has_own_gpu = chosen.type == "cuda" and neighbours == 1
     if is_launched and chosen.type == "cuda":
-        if chosen.index is None:
-            cards = torch.cuda.device_count()
-            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % cards)
-            has_own_gpu = neighbours <= cards
-        torch.cuda.set_device(chosen)
+        has_own_gpu |= chosen.index is None and neighbours <= torch.cuda.device_count()
+        torch.cuda.set_device(chosen := own_device(chosen))
     if not is_launched or dist.is_initialized():
         yield Ranks(), chosen
         return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "gloo", timeout=_PATIENCE)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "gloo", timeout=PATIENCE)
     yield Ranks(), chosen
     dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone

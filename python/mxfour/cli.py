@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from mxfour import __version__, _ckpt
 from mxfour._terminal import printable
 from mxfour.bench import suites
-from mxfour.bench.shapes import ENGINE_CASES
+from mxfour.bench.shapes import ENGINE_CASES, TRAINER_CASES
 from mxfour.train.settings import Settings, flag
 
 
@@ -167,9 +167,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--cases",
         nargs="+",
-        choices=ENGINE_CASES,
         metavar="NAME",
-        help=f"for engine: {', '.join(ENGINE_CASES)}",
+        help=f"for engine: {', '.join(ENGINE_CASES)}; for trainers: {', '.join(TRAINER_CASES)}",
     )
     bench.add_argument("--kernels", metavar="NAME", help="force a family, such as sm80 or avx2")
     bench.add_argument(
@@ -187,6 +186,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="R",
         help="for train; 0 leaves the experts without adapters (default: 0 8)",
     )
+    bench.add_argument(
+        "--max-memory",
+        nargs="+",
+        type=_number(float, 0, math.inf),
+        metavar="GIB",
+        help="for train, the budgets to plan on (default: what is free)",
+    )
     bench.add_argument("--no-peers", action="store_true", help="time mxfour alone")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     return parser
@@ -200,7 +206,9 @@ def _add_settings(
         kind, text, default = each.metadata["kind"], each.metadata["help"], each.default
         options: dict[str, Any]
         if kind is bool:
-            options = {"action": argparse.BooleanOptionalAction if default else "store_true"}
+            options = {
+                "action": argparse.BooleanOptionalAction if default is not False else "store_true"
+            }
         elif kind is tuple:
             options = {"nargs": "+", "metavar": "NAME"}
             default = " ".join(default)  # type: ignore[arg-type]

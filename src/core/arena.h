@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "format/bits.h"
 
@@ -18,6 +19,12 @@ class Arena {
     T* array = buffer_ == nullptr ? nullptr : reinterpret_cast<T*>(buffer_ + used_);
     used_ += round_up(count * sizeof(T), kAlignment);
     return array;
+  }
+
+  /// Empty while it only measures.
+  std::span<std::byte> take_bytes(int64_t count) {
+    auto* bytes = take<std::byte>(count);
+    return {bytes, bytes == nullptr ? 0 : static_cast<size_t>(count)};
   }
 
   [[nodiscard]] int64_t used() const { return static_cast<int64_t>(used_); }

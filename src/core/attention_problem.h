@@ -66,6 +66,12 @@ MXFOUR_INLINE float closing_factor(float largest, float total, float sink) {
   return merge.first / merge(total, 1);
 }
 
+/// The binary logarithm of a row's sum of exponentials, with the sink's.
+MXFOUR_INLINE float log_total_of(float largest, float total, float sink) {
+  const Merge merge(largest, sink * kLog2E);
+  return merge.largest + log2f(merge(total, 1));
+}
+
 /// A plan's words are this, its steps, its chunks, and then page numbers and counters.
 struct alignas(16) AttentionHeader {
   int steps;
@@ -116,6 +122,7 @@ struct AttentionProblem {
   Bf16* own_pages;  // whose numbers are complemented
   float* partials;
   Bf16* out;
+  float* log_totals;  // or null
 
   [[nodiscard]] MXFOUR_INLINE const AttentionHeader& header() const {
     return *reinterpret_cast<const AttentionHeader*>(words);
@@ -168,6 +175,10 @@ struct AttentionProblem {
 
   [[nodiscard]] MXFOUR_INLINE Bf16* result(int64_t token, int head) const {
     return out + (token * heads + head) * size;
+  }
+
+  [[nodiscard]] MXFOUR_INLINE float& log_total(int64_t token, int head) const {
+    return log_totals[token * heads + head];
   }
 };
 

@@ -31,6 +31,8 @@ struct Backend {
   int64_t (*dense_workspace_bytes)(int64_t rows, int64_t columns);
   Launcher<DenseProblem> dense;
   Launcher<TransposeProblem> transpose;
+  /// Whether `dense` takes DenseFormat::kTransposed with these kernels.
+  bool (*reads_transposed)(const std::string& kernels);
 
   int (*slices)(int columns);
   Launcher<ProjectProblem> project;
@@ -39,9 +41,13 @@ struct Backend {
   Launcher<InputGradientProblem> input_gradient;
 
   Launcher<AttentionProblem> attend;
+  Launcher<AttentionGradientProblem> attend_backward;
   Launcher<SampleProblem> sample;
+  Launcher<ScoreProblem> score;
   Launcher<LookUpProblem> look_up;
   Launcher<ExpandProblem> expand;
+  Launcher<JoinProblem> join;
+  Launcher<AddProblem> add;
   Launcher<ChecksumProblem> checksum;
 
   Launcher<NormProblem> norm;

@@ -9,7 +9,8 @@
 
 namespace mxfour {
 
-enum class DenseFormat { kBf16, kF32, kFp8, kCompressed };
+/// kTransposed is BF16 with a row for each input, as a backward pass finds a weight.
+enum class DenseFormat { kBf16, kF32, kFp8, kCompressed, kTransposed };
 
 MXFOUR_INLINE constexpr int element_bytes(DenseFormat format) {
   if (format == DenseFormat::kFp8) return 1;

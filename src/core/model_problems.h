@@ -5,15 +5,15 @@
 #include <cstdint>
 #include <span>
 
-#include "core/attention_problem.h"
-#include "core/sample_problem.h"
+#include "core/attention_gradient_problem.h"
+#include "core/score_problem.h"
 
 namespace mxfour {
 
 /// out[i] = multiplier * table[indices[i]], and each row's turns if they are wanted.
 struct LookUpProblem {
   int rows;
-  int columns;  // a multiple of 8
+  int columns;  // a multiple of 8, or 0 for the turns alone
   float multiplier;
   const Bf16* table;
   const int32_t* indices;  // the complement of a row of `drawn` stands for its token
@@ -57,6 +57,53 @@ struct ExpandProblem {
     const float* high = low + (2 * token * parts + part) * rank + index;
     return high[0] + high[int64_t{parts} * rank];
   }
+};
+
+/// From up to three projections' factors to a DenseLora.
+struct JoinProblem {
+  struct Part {
+    const float* a;
+    const float* b;
+    int rank;
+    int first;  // of its outputs
+    int end;
+  };
+
+  int parts;
+  int rank;
+  int inputs;
+  int outputs;
+  Part given[3];
+  Bf16* a;
+  float* b;
+  Bf16* spread_b;  // or null
+
+  /// One of parts * rank rows. The columns are the inputs, and then the outputs.
+  MXFOUR_INLINE void write(int64_t row, int column) const {
+    const Part& part = given[row / rank];
+    const int64_t index = row % rank;
+    if (column < inputs) {
+      const float value = index < part.rank ? part.a[index * inputs + column] : 0;
+      a[row * inputs + column] = to_bf16(value);
+      a[(row + int64_t{parts} * rank) * inputs + column] = to_bf16(value - round_bf16(value));
+      return;
+    }
+    const int64_t output = column - inputs;
+    const bool is_own = output >= part.first && output < part.end;
+    const float value =
+        is_own && index < part.rank ? part.b[(output - part.first) * part.rank + index] : 0;
+    if (is_own) b[index * outputs + output] = value;
+    if (spread_b != nullptr) spread_b[row * outputs + output] = to_bf16(value);
+  }
+};
+
+/// out = x + scale * branch, rounded after both as in a norm.
+struct AddProblem {
+  int64_t count;  // a multiple of 8
+  float scale;
+  const Bf16* x;  // or null
+  const Bf16* branch;
+  Bf16* out;
 };
 
 /// Adds a hash of some memory to *sum.

@@ -30,7 +30,8 @@ struct Factor {
   float* data;
   int rank;  // 0 if there is no update
   int side;
-  bool gated;  // gate and up alternate along the side
+  bool gated;                // gate and up alternate along the side
+  bool is_added_to = false;  // as a gradient
 
   [[nodiscard]] MXFOUR_INLINE float* row(int expert, int index) const {
     return data + (int64_t{expert} * rank + index) * side;
@@ -146,6 +147,8 @@ struct ForwardProblem {
   Rows<float> slot_out;     // a row a slot, where `out` is null
   int32_t* status;
   void* saved;  // or null
+
+  [[nodiscard]] bool only_saves() const { return out.data == nullptr && slot_out.data == nullptr; }
 };
 
 struct BackwardProblem {

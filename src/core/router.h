@@ -17,12 +17,7 @@ class TokenRouter {
   /// With the token's logits and ids somewhere nearer.
   MXFOUR_INLINE TokenRouter(const RouteProblem& problem, int64_t token, Team team, const T* logits,
                             int32_t* ids)
-      : p_(problem),
-        team_(team),
-        logits_(logits),
-        ids_(ids),
-        weights_(static_cast<T*>(problem.weights) + token * problem.top_k),
-        token_(token) {}
+      : p_(problem), team_(team), logits_(logits), ids_(ids), token_(token) {}
 
   MXFOUR_INLINE void run() {
     if (p_.chooses) choose();
@@ -117,14 +112,21 @@ class TokenRouter {
     return team_.sum(own);
   }
 
+  [[nodiscard]] MXFOUR_INLINE float grad_of_weight(int i) const {
+    const int64_t at = token_ * p_.top_k + i;
+    return p_.weights_are_f32 ? static_cast<const float*>(p_.weights)[at]
+                              : to_float(static_cast<const Bf16*>(p_.weights)[at]);
+  }
+
   /// A table of ids may name an expert twice.
   MXFOUR_INLINE void differentiate(float total) const {
-    const float along = sum([&](int i) { return to_float(weights_[i]) * share(i); }) / total;
-    T* out = static_cast<T*>(p_.grad_logits) + token_ * p_.experts;
+    const float along = sum([&](int i) { return grad_of_weight(i) * share(i); }) / total;
+    const bool is_of_all = p_.scoring == Scoring::kSoftmaxOfAll;
+    T* out = static_cast<T*>(p_.grad_logits) + token_ * p_.grad_stride;
     for (int expert = team_.lane; expert < p_.experts; expert += Team::kLanes) {
-      float grad = 0;
+      float grad = is_of_all ? -along * expf(to_float(logits_[expert]) - largest_) : 0;
       for (int i = 0; i < p_.top_k; ++i) {
-        if (ids_[i] == expert) grad += (to_float(weights_[i]) - along) * slope(i);
+        if (ids_[i] == expert) grad += (grad_of_weight(i) - (is_of_all ? 0 : along)) * slope(i);
       }
       assign(out[expert], p_.scale * grad / total);
     }
@@ -134,7 +136,6 @@ class TokenRouter {
   Team team_;
   const T* logits_;
   int32_t* ids_;
-  T* weights_;
   int64_t token_;
   float largest_ = -INFINITY;
 };

@@ -43,9 +43,12 @@ struct NormProblem {
   float branch_scale;
   Gain gain;
   void* x;
-  const void* branch;    // or null
-  const void* grad_out;  // null in the forward pass
-  void* out;             // in the backward pass, the gradient of x
+  const void* branch;                   // or null
+  void* sum;                            // of the two, which may be x
+  const void* grad_out;                 // null in the forward pass
+  void* out;                            // in the backward pass, the gradient of x
+  const void* more_grad_out = nullptr;  // to add to grad_out
+  const void* residual = nullptr;       // to add to the gradient of x, in whose place it may be
 };
 
 struct RopeProblem {
@@ -99,9 +102,11 @@ struct RouteProblem {
   int32_t* ids;
   void* weights;      // in the backward pass their gradient, which is read
   void* grad_logits;  // null in the forward pass
+  int64_t grad_stride;
 };
 
-/// A norm of BF16 with a branch, the router's product, and the choice from its rounded logits.
+/// A norm of BF16 with a branch in place, the router's product, and the choice from its rounded
+/// logits.
 struct NormAndRouteProblem {
   NormProblem norm;
   const Bf16* weight;

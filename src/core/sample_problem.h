@@ -14,15 +14,32 @@
 
 namespace mxfour {
 
-constexpr int kSampleChunk = 256;  // logits
-constexpr int kScoredARow = 1 + kMaxTopLogProbs;
+constexpr int kSampleChunk = 256;               // logits
+constexpr int kTempered = 1 + kMaxTopLogProbs;  // a row's last Scored
+constexpr int kScoredARow = kTempered + 1;
+constexpr float kLeastTemperature = 1e-20F;
+
+/// A row's distribution at a temperature of 1 / sharpness.
+struct Softmax {
+  float largest;
+  float total;
+  float sharpness;
+
+  [[nodiscard]] MXFOUR_INLINE float exponent(float logit) const {
+    return (logit - largest) * sharpness;
+  }
+  [[nodiscard]] MXFOUR_INLINE float log_prob(float logit) const {
+    return exponent(logit) - logf(total);
+  }
+};
 
 /// What the first pass finds in a chunk.
 struct ChunkSummary {
   uint64_t best;  // the greatest bid
   float largest;
   float total;           // of exp(logit - largest)
-  float largest_edited;  // the same after the edits, and at the temperature if top-p needs it
+  float tempered_total;  // the same at the temperature, if that is asked for
+  float largest_edited;  // these after the edits, and at the temperature if top-p needs it
   float edited_total;
 };
 
@@ -39,6 +56,7 @@ struct SampleRow {
   int edits = 0;       // the first word
   int edit_count = 0;
   int allowed = 0;  // the first word, or 0
+  int tempers = 0;
 };
 
 struct SampleProblem {
@@ -127,13 +145,14 @@ class Draw : public SampleRow {
     return ranking(scaled + (0.7F * (zeros + 2) + 0x1p-20F * fabsf(scaled)), token);
   }
 
-  [[nodiscard]] MXFOUR_INLINE Scored score(int token, float largest, float total) const {
-    return {token, (logit(token) - largest) - logf(total)};
+  [[nodiscard]] MXFOUR_INLINE Scored score(int token, const Softmax& softmax) const {
+    return {token, softmax.log_prob(logit(token))};
   }
 
-  MXFOUR_INLINE void finish(uint64_t best, float largest, float total) const {
-    *out = given < 0 && best == 0 ? Scored{0, quiet_nan()}
-                                  : score(given < 0 ? ranked_index(best) : given, largest, total);
+  /// The chosen token's.
+  [[nodiscard]] MXFOUR_INLINE Scored score_of(uint64_t best, const Softmax& softmax) const {
+    if (given < 0 && best == 0) return {0, quiet_nan()};
+    return score(given < 0 ? ranked_index(best) : given, softmax);
   }
 
   Scored* out;

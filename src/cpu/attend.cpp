@@ -2,30 +2,12 @@
 #include <algorithm>
 
 #include "core/parallel.h"
+#include "cpu/heads.h"
 #include "cpu/kernels.h"
 #include "cpu/model_ops.h"
-#include "cpu/row_math.h"
 
 namespace mxfour::cpu {
 namespace {
-
-/// A head after its norm and its rotation, rounded after every operator as transformers does.
-void turn(const AttentionProblem& p, int64_t token, const Bf16* head, const Bf16* gain,
-          float* out) {
-  float values[kMaxHeadSize] = {};
-  const float factor = gain == nullptr ? 1 : inverse_rms(dot(head, head, p.size), p.size, p.eps);
-  for (int i = 0; i < p.size; ++i) values[i] = to_float(head[i]);
-  for (int i = 0; gain != nullptr && i < p.size; ++i)
-    values[i] = round_bf16(to_float(gain[i]) * round_bf16(values[i] * factor));
-  const Bf16* turns = p.turns + token * p.size;
-  const int half = p.size / 2;
-  for (int i = 0; i < half; ++i) {
-    const float cos = to_float(turns[i]);
-    const float sin = to_float(turns[half + i]);
-    out[i] = round_bf16(round_bf16(values[i] * cos) - round_bf16(values[half + i] * sin));
-    out[half + i] = round_bf16(round_bf16(values[half + i] * cos) + round_bf16(values[i] * sin));
-  }
-}
 
 void store(const AttentionProblem& p, const Chunk& chunk, int kv_head) {
   const int64_t size = p.size;
@@ -81,8 +63,12 @@ void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chun
 
   for (int row = 0; row < rows.count; ++row) {
     const float total = std::accumulate(rows.totals[row], rows.totals[row] + kPageTokens, 0.0F);
-    const float factor = closing_factor(rows.largest[row], total, p.sink(head_of(row)));
-    Bf16* out = p.result(chunk.token + token_of(row), head_of(row));
+    const float sink = p.sink(head_of(row));
+    const float factor = closing_factor(rows.largest[row], total, sink);
+    const int token = chunk.token + token_of(row);
+    if (p.log_totals != nullptr)
+      p.log_total(token, head_of(row)) = log_total_of(rows.largest[row], total, sink);
+    Bf16* out = p.result(token, head_of(row));
     for (int i = 0; i < p.size; ++i) out[i] = to_bf16(rows.sums[row][i] * factor);
   }
 }

@@ -1,4 +1,4 @@
-// One tile of keys in the attention, for an instruction set as isa.h describes it.
+// One tile of the attention in either direction, for an instruction set as isa.h describes it.
 #pragma once
 
 #include "cpu/isa.h"
@@ -34,6 +34,36 @@ class AttentionTile {
     }
   }
 
+  static void meet(GradientTile other, int first_row, OwnTile& own) {
+    alignas(64) float wide[2][kTileRows * kMaxHeadSize];
+    alignas(64) float pairs[2][kTileRows][kTileRows];  // scores, and their weights' gradients
+    const int64_t values = int64_t{kTileRows} * own.size;
+    for (int which = 0; which < 2; ++which) {
+      widen(other.operands + which * values, values, wide[which]);
+      for (int64_t lane = 0; lane < kTileRows; lane += kLanes) {
+        multiply<false>(wide[which], own.size, own.size, own.operands[which][0] + lane, kTileRows,
+                        kTileRows, pairs[which][0] + lane, kTileRows);
+      }
+    }
+    const auto* figures = reinterpret_cast<const float*>(other.operands + 2 * values);
+    for (int row = 0; row < kTileRows; ++row) {
+      const float log_total = own.side == kKeys ? figures[row] : 0;
+      const float dot = own.side == kKeys ? figures[kTileRows + row] : 0;
+      for (int i = 0; i < kTileRows; ++i) {
+        const bool is_seen = static_cast<uint32_t>(own.last_seen[i] - first_row - row) < own.width;
+        const float exponent = pairs[0][row][i] * own.scale - (own.log_totals[i] + log_total);
+        pairs[0][row][i] = power(is_seen ? exponent : -INFINITY);
+        pairs[1][row][i] = pairs[0][row][i] * (pairs[1][row][i] - (own.dots[i] + dot));
+      }
+    }
+    for (int which = 0; which < (own.side == kKeys ? 2 : 1); ++which) {
+      for (int64_t lane = 0; lane < kTileRows; lane += kLanes) {
+        multiply<true>(wide[which], 1, kTileRows, pairs[1 - which][0] + lane, kTileRows, own.size,
+                       own.sums[which][0] + lane, kTileRows, own.size);
+      }
+    }
+  }
+
  private:
   static void widen(const Bf16* from, int64_t count, float* to) {
     for (int64_t i = 0; i < count; ++i) to[i] = to_float(from[i]);
@@ -42,7 +72,8 @@ class AttentionTile {
   /// out[r][0 .. 32) = a[r] . b, added to what is there if kAdds, in the order of the depth.
   template <bool kAdds>
   static void multiply(const float* a, int64_t a_stride, int depth, const float* b,
-                       int64_t b_stride, int count, float* out, int64_t out_stride) {
+                       int64_t b_stride, int count, float* out, int64_t out_stride,
+                       int64_t a_step = 1) {
     for_each_group<kRows>(count, [&]<int kOwn>(int64_t first) {
       Sums sums[kOwn][Isa::kSteps] = {};
       const auto for_each_sum = [&](auto visit) {
@@ -57,7 +88,7 @@ class AttentionTile {
       for (int k = 0; k < depth; ++k) {
         for_each_sum([&](int r, int step) {
           sums[r][step] = Isa::dot(sums[r][step], Isa::load(b + k * b_stride + step * kWidth),
-                                   Isa::broadcast(a[(first + r) * a_stride + k]));
+                                   Isa::broadcast(a[(first + r) * a_stride + k * a_step]));
         });
       }
       for_each_sum([&](int r, int step) { Isa::store(at(r, step), sums[r][step]); });

@@ -44,6 +44,8 @@ std::function<void()> mark(Device /*device*/, const Context& /*context*/) {
   return [] {};
 }
 
+bool reads_transposed(const std::string& /*kernels*/) { return false; }
+
 bool norm_and_route(const NormAndRouteProblem& /*problem*/, Device /*device*/,
                     const Context& /*context*/) {
   return false;
@@ -64,15 +66,20 @@ const Backend& backend() {
                                     dense_workspace_bytes,
                                     dense,
                                     transpose,
+                                    reads_transposed,
                                     slices,
                                     project,
                                     mix,
                                     blend,
                                     input_gradient,
                                     attend,
+                                    attend_backward,
                                     sample,
+                                    score,
                                     look_up,
                                     expand,
+                                    join,
+                                    add,
                                     checksum,
                                     norm,
                                     rope,

@@ -219,6 +219,7 @@ void forward(const ForwardProblem& problem, Device /*device*/, const Context& co
   const Rows<float> slot_out = per_slot ? problem.slot_out : workspace.ends;
   const bool round_first = !per_slot && rounds_before_bias(block.recipe);
   low_rank.shrink({traces.down.wide}, block.down_update.a, traces.down.low);
+  if (problem.only_saves()) return;
   multiplier.forward(
       block.down, [&](int slot) { return workspace.middle[slot]; },
       [&](const Piece& piece) {

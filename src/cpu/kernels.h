@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "core/attention_problem.h"
+#include "core/attention_gradient_problem.h"
 #include "core/dense_problem.h"
 #include "format/mxfp4.h"
 
@@ -59,6 +59,19 @@ struct alignas(64) AttendingRows {
   float scale;
 };
 
+/// A tile of the attention's backward pass, with its rows side by side, and its sums.
+struct alignas(64) OwnTile {
+  float operands[2][kMaxHeadSize][kTileRows];
+  float sums[2][kMaxHeadSize][kTileRows];  // from the scores' gradients, and from the weights
+  float log_totals[kTileRows];             // these two are zeros on the keys' side
+  float dots[kTileRows];
+  int last_seen[kTileRows];
+  Side side;
+  int size;
+  uint32_t width;
+  float scale;
+};
+
 struct Kernels {
   const char* name;
 
@@ -85,6 +98,9 @@ struct Kernels {
                          float* sums);
 
   void (*attend)(const KeyTile& tile, AttendingRows& rows);
+
+  /// Adds to a tile's sums for one of the other side, which begins at `first_row`.
+  void (*meet)(GradientTile other, int first_row, OwnTile& own);
 };
 
 extern const Kernels kAmx;

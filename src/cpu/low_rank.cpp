@@ -34,7 +34,7 @@ void LowRank::gradient(Rows<float> low, SlotRows wide, bool weighted, const Fact
     const auto expert = static_cast<int>(task / slices);
     const auto first = static_cast<int>(task % slices) * kColumns;
     const int columns = std::min(kColumns, out.side - first);
-    for (int rank = 0; rank < out.rank; ++rank) {
+    for (int rank = 0; !out.is_added_to && rank < out.rank; ++rank) {
       std::fill_n(out.row(expert, rank) + first, columns, 0);
     }
     for (std::span<const int> own = multiplier_->slots_of(expert); !own.empty();) {

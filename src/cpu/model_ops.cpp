@@ -8,7 +8,8 @@ namespace mxfour::cpu {
 
 void look_up(const LookUpProblem& p, Device /*device*/, const Context& context) {
   parallel_for(context.threads, p.rows, [&](int64_t row) {
-    std::transform(p.source(row), p.source(row) + p.columns, p.out + row * p.columns,
+    const Bf16* source = p.source(row);
+    std::transform(source, source + p.columns, p.out + row * p.columns,
                    [&](Bf16 value) { return to_bf16(to_float(value) * p.multiplier); });
     for (int pair = 0; pair < p.pairs; ++pair) p.write_turn(row, pair);
   });
@@ -26,6 +27,22 @@ void expand(const ExpandProblem& p, Device /*device*/, const Context& context) {
       }
       const int64_t at = token * p.columns + first;
       for (int i = 0; i < kWidth; ++i) p.out[at + i] = to_bf16(p.sums[at + i] + update[i]);
+    }
+  });
+}
+
+void join(const JoinProblem& p, Device /*device*/, const Context& context) {
+  parallel_for(context.threads, int64_t{p.parts} * p.rank, [&](int64_t row) {
+    for (int column = 0; column < p.inputs + p.outputs; ++column) p.write(row, column);
+  });
+}
+
+void add(const AddProblem& p, Device /*device*/, const Context& context) {
+  constexpr int64_t kPiece = 1 << 14;
+  parallel_for(context.threads, ceil_div(p.count, kPiece), [&](int64_t piece) {
+    for (int64_t i = piece * kPiece; i < std::min(p.count, (piece + 1) * kPiece); ++i) {
+      const float branch = round_bf16(to_float(p.branch[i]) * p.scale);
+      p.out[i] = to_bf16(p.x == nullptr ? branch : to_float(p.x[i]) + branch);
     }
   });
 }

@@ -213,7 +213,8 @@ constexpr Kernels make_kernels(const char* name,
           Products<Backward>::dot,
           Products<Backward>::add_rows,
           DenseProduct<Backward>::multiply,
-          AttentionTile<Backward>::add};
+          AttentionTile<Backward>::add,
+          AttentionTile<Backward>::meet};
 }
 
 }  // namespace mxfour::cpu

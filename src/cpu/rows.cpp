@@ -9,14 +9,16 @@ namespace {
 
 template <class T>
 void norm_row(const NormProblem& p, int64_t first) {
-  T* x = static_cast<T*>(p.x) + first;
+  const T* x = static_cast<const T*>(p.x) + first;
   if (p.branch != nullptr) {
     const T* branch = static_cast<const T*>(p.branch) + first;
+    T* sum = static_cast<T*>(p.sum) + first;
     for (int i = 0; i < p.columns; ++i) {
       T scaled;
       assign(scaled, to_float(branch[i]) * p.branch_scale);
-      assign(x[i], to_float(x[i]) + to_float(scaled));
+      assign(sum[i], to_float(x[i]) + to_float(scaled));
     }
+    x = sum;
   }
   normalise(x, p.columns, p.gain, p.eps, static_cast<T*>(p.out) + first);
 }
@@ -24,14 +26,17 @@ void norm_row(const NormProblem& p, int64_t first) {
 template <class T>
 void norm_row_backward(const NormProblem& p, int64_t first) {
   const T* x = static_cast<const T*>(p.x) + first;
-  const T* grads = static_cast<const T*>(p.grad_out) + first;
-  const auto grad = [&](int i) { return p.gain[i] * to_float(grads[i]); };
+  const auto at = [&](const void* rows, int i) {
+    return rows == nullptr ? 0 : to_float(static_cast<const T*>(rows)[first + i]);
+  };
+  const auto grad = [&](int i) { return p.gain[i] * (at(p.grad_out, i) + at(p.more_grad_out, i)); };
   const float factor = inverse_rms(dot(x, x, p.columns), p.columns, p.eps);
   double along = 0;
   for (int i = 0; i < p.columns; ++i) along += grad(i) * to_float(x[i]);
   const float slope = static_cast<float>(along) * factor * factor / p.columns;
   T* out = static_cast<T*>(p.out) + first;
-  for (int i = 0; i < p.columns; ++i) assign(out[i], (grad(i) - slope * to_float(x[i])) * factor);
+  for (int i = 0; i < p.columns; ++i)
+    assign(out[i], (grad(i) - slope * to_float(x[i])) * factor + at(p.residual, i));
 }
 
 template <class T>

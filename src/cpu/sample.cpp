@@ -1,3 +1,4 @@
+// Drawing and scoring, which share their softmax.
 #include <algorithm>
 #include <vector>
 
@@ -6,6 +7,24 @@
 
 namespace mxfour::cpu {
 namespace {
+
+/// Calls note(token, its weight in the total).
+template <class Note>
+Softmax softmax_of(const std::vector<float>& logits, float sharpness, const Note& note) {
+  Softmax softmax{*std::ranges::max_element(logits), 0, sharpness};
+  double sum = 0;
+  for (size_t i = 0; i < logits.size(); ++i) {
+    const float weight = std::exp(softmax.exponent(logits[i]));
+    note(i, weight);
+    sum += weight;
+  }
+  softmax.total = static_cast<float>(sum);
+  return softmax;
+}
+
+Softmax softmax_of(const std::vector<float>& logits, float sharpness) {
+  return softmax_of(logits, sharpness, [](size_t, float) {});
+}
 
 /// The greatest distance that the filters keep.
 uint32_t limit_of(const Draw& draw, const std::vector<float>& logits, float largest) {
@@ -50,15 +69,55 @@ uint64_t best_bid(const Draw& draw, std::vector<float>& logits) {
   return best;
 }
 
-void list_top(const Draw& draw, int vocabulary, float largest, float total) {
+void list_top(const Draw& draw, int vocabulary, const Softmax& softmax) {
   std::vector<uint64_t> ranks(vocabulary);
   for (int i = 0; i < vocabulary; ++i) ranks[i] = ranking(draw.logit(i), i);
   std::ranges::partial_sort(ranks, ranks.begin() + draw.top, std::greater{});
-  for (int i = 0; i < draw.top; ++i)
-    draw.out[1 + i] = draw.score(ranked_index(ranks[i]), largest, total);
+  for (int i = 0; i < draw.top; ++i) draw.out[1 + i] = draw.score(ranked_index(ranks[i]), softmax);
+}
+
+void score_row(const ScoreProblem& p, int64_t row) {
+  float* given = p.logits + row * p.stride;
+  std::vector<float> logits(p.vocabulary);
+  for (int i = 0; i < p.vocabulary; ++i) logits[i] = given[i] * p.scale;
+  std::vector<float> weights(p.vocabulary);
+  const Softmax softmax =
+      softmax_of(logits, p.sharpness, [&](size_t i, float weight) { weights[i] = weight; });
+  const int target = p.target(row);
+  const float target_logit = target < 0 ? quiet_nan() : logits[target];
+  p.log_probs[row] = softmax.log_prob(target_logit);
+
+  const float share = 1 / softmax.total;
+  const auto log_prob = [&, log_total = std::log(softmax.total)](int i) {
+    return softmax.exponent(logits[i]) - log_total;
+  };
+  FigureSums sums;  // in two stages, as one would lose the small terms
+  for (int first = 0; (p.figures != nullptr || p.of_entropy) && first < p.vocabulary;
+       first += kSampleChunk) {
+    FigureSums own;
+    for (int i = first; i < std::min(first + kSampleChunk, p.vocabulary); ++i)
+      own.add(weights[i] * share, log_prob(i));
+    sums = {sums.surprise + own.surprise, sums.log_probs + own.log_probs,
+            sums.squares + own.squares};
+  }
+  if (p.figures != nullptr) p.figures[row] = sums.figures(softmax, p.vocabulary, target_logit);
+  if (!p.has_slopes) return;
+
+  std::vector<Bf16> slopes(p.vocabulary);
+  for (int i = 0; i < p.vocabulary; ++i) {
+    const float chance = weights[i] * share;
+    slopes[i] =
+        to_bf16(p.of_entropy ? slope_of_entropy(chance, log_prob(i), sums.surprise) : -chance);
+  }
+  if (target >= 0 && !p.of_entropy) slopes[target] = to_bf16(slope_of_target(p.log_probs[row]));
+  std::memcpy(given, slopes.data(), slopes.size() * sizeof(Bf16));
 }
 
 }  // namespace
+
+void score(const ScoreProblem& p, Device /*device*/, const Context& context) {
+  parallel_for(context.threads, p.rows, [&](int64_t row) { score_row(p, row); });
+}
 
 void sample(const SampleProblem& p, Device /*device*/, const Context& context) {
   parallel_for(context.threads, p.rows, [&](int64_t row) {
@@ -66,12 +125,12 @@ void sample(const SampleProblem& p, Device /*device*/, const Context& context) {
     if (draw.is_idle()) return;
     std::vector<float> logits(p.vocabulary);
     for (int i = 0; i < p.vocabulary; ++i) logits[i] = draw.logit(i);
-    const float largest = *std::ranges::max_element(logits);
-    double sum = 0;
-    for (const float logit : logits) sum += std::exp(logit - largest);
-    const auto total = static_cast<float>(sum);
-    if (draw.top > 0) list_top(draw, p.vocabulary, largest, total);
-    draw.finish(draw.given < 0 ? best_bid(draw, logits) : 0, largest, total);
+    const Softmax softmax = softmax_of(logits, 1);
+    const Softmax tempered = draw.tempers != 0 ? softmax_of(logits, draw.sharpness) : softmax;
+    if (draw.top > 0) list_top(draw, p.vocabulary, softmax);
+    const uint64_t best = draw.given < 0 ? best_bid(draw, logits) : 0;
+    draw.out[0] = draw.score_of(best, softmax);
+    if (draw.tempers != 0) draw.out[kTempered] = draw.score_of(best, tempered);
   });
 }
 

@@ -36,9 +36,11 @@ void check_request(const Request& request, int64_t vocabulary) {
     check_token("logit_bias", token);
     if (!(bias < INFINITY)) fail(kWhere, "logit_bias must be below infinity, got ", bias);
   }
-  check_choice(
-      {.sampling = request.sampling, .top = request.top_log_probs, .allowed = request.allowed},
-      vocabulary);
+  check_choice({.sampling = request.sampling,
+                .top = request.top_log_probs,
+                .allowed = request.allowed,
+                .tempers = request.tempered_log_probs},
+               vocabulary);
 }
 
 bool needs_history(const Request& request) {
@@ -69,6 +71,7 @@ Choice choice_at(const Job& job, int position, std::vector<LogitEdit>& edits) {
   for (const auto& [token, edit] : by_token) edits.push_back({token, edit.penalty, edit.bias});
   choice.edits = edits;
   choice.allowed = request.allowed;
+  choice.tempers = request.tempered_log_probs;
   return choice;
 }
 

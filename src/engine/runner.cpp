@@ -34,9 +34,8 @@ struct Outputs {
                              model.device())),
         logits(Tensor::dense(arena.take<float>(sizes.outputs * model.vocabulary()), DType::kFloat32,
                              {sizes.outputs, model.vocabulary()}, model.device())) {
-    const int64_t bytes = std::max(model.workspace_bytes(sizes),
-                                   sample_workspace_bytes(sizes.outputs, model.vocabulary()));
-    if (auto* memory = arena.take<std::byte>(bytes)) rest = {memory, static_cast<size_t>(bytes)};
+    rest = arena.take_bytes(std::max(model.workspace_bytes(sizes),
+                                     sample_workspace_bytes(sizes.outputs, model.vocabulary())));
   }
 };
 

@@ -124,20 +124,22 @@ std::vector<Event> Scheduler::commit(std::span<const Piece> batch, const Scored*
   std::vector<Event> events;
   for (const auto& [job, start, count, outputs] : batch) {
     for (int position = start + count - outputs; position < start + count; ++position) {
-      if (!job->is_over) events.push_back(record(*job, position, results));
+      if (!job->is_over) events.push_back(record(*job, position, {results, results + stride}));
       results += stride;
     }
   }
   return events;
 }
 
-Event Scheduler::record(Job& job, int position, const Scored* result) {
+Event Scheduler::record(Job& job, int position, std::span<const Scored> row) {
   const Request& request = job.request;
+  const Scored* result = row.data();
   Event event{job.id,        position + 1,
               *result,       {result + 1, result + 1 + request.top_log_probs},
               Ending::kNone, job.cached};
   job.reported = position + 1;
   if (event.position >= job.prompt()) {
+    if (request.tempered_log_probs) event.tempered_log_prob = row.back().log_prob;
     --job.pending;
     job.tokens.push_back(result->token);
     if (std::ssize(job.tokens) - job.prompt() == request.max_new_tokens)

@@ -77,7 +77,7 @@ class Scheduler {
   bool plan_running(Budget& budget, std::vector<Piece>& batch);
   void publish(Job& job);
   void preempt_newest();
-  Event record(Job& job, int position, const Scored* result);
+  Event record(Job& job, int position, std::span<const Scored> row);
 
   Limits limits_;
   PageTable pages_;

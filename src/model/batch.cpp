@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "model/layer.h"
+#include "model/buffers.h"
 #include "ops/arguments.h"
 
 namespace mxfour {

@@ -66,7 +66,9 @@ void granite_moe(const Config& config, Architecture& a) {
   a.embedding_scale = config.positive("embedding_multiplier");
   a.attention_scale = config.positive("attention_multiplier");
   a.branch_scale = config.positive("residual_multiplier");
-  a.logit_scale = 1 / config.positive("logits_scaling");
+  std::ignore = config.positive("logits_scaling");
+  a.logit_scale =
+      static_cast<float>(1 / config["logits_scaling"].get<double>());  // as Python would
 }
 
 struct Family {

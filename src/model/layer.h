@@ -1,36 +1,21 @@
-// The one kind of layer, and the buffers that all layers of a pass share.
+// The one kind of layer, in both directions.
 #pragma once
 
-#include "core/arena.h"
-#include "mxfour/model.h"
+#include "core/model_problems.h"
+#include "core/row_problems.h"
+#include "model/buffers.h"
 
 namespace mxfour::model {
 
-/// Experts and adapters take so many rows at once, which bounds their scratch.
-constexpr int kMaxRangeTokens = 8192;
-
-/// A plan's words begin with these arrays, each with an entry for every token.
-enum TokenWords { kTokens, kPositions, kWanted, kZeros, kOnes, kTokenArrays };
-
-inline int64_t first_word(TokenWords array, int tokens) {
-  return array * round_up(int64_t{tokens}, 4);
-}
-
-struct Buffers {
-  Tensor x;  // the residual stream
-  Tensor normed;
-  Tensor branch;  // what the next norm adds to x
-  Tensor turns;
-  Tensor qkv;
-  Tensor heads;
-  Tensor logits;  // the routers'
-  Routing routing;
-  Tensor status;
-  Tensor sums;  // of an adapted projection, before its rounding
-  Tensor low;
-  std::span<std::byte> scratch;
-
-  Buffers(Arena& arena, const Model& model, const BatchSizes& sizes);
+/// What a backward pass has beside its forward pass's arguments.
+struct Backward {
+  Keep keep;
+  Tensor grad_out;
+  LayerGradients gradients;
+  GradientBuffers buffers;
+  AttentionBackwardSizes attention;
+  Tensor attention_words;
+  OutsideGradients outside;
 };
 
 /// One layer in one pass.
@@ -39,20 +24,46 @@ class Layer {
   Layer(const Model& model, int index, const BatchSizes& sizes, const Pass& pass,
         const Buffers& buffers, const Context& context);
 
-  /// Leaves its second branch for the next norm to add.
-  void forward() const;
+  /// Leaves its second branch for the next norm to add, and first adds that of the layer before if
+  /// it `follows` one.
+  void forward(bool follows) const;
+
+  /// In place of a next norm.
+  void add_branch(const Tensor& out) const;
+
+  /// For a batch with one adapter.
+  void backward(const Backward& back) const;
 
  private:
   using Range = BatchSizes::Range;
 
-  void attend() const;
-  [[nodiscard]] Routing norm_and_route() const;
-  [[nodiscard]] bool try_norm_and_route(const Linear& router) const;
-  void run_experts(const Routing& all) const;
-  void project(const Linear& linear, std::optional<DenseLora> LayerAdapter::*site, const Tensor& x,
-               const Tensor& out) const;
+  void norm(const Tensor& x, const Tensor& gain, bool adds = false) const;
+  void project(Site site, const Tensor& x, const Tensor& out) const;
   void project_adapted(const Linear& linear, const DenseLora& lora, const Tensor& x,
-                       const Tensor& out) const;
+                       const Tensor& low, const Tensor& out) const;
+  void attend() const;
+  void norm_and_route() const;
+  [[nodiscard]] bool try_norm_and_route(const NormProblem& norm, const Linear& router) const;
+  void run_experts() const;
+  void add(const Tensor* x, const Tensor& branch, float scale, const Tensor& out) const;
+
+  void recompute(Keep keep) const;
+  [[nodiscard]] Tensor scaled(const Tensor& grad, const Backward& back) const;
+  void experts_backward(const Tensor& grad, const Backward& back) const;
+  [[nodiscard]] std::optional<Tensor> route_backward(const Backward& back) const;
+  void norm_backward(const Tensor& x, const Tensor& gain, const std::optional<Tensor>& more,
+                     const Tensor& residual, const Tensor& grad_x) const;
+  [[nodiscard]] std::optional<Tensor> project_backward(Site site, const Tensor& x,
+                                                       const Tensor& grad, const Tensor& grad_x,
+                                                       const Backward& back) const;
+  void multiply_back(const Tensor& grad, const Tensor& matrix, const Tensor& out) const;
+
+  [[nodiscard]] NormProblem norm_of(const Tensor& x, const Tensor& gain, const Tensor& out) const;
+  [[nodiscard]] Attention attention() const;
+  [[nodiscard]] Tensor by_heads(const Tensor& rows) const;
+  [[nodiscard]] Routing routing(int first, int count) const;
+  [[nodiscard]] const Linear& linear_at(Site site) const;
+  [[nodiscard]] std::optional<DenseLora> lora_of(const Range& range, Site site) const;
 
   const Architecture* architecture_;
   const LayerWeights* weights_;
@@ -63,14 +74,16 @@ class Layer {
   const Context* context_;
 };
 
-/// Adds the branch to the residual stream if `adds`, and normalises that into `out`.
-void add_and_norm(const Architecture& architecture, const Buffers& buffers, const Tensor& gain,
-                  bool adds, const Tensor& out, const Context& context);
+inline LayerKind kind_of(const Architecture& architecture, int layer) {
+  return architecture.windowed[layer] ? kWindowed : kFull;
+}
 
-/// out = x W^T + bias.
-void project(const Linear& linear, const Tensor& x, const Tensor& out, const Context& context);
+inline Norm norm_with(const Architecture& architecture, const Tensor& gain) {
+  return {gain, architecture.eps, architecture.norms_round_first, architecture.branch_scale};
+}
 
-/// A layer's experts with the updates that an adapter has for them.
-Experts adapted(const Experts& experts, const Adapter* adapter, int layer);
+/// Has a look-up write each token's turns as well.
+void ask_for_turns(LookUpProblem& problem, const Architecture& architecture, const Tensor& words,
+                   const Tensor& turns);
 
 }  // namespace mxfour::model

@@ -2,9 +2,9 @@
 #include <atomic>
 
 #include "model/layer.h"
-#include "model/views.h"
 #include "mxfour/dense.h"
 #include "ops/arguments.h"
+#include "ops/views.h"
 
 namespace mxfour {
 namespace {
@@ -35,6 +35,7 @@ class WeightChecks {
       fail(kWhere, prefix_, name, " must have a rank from 1 to ", Lora::kMaxRank, ", got ", rank);
     (*this)(name + "'s A", lora->a, {2 * parts * rank, weight.shape[1]});
     (*this)(name + "'s B", lora->b, {rank, weight.shape[0]}, DType::kFloat32);
+    (*this)(name + "'s spread B", lora->spread_b, {parts * rank, weight.shape[0]});
   }
 
  private:
@@ -163,19 +164,15 @@ void Model::forward(const BatchSizes& sizes, const Pass& pass, const Context& co
   LookUpProblem embedding =
       look_up(weights_.embedding, array(model::kTokens), architecture_.embedding_scale, buffers.x);
   embedding.drawn = pass.drawn ? pass.drawn->as<Scored>() : nullptr;
-  embedding.pairs = architecture_.head_size / 2;
-  embedding.amplitude = architecture_.amplitude;
-  embedding.positions = array(model::kPositions);
-  embedding.turns = buffers.turns.as<Bf16>();
-  std::ranges::copy(architecture_.frequencies, embedding.frequencies);
+  model::ask_for_turns(embedding, architecture_, pass.words, buffers.turns);
   arguments.backend().look_up(embedding, device(), inner);
 
   for (int i = 0; i < std::ssize(weights_.layers); ++i)
-    model::Layer(*this, i, sizes, pass, buffers, inner).forward();
+    model::Layer(*this, i, sizes, pass, buffers, inner).forward(i > 0);
 
   const bool wants_all = sizes.outputs == sizes.tokens;
-  add_and_norm(architecture_, buffers, weights_.gain, true,
-               wants_all ? pass.hidden : buffers.normed, inner);
+  rms_norm(buffers.x, model::norm_with(architecture_, weights_.gain),
+           wants_all ? pass.hidden : buffers.normed, inner, buffers.branch);
   arguments.run(arguments.backend().look_up,
                 look_up(buffers.normed, array(model::kWanted), 1, pass.hidden),
                 wants_all ? 0 : sizes.outputs, inner);
@@ -186,10 +183,9 @@ void Model::logits(const Tensor& hidden, const Tensor& out, const Context& conte
   const Arguments arguments(kWhere, device());
   std::ignore = arguments.dense("hidden", hidden, {DType::kBFloat16}, {kAny, hidden_size()});
   std::ignore = arguments.floats("logits", out, {hidden.shape[0], vocabulary()});
-  const Projection head{
-      {.values = model::as_one_matrix(weights_.head), .compressed = compressed_head},
-      model::in_one_group(out)};
-  dense_forward({&head, 1}, model::in_one_group(hidden), {}, context);
+  const Projection head{{.values = as_one_matrix(weights_.head), .compressed = compressed_head},
+                        in_one_group(out)};
+  dense_forward({&head, 1}, in_one_group(hidden), {}, context);
 }
 
 }  // namespace mxfour

@@ -1,6 +1,5 @@
 #include "core/arena.h"
-#include "mxfour/attention.h"
-#include "ops/arguments.h"
+#include "ops/attention_arguments.h"
 
 namespace mxfour {
 namespace {
@@ -24,16 +23,15 @@ int64_t attention_workspace_bytes(const AttentionSizes& sizes) {
   return arena.used();
 }
 
-void attend(const Tensor& qkv, const Attention& attention, const AttentionSizes& sizes,
-            const Tensor& words, const Tensor& out, const Context& context) {
-  const Arguments arguments(kOp, sizes.device);
+AttentionProblem checked(const Arguments& arguments, const Tensor& qkv, const Attention& attention,
+                         const AttentionSizes& sizes, const Tensor& out) {
   const auto [heads, kv_heads, size, window] = sizes.shape;
   const auto values = [&](std::string_view name, const std::optional<Tensor>& tensor,
                           Arguments::Shape shape) {
     return tensor ? arguments.aligned<Bf16>(name, *tensor, DType::kBFloat16, shape) : nullptr;
   };
   if (!(attention.scale > 0)) fail(kOp, "scale must be positive, got ", attention.scale);
-  AttentionProblem problem{
+  return {
       .sizes = sizes,
       .heads = heads,
       .kv_heads = kv_heads,
@@ -43,7 +41,7 @@ void attend(const Tensor& qkv, const Attention& attention, const AttentionSizes&
       .window = window == 0 ? INT_MAX : window,
       .scale = attention.scale * kLog2E,
       .eps = attention.eps,
-      .words = arguments.aligned<int32_t>("words", words, DType::kInt32, {kAny}),
+      .words = nullptr,
       .qkv = values("qkv", qkv, {sizes.tokens, heads + 2 * kv_heads, size}),
       .turns = values("turns", attention.turns, {sizes.tokens, size}),
       .sinks = attention.sinks
@@ -51,10 +49,22 @@ void attend(const Tensor& qkv, const Attention& attention, const AttentionSizes&
                    : nullptr,
       .query_gain = values("query_gain", attention.query_gain, {size}),
       .key_gain = values("key_gain", attention.key_gain, {size}),
-      .cache = values("cache", attention.cache, {kAny, kv_heads, 2, int64_t{kPageTokens} * size}),
+      .cache = nullptr,
       .own_pages = nullptr,
       .partials = nullptr,
-      .out = values("out", out, {sizes.tokens, heads, size})};
+      .out = values("out", out, {sizes.tokens, heads, size}),
+      .log_totals = arguments.floats("log_totals", attention.log_totals, {sizes.tokens, heads})};
+}
+
+void attend(const Tensor& qkv, const Attention& attention, const AttentionSizes& sizes,
+            const Tensor& words, const Tensor& out, const Context& context) {
+  const Arguments arguments(kOp, sizes.device);
+  AttentionProblem problem = checked(arguments, qkv, attention, sizes, out);
+  problem.words = arguments.aligned<int32_t>("words", words, DType::kInt32, {kAny});
+  problem.cache =
+      arguments.aligned<Bf16>("cache", attention.cache, DType::kBFloat16,
+                              {kAny, problem.kv_heads, 2, int64_t{kPageTokens} * problem.size});
+  if (attention.log_totals && sizes.steps > 0) fail(kOp, "only whole texts have log_totals");
   const Context resolved = arguments.resolve(context, attention_workspace_bytes(sizes));
   Arena arena(resolved.workspace.data());
   lay_out(arena, sizes, problem);

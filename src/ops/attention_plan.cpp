@@ -44,7 +44,8 @@ class Planner {
     const int group = sizes_.shape.heads / sizes_.shape.kv_heads;
     Arguments(kOp).at_most("tokens times heads to a key",
                            (int64_t{sizes_.tokens} + extent.count) * group, INT_MAX / 2);
-    if (sizes_.device.is_cuda() && extent.count == 1 && group <= kStepRows) {
+    if (sizes_.device.is_cuda() && extent.count == 1 && !extent.pages.empty() &&
+        group <= kStepRows) {
       add_steps(extent.start, pages);
     } else {
       const int most = sizes_.device.is_cuda() ? kGpuChunkRows : kHostChunkRows;

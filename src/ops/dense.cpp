@@ -143,8 +143,8 @@ Grid3 take_quantised(Arena& arena, const DenseArguments& arguments, int64_t toke
   return take_rows(arena, arguments.groups, tokens, arguments.columns * 2);
 }
 
-/// The backward pass multiplies by a few columns of the weight at a time, decoded and transposed.
-/// FP32 holds them unless BF16 does so exactly.
+/// Unless the kernels read the weight either way round, the backward pass multiplies by a few of
+/// its columns at a time, decoded and transposed. FP32 holds them unless BF16 does so exactly.
 struct Slab {
   bool is_f32;
   int64_t columns;
@@ -228,25 +228,31 @@ void dense_backward(const DenseWeight& weight, const Tensor& grad_out, const Ten
   Context resolved = arguments.resolve(context, dense_backward_workspace_bytes(weight, tokens));
   // Here the product's weights come from the kernel just before it.
   resolved.overlap = std::min(resolved.overlap, Overlap::kPrepare);
+  DensePart part{};
+  part.out_is_f32 = grad_x.dtype == DType::kFloat32;
+  const auto multiply = [&](DenseFormat format, const Context& inner) {
+    arguments.backend().dense(
+        {format, groups, matrix.rows, static_cast<int>(tokens), in, {part, {}}, invariant},
+        arguments.device(), inner);
+  };
+  if (tokens == 0) return;
+  if (format_of(weight) == DenseFormat::kBf16 &&
+      arguments.backend().reads_transposed(resolved.kernels)) {
+    part.weight = {matrix.values, static_cast<int>(arguments.columns), {}, nullptr};
+    part.out = out;
+    return multiply(DenseFormat::kTransposed, resolved);
+  }
+
   Arena arena(resolved.workspace.data());
   const Slab slab(arena, weight);
-  for (int64_t first = 0; tokens > 0 && first < arguments.columns; first += slab.columns) {
+  for (int64_t first = 0; first < arguments.columns; first += slab.columns) {
     const auto count = static_cast<int>(std::min(slab.columns, arguments.columns - first));
     arguments.backend().transpose({format_of(weight), groups, matrix, static_cast<int>(first),
                                    count, slab.values, slab.is_f32},
                                   arguments.device(), resolved);
-    DensePart part{};
     part.weight = {slab.values, count, {}, nullptr};
     part.out = {out.data + first * element_bytes(grad_x.dtype), out.row_stride, out.group_stride};
-    part.out_is_f32 = grad_x.dtype == DType::kFloat32;
-    arguments.backend().dense({slab.is_f32 ? DenseFormat::kF32 : DenseFormat::kBf16,
-                               groups,
-                               matrix.rows,
-                               static_cast<int>(tokens),
-                               in,
-                               {part, {}},
-                               invariant},
-                              arguments.device(), with_rest(resolved, arena));
+    multiply(slab.is_f32 ? DenseFormat::kF32 : DenseFormat::kBf16, with_rest(resolved, arena));
   }
 }
 

@@ -84,6 +84,29 @@ void* check_saved(const Arguments& arguments, const Tensor& saved, int64_t bytes
   return data;
 }
 
+ForwardProblem check_inputs(const Experts& experts, const Tensor& x, const Routing& routing,
+                            const Tensor& status, const std::optional<Tensor>& saved) {
+  const Arguments arguments = arguments_of(experts);
+  ForwardProblem problem{};
+  problem.block = check_block(arguments, experts);
+  const BlockShape& shape = problem.block.shape;
+  problem.x = arguments.rows<const Bf16>("x", x, DType::kBFloat16, {kAny, shape.hidden});
+  problem.slots = check_routing(arguments, routing, x.shape[0], shape.experts);
+  problem.status = arguments.dense<int32_t>("status", status, {DType::kInt32}, {1});
+  if (saved) {
+    problem.saved =
+        check_saved(arguments, *saved, experts_saved_bytes(experts, problem.slots.count()));
+  }
+  return problem;
+}
+
+void run(const Experts& experts, const ForwardProblem& problem, const Context& context) {
+  const Arguments arguments = arguments_of(experts);
+  const Context resolved =
+      arguments.resolve(context, experts_workspace_bytes(experts, problem.slots.count(), false));
+  if (problem.slots.tokens > 0) arguments.backend().forward(problem, arguments.device(), resolved);
+}
+
 }  // namespace
 
 int64_t experts_workspace_bytes(const Experts& experts, int64_t slots, bool backward) {
@@ -99,12 +122,9 @@ void experts_forward(const Experts& experts, const Tensor& x, const Routing& rou
                      const Tensor& out, const Tensor& status, const std::optional<Tensor>& saved,
                      const Context& context, const std::optional<Tensor>& addend) {
   const Arguments arguments = arguments_of(experts);
-  ForwardProblem problem{};
-  problem.block = check_block(arguments, experts);
+  ForwardProblem problem = check_inputs(experts, x, routing, status, saved);
   const int hidden = problem.block.shape.hidden;
-  problem.x = arguments.rows<const Bf16>("x", x, DType::kBFloat16, {kAny, hidden});
-  const Slots slots = check_routing(arguments, routing, x.shape[0], problem.block.shape.experts);
-  problem.slots = slots;
+  const Slots& slots = problem.slots;
   if (out.rank == 3) {
     problem.slot_out =
         arguments.rows<float>("out", out, DType::kFloat32, {slots.tokens, slots.top_k, hidden});
@@ -116,13 +136,12 @@ void experts_forward(const Experts& experts, const Tensor& x, const Routing& rou
     problem.addend =
         arguments.rows<const Bf16>("addend", *addend, DType::kBFloat16, {slots.tokens, hidden});
   }
-  problem.status = arguments.dense<int32_t>("status", status, {DType::kInt32}, {1});
-  if (saved) {
-    problem.saved = check_saved(arguments, *saved, experts_saved_bytes(experts, slots.count()));
-  }
-  const Context resolved =
-      arguments.resolve(context, experts_workspace_bytes(experts, slots.count(), false));
-  if (slots.tokens > 0) arguments.backend().forward(problem, arguments.device(), resolved);
+  run(experts, problem, context);
+}
+
+void experts_save(const Experts& experts, const Tensor& x, const Routing& routing,
+                  const Tensor& status, const Tensor& saved, const Context& context) {
+  run(experts, check_inputs(experts, x, routing, status, saved), context);
 }
 
 void experts_backward(const Experts& experts, const Tensor& grad_out, const Routing& routing,
@@ -153,13 +172,14 @@ void experts_backward(const Experts& experts, const Tensor& grad_out, const Rout
                                        shape.down_rank, experts.down.shape);
   const Context resolved =
       arguments.resolve(context, experts_workspace_bytes(experts, slots.count(), true));
-  if (slots.tokens > 0) return arguments.backend().backward(problem, arguments.device(), resolved);
-  for (const Factor& factor :
-       {problem.grad_gate_up.a, problem.grad_gate_up.b, problem.grad_down.a, problem.grad_down.b}) {
-    if (factor.rank == 0) continue;
-    arguments.backend().clear({factor.data, factor.row(shape.experts, 0)}, arguments.device(),
+  for (Factor* factor : {&problem.grad_gate_up.a, &problem.grad_gate_up.b, &problem.grad_down.a,
+                         &problem.grad_down.b}) {
+    factor->is_added_to = gradients.adds;
+    if (slots.tokens > 0 || factor->rank == 0 || gradients.adds) continue;
+    arguments.backend().clear({factor->data, factor->row(shape.experts, 0)}, arguments.device(),
                               resolved);
   }
+  if (slots.tokens > 0) arguments.backend().backward(problem, arguments.device(), resolved);
 }
 
 }  // namespace mxfour

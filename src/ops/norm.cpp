@@ -29,6 +29,7 @@ void run(const Tensor& x, const Norm& norm, const std::optional<Tensor>& branch,
                             .gain = gain,
                             .x = values,
                             .branch = like_x("branch", branch),
+                            .sum = values,
                             .grad_out = like_x("grad_out", grad_out),
                             .out = like_x("out", out)};
   arguments.run(arguments.backend().norm, problem, x.size(), context);

@@ -18,9 +18,12 @@ void run(const Tensor& logits, const Router& router, const Tensor& ids, const Te
   const auto values = [&](std::string_view name, const Tensor& tensor, int64_t columns) {
     return arguments.dense(name, tensor, {logits.dtype}, {tokens, columns});
   };
-  if (router.scoring == Scoring::kSoftmaxOfAll && grad_logits != nullptr)
-    fail("route", "the softmax of all experts has no backward pass");
-  const bool widens = weights.dtype == DType::kFloat32 && grad_logits == nullptr;
+  if (grad_logits != nullptr) {
+    arguments.expect("grad_logits", *grad_logits, {logits.dtype}, {tokens, experts});
+    if (!grad_logits->is_contiguous() && !grad_logits->has_aligned_rows())
+      fail("route", "grad_logits must be contiguous, or have aligned rows that are");
+  }
+  const bool widens = weights.dtype == DType::kFloat32;
   const RouteProblem problem{
       .tokens = static_cast<int>(tokens),
       .experts = static_cast<int>(experts),
@@ -35,8 +38,8 @@ void run(const Tensor& logits, const Router& router, const Tensor& ids, const Te
       .ids = arguments.dense<int32_t>("ids", ids, {DType::kInt32}, {tokens, top_k}),
       .weights = widens ? arguments.floats("weights", weights, {tokens, top_k})
                         : values("weights", weights, top_k),
-      .grad_logits =
-          grad_logits == nullptr ? nullptr : values("grad_logits", *grad_logits, experts)};
+      .grad_logits = grad_logits == nullptr ? nullptr : grad_logits->data,
+      .grad_stride = grad_logits == nullptr ? 0 : grad_logits->strides[0]};
   arguments.run(arguments.backend().route, problem, tokens, context);
 }
 

@@ -28,6 +28,8 @@ void check_choice(const Choice& choice, int64_t vocabulary) {
   const auto& [temperature, top_k, top_p, min_p, seed] = choice.sampling;
   if (temperature < 0 || !std::isfinite(temperature))
     fail(kOp, "temperature must be at least 0, got ", temperature);
+  if (choice.tempers && !(temperature > kLeastTemperature))
+    fail(kOp, "tempered log-probabilities need a temperature above 0");
   if (top_k < 0) fail(kOp, "top_k must be at least 0, got ", top_k);
   if (top_p < 0 || !(top_p <= 1)) fail(kOp, "top_p must be from 0 to 1, got ", top_p);
   if (min_p < 0 || !(min_p <= 1)) fail(kOp, "min_p must be from 0 to 1, got ", min_p);
@@ -53,7 +55,7 @@ std::vector<int32_t> plan_sampling(std::span<const Choice> choices, int64_t voca
     const Choice& choice = choices[i];
     const Sampling& sampling = choice.sampling;
     check_choice(choice, vocabulary);
-    const bool is_greedy = choice.given >= 0 || !(sampling.temperature > 1e-20F);
+    const bool is_greedy = choice.given >= 0 || !(sampling.temperature > kLeastTemperature);
     settings[i] = {.stream = scramble(scramble(sampling.seed) + choice.position),
                    .position = choice.position,
                    .given = choice.given,
@@ -64,7 +66,8 @@ std::vector<int32_t> plan_sampling(std::span<const Choice> choices, int64_t voca
                    .reach = Draw::steps(-std::log(sampling.min_p)),
                    .edits = add(choice.edits),
                    .edit_count = static_cast<int>(choice.edits.size()),
-                   .allowed = add(choice.allowed)};
+                   .allowed = add(choice.allowed),
+                   .tempers = choice.tempers && !is_greedy ? 1 : 0};
   }
   if (!settings.empty())
     std::memcpy(words.data(), settings.data(), settings.size() * sizeof(SampleRow));

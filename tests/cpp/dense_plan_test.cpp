@@ -40,7 +40,7 @@ void check_launch(const Card& card, const DenseProblem& problem, const DenseLaun
   const int each = launch.segments / launch.splits / launch.teams;
   ASSERT_EQ(each * launch.splits * launch.teams, launch.segments);
   ASSERT_TRUE(launch.octets <= kFewOctets ? each == 1 : launch.splits == 1 || each <= 2);
-  const bool stays = launch.stores_boxes && launch.strips == 8;
+  const bool stays = launch.way_out != WayOut::kExchange && launch.strips == 8;
   ASSERT_TRUE(stays || launch.clusters == Items::of(problem, launch).count());
 }
 
@@ -62,6 +62,23 @@ TEST(DensePlan, EveryLaunchIsValidAndTheSegmentsIgnoreTheBatch) {
       segments.insert({plan_dense(card, problem).segments, ahead.segments});
     }
     ASSERT_EQ(segments.size(), 1) << round;
+  }
+}
+
+TEST(DensePlan, ATransposedWeightHasATileKernelForAnyBatch) {
+  std::seed_seq seed{2};  // NOLINT(cert-msc51-cpp): a failure must repeat
+  std::mt19937 random(seed);
+  for (int round = 0; round < 3000; ++round) {
+    const Card& card = kCards[round % std::size(kCards)];
+    DenseProblem problem = random_problem(random);
+    problem.format = DenseFormat::kTransposed;
+    problem.parts[0].weight.compressed = nullptr;
+    problem.parts[1] = {};
+    problem.tokens = 1 << random() % 14;
+    problem.invariant = round % 2 == 0;
+    if (card.sm90) {
+      ASSERT_NO_FATAL_FAILURE(check_launch(card, problem, plan_dense(card, problem))) << round;
+    }
   }
 }
 

@@ -16,6 +16,7 @@ from mxfour.generated import random_normal
 from mxfour.generation import _engine, _sizes
 from safetensors.torch import save_file
 from support import Case, seeded
+from torch.nn.parallel import DistributedDataParallel
 
 SETTINGS = {
     "steps": 4,
@@ -98,6 +99,21 @@ def of_blocks(device, kind):
     return found
 
 
+def under_ddp(root, device, rank):
+    """Ranks have other tokens, and one has another expert, which a broadcast would overwrite."""
+    model = mxfour.add_lora(mxfour.load(root / "gpt-oss", device), 2)
+    experts = next(m for m in model.modules() if isinstance(m, mxfour.nn.Experts))
+    experts.down[0] = experts.down[rank]
+    before, wrapped = experts.down.clone(), DistributedDataParallel(model)
+    ids = torch.arange(rank, rank + 20, device=device)[None]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the native model")
+        for _ in range(2):
+            wrapped(ids, labels=ids).loss.backward()
+    assert experts.down.equal(before)
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+
 def main(root, device):
     warnings.filterwarnings("ignore", "mtp")
     with joined(device) as (ranks, device):
@@ -113,6 +129,9 @@ def main(root, device):
 
         found = of_models(root, alone, device, True) | of_blocks(device, mxfour.nn.SplitExperts)
         found |= of_an_engine(root, device, ranks)
+        gradient = under_ddp(root, device, ranks.rank)
+        assert gradient.any()
+        assert gradient.cpu().equal(ranks.from_first(gradient.cpu))
         backend = torch.distributed.get_backend_config()
         tensors = {name: tensor.cpu().contiguous() for name, tensor in found.items()}
         save_file(tensors, out / f"{ranks.rank}.safetensors", {"backend": backend})

@@ -4,8 +4,8 @@ import mxfour
 import pytest
 import torch
 from mxfour.generated import random_normal
-from mxfour.ops import _attention, _flex
-from support import TOLERANCE, relative_error, same_bits, seeded
+from mxfour.ops import _attention
+from support import TOLERANCE, relative_error, same_bits, seeded, worst_row_error
 
 
 def random_documents(batch, length, seed):
@@ -67,31 +67,14 @@ def test_what_is_kept_for_backward_grows_linearly():
     assert 0 < kept(2048) <= 4 * kept(512)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_gpus_block_mask_shows_exactly_the_visible_pairs(seed):
-    batch, length, reach = (
-        int(torch.randint(1, top, (), generator=seeded(seed + top))) for top in (4, 900, 700)
-    )
-    documents = random_documents(batch, length, seed) % 3
-    mask = _flex.block_mask(documents, reach)
-    total = mask.seq_lengths[0]
-
-    def pairs(counts, columns):
-        chosen = torch.arange(columns.shape[-1]) < counts[0, 0, :, None]
-        blocks = torch.zeros_like(chosen).scatter_(1, columns[0, 0].long(), chosen)
-        return blocks.repeat_interleave(_flex.BLOCK, 0).repeat_interleave(_flex.BLOCK, 1)
-
-    some = pairs(mask.kv_num_blocks, mask.kv_indices)
-    every = pairs(mask.full_kv_num_blocks, mask.full_kv_indices)
-    places = torch.arange(total)
-    visible = every | (some & mask.mask_mod(None, None, places[:, None], places))
-    band = torch.ones((length, length), dtype=torch.bool).tril().triu(1 - reach)
-    expected = torch.block_diag(
-        *(band & (row[:, None] == row) for row in documents),
-        torch.eye(total - batch * length, dtype=torch.bool),
-    )
-    assert torch.equal(visible, expected)
-    assert not (some & every).any()
+@pytest.mark.parametrize("size", [16, 80, 128, 160])
+def test_any_head_size_and_a_document_that_goes_on(device, size):
+    q, k, v = (random_normal((2, h, 90, size), seeded(h)).to(device) for h in (6, 2, 2))
+    for documents in (None, torch.arange(90, device=device).expand(2, -1) // 20 % 2):
+        found, expected = (
+            each.attention(q, k, v, documents=documents) for each in (mxfour.ops, mxfour.reference)
+        )
+        assert worst_row_error(found, expected) < TOLERANCE
 
 
 def test_bad_shapes_are_named():

@@ -16,7 +16,7 @@ from mxfour.generated import random_fp8, random_normal
 from mxfour.kernels import Overlap, use_overlap
 from mxfour.nn import DenseLinear
 from mxfour.ops import linear, linear_pair
-from support import TOLERANCE, relative_error, same_bits, seeded
+from support import TOLERANCE, relative_error, same_bits, seeded, worst_row_error
 
 KINDS = ["bf16", "f32", "fp8", "fp8 32", "fp8 f32", "fp8 32 f32"]
 TOKENS = [1, 5, 7, 8, 9, 33, 130, 512, 1000]
@@ -250,6 +250,20 @@ def test_gradients_with_an_adapter_and_qdq(path, kind, groups, invariant):
     assert max(map(relative_error, actual, expected)) < 6e-3
     rounded_once = actual[0].bfloat16() == expected[0].bfloat16()
     assert rounded_once.float().mean() > 0.98
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_gradients_and_fp32_results_of_any_size(seed):
+    tokens, rows, columns = (random.Random(seed + n).randint(1, 1 << seed + 2) for n in (0, 50, 99))
+    weight = random_normal((rows, columns), seeded(1, "cuda"))
+    x = random_normal((tokens, columns), seeded(2, "cuda")).requires_grad_()
+    grad = random_normal((tokens, rows), seeded(3, "cuda"))
+    out = linear(x, weight, out_dtype=torch.float32)
+    assert worst_row_error(out, x.double() @ weight.double().T) < 1e-4
+    assert (
+        worst_row_error(*torch.autograd.grad(out, x, grad), grad.double() @ weight.double()) < 5e-3
+    )
 
 
 @pytest.mark.gpu

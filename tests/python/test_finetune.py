@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 
 import mxfour
@@ -17,8 +18,8 @@ import torch
 from checkpoints import FAMILIES, edit_tensors, stock_gpt_oss, write_family
 from mxfour.bench import train as bench
 from mxfour.cli import main
-from mxfour.train import _learner
-from mxfour.train._batches import Batch
+from mxfour.models._keeping import Keep
+from mxfour.train import _learner, _memory
 from mxfour.train.settings import Settings
 from peft import PeftModel
 from routing import matches
@@ -129,7 +130,7 @@ def test_packing_and_accumulation_leave_a_steps_loss_and_gradient_alone(run):
 
 
 def test_checkpointing_changes_no_bit(run, unbroken, tmp_path):
-    run(checkpointing=False)
+    run(checkpointing=True)
     assert_same_run(tmp_path / "out", unbroken)
 
 
@@ -151,7 +152,7 @@ def test_the_benchmarks_own_step_trains(capsys):
     config = GptOssConfig(num_hidden_layers=2, num_local_experts=4, vocab_size=300, **sizes)
     step = bench._ours(config, Settings(), torch.Generator().manual_seed(0))
     ids = torch.arange(64)[None]
-    first, *_, last = (step(Batch(ids, ids, ids[0, :-1], ids[:, 1:])) for _ in range(3))
+    first, *_, last = (step(bench.batch_of(ids), None) for _ in range(3))
     assert last < first
     assert main(["bench", "train", "--device=cpu"]) == 1
     assert "needs a GPU" in capsys.readouterr().err
@@ -172,9 +173,7 @@ def test_cancelling_anywhere_and_resuming_gives_the_same_bits(run, tmp_path, whe
     devices = dict(zip(("device", "experts_device"), where.split(", "), strict=False))
     run("unbroken", **devices)
     # While reading the data, in a forward pass, in a backward pass, in the held-out loss, ...
-    points = [(0, 9), (1, 1), (2, 30), (3, 70), (4, 0), (5, 3), (7, 55), (9, 2)]
-    if where == "cuda":  # where a whole sequence is one op
-        points = [(0, 9), (0, 60), (1, 1), (3, 2), (4, 4), (7, 0)]
+    points = [(0, 9), (1, 1), (2, 4), (3, 5), (4, 0), (5, 3), (7, 11), (9, 2)]
     for steps, checks in points:
         result = run(resume=True, cancel=CancelAt(tmp_path / "out", steps, checks), **devices)
         assert steps <= len(result.log) <= steps + 1
@@ -182,30 +181,40 @@ def test_cancelling_anywhere_and_resuming_gives_the_same_bits(run, tmp_path, whe
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
 
 
-@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:the native model")
 @pytest.mark.parametrize("family", ["gpt_oss", *FAMILIES])
-def test_graphs_train_as_plain_calls_do(run, small_gpt_oss, tmp_path, monkeypatch, family):
+def test_it_takes_the_fastest_plan_that_fits(run, small_gpt_oss, tmp_path, capsys, device, family):
     folder = tmp_path / "model"
-    write_family(folder, family, vocab_size=260)
+    config = write_family(folder, family, vocab_size=260).config
     for file in (*small_gpt_oss.glob("tokenizer*"), *small_gpt_oss.glob("*.jinja")):
         shutil.copy(file, folder)
-    options = {"model": folder, "device": "cuda", "quantize": True, "max_length": 300}
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
-    graphed = run("graphed", **options).log
-    assert len(replays) == 24
-    monkeypatch.setattr(_learner, "can_capture", lambda model: False)
-    plain = run("plain", **options).log
-    assert [e["loss"] for e in graphed] == pytest.approx([e["loss"] for e in plain], rel=1e-2)
-    assert graphed[0]["grad_norm"] == pytest.approx(plain[0]["grad_norm"], rel=1e-2)
+    options = {"model": folder, "device": device, "quantize": True, "max_length": 300, "steps": 2}
+    run("roomy", **options)
+    assert "keeps everything." in capsys.readouterr().err
+
+    job = _memory.Job(
+        _memory.Sizes.of(config, Settings.targets), Settings(rank=4), 300, device, device
+    )
+    least = replace(job, plan=job.footprint().uniform(Keep.INPUT)).needs()[device]
+    run("tight", **options, max_memory=least / 2**30, rank=4)
+    assert "keeps the layers' inputs." in capsys.readouterr().err
+    assert_same_run(tmp_path / "tight", tmp_path / "roomy")
 
 
-def test_padding_changes_nothing(small_gpt_oss):
-    learner = _learner.Learner(mxfour.load(small_gpt_oss, "cpu"), Settings(rank=2))
-    ids, places = torch.arange(40)[None], torch.arange(5, 39)
-    batch = Batch(ids, ids, places, ids[:, 6:])
-    plain, padded = (learner.step(1, [each], rate=0) for each in (batch, batch.padded(128, 64)))
-    assert [value * 64 / 34 for value in padded] == pytest.approx(plain, rel=1e-3)
+def test_plans_go_from_the_fastest_to_the_smallest():
+    card = torch.device("cuda")
+    sizes = _memory.Sizes.of(bench.config_of("gpt-oss-20b"), ["attention"])
+    job = _memory.Job(sizes, Settings(targets=("attention",)), 32768, card, card)
+
+    def within(gib):
+        return str(job.planned({card: gib * 2**30, _memory.HOST: 2**40}).plan)
+
+    assert within(140) == "everything"
+    assert within(30).startswith("the layers' inputs, and the attention of ")
+    assert "all of" in within(30)
+    assert "all of" not in within(22)
+    assert within(19).startswith("the layers' inputs on the host")
+    assert within(1) == "the layers' inputs on the host"
 
 
 def test_another_thread_can_cancel(run, tmp_path):

@@ -55,6 +55,32 @@ def test_log_probs_match_fp64(device, weight, dtype, tolerance, scale):
     assert not x.grad[0, ::3].any()
 
 
+@pytest.mark.parametrize("vocabulary", [1, 255, 1003, 20001])
+def test_the_figures_and_the_entropys_gradient_match_fp64(path, vocabulary):
+    weight = random_normal((vocabulary, 96), seeded(), 0.3).to(path)
+    x = random_normal((50, 96), seeded(1)).to(path).requires_grad_()
+    wide, grad = x.detach().double().requires_grad_(), torch.randn(50, generator=seeded()).to(path)
+    logits = wide @ weight.double().T * 0.5 / 0.7
+    targets = torch.randint(vocabulary, (50,), generator=seeded()).to(path)
+    targets[::2] = logits.argmax(1)[::2]
+    every = logits.log_softmax(1)
+    expected = _head.Scores(
+        every[range(50), targets],
+        -(every.exp() * every).sum(1),
+        logits.mean(1),
+        (2 * every).logsumexp(1),
+        (logits.argmax(1) == targets).double(),
+    )
+    found = _head.Head(weight, 0.5, 0.7).scores(x, targets)
+    torch.testing.assert_close([each.double() for each in found], [*expected], rtol=0, atol=3e-5)
+    for mix in (1, 0), (0, 1), (1, 3):
+        ours, exact = (
+            torch.autograd.grad(mix[0] * each[0] + mix[1] * each[1], leaf, grad, True)[0]
+            for each, leaf in ((found, x), (expected, wide))
+        )
+        assert ((ours - exact).norm(dim=1) <= 8e-3 * exact.norm(dim=1)).all()
+
+
 def test_confident_tokens_keep_an_accurate_gradient(device, weight):
     targets = torch.arange(40, device=device)
     x = (weight[targets] * 1.6).requires_grad_()

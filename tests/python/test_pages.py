@@ -9,7 +9,7 @@ from mxfour._native import PAGE_TOKENS, Owned, native
 from mxfour.generated import random_normal
 from mxfour.kernels import forced_kernels, use_kernels
 from mxfour.ops._rotary import rotate
-from support import row_errors, same_bits, seeded
+from support import relative_error, row_errors, same_bits, seeded
 
 
 class Layer:
@@ -53,6 +53,32 @@ class Layer:
             )
         q, k = (rotate(each, *self.turns.chunk(2, 1)) for each in (q, k))
         return reference.attention(q, k, v, sinks=self.sinks, window=self.window or None)[0]
+
+    def backward(self, lengths, grad):
+        """For texts that each begin with the first token."""
+        heads, places = self.counts[0], [place for length in lengths for place in range(length)]
+        qkv, turns, grad = self.qkv[places], self.turns[places], grad[places]
+        out, grad_qkv = torch.full_like(grad, torch.nan), torch.full_like(qkv, torch.nan)
+        totals = torch.full_like(out[..., 0], torch.nan, dtype=torch.float32)
+        texts = self.window, [0] * len(lengths), lengths, self.pages[0, :0]
+        forward = Owned(native.plan_attention(self.cache, heads, *texts))
+        backward = Owned(native.plan_attention_backward(qkv, heads, self.window, lengths))
+        scale, rest = self.size**-0.5, (*self.gains, forced_kernels(out.device), out, totals)
+        native.attend(forward.number, qkv, self.cache, turns, scale, self.sinks, *rest)
+        native.attend_backward(backward.number, qkv, turns, scale, *rest, grad, grad_qkv)
+        return grad_qkv.split(lengths)
+
+    def exact_backward(self, grad):
+        qkv = self.qkv.double().requires_grad_()
+        q, k, v = qkv.transpose(0, 1)[None].split(self.counts, 1)
+        if self.sinks is None:
+            q, k = (
+                gain * torch.rms_norm(each, (self.size,), eps=1e-6)
+                for each, gain in zip((q, k), self.gains, strict=True)
+            )
+        q, k = (rotate(each, *self.turns.double().chunk(2, 1)) for each in (q, k))
+        out = reference.attention(q, k, v, sinks=self.sinks, window=self.window or None)[0]
+        return torch.autograd.grad(out, qkv, grad.double())[0]
 
 
 SHAPES = [
@@ -135,3 +161,23 @@ def test_pages_that_do_not_exist_are_refused():
     }.items():
         with pytest.raises(RuntimeError, match=message):
             native.plan_attention(layer.cache, 2, 0, [start], [1], torch.tensor([pages]).int())
+
+
+@pytest.mark.parametrize(("index", "shape"), list(enumerate(SHAPES)))
+def test_the_backward_pass_matches_fp64_whatever_the_neighbours(path, index, shape):
+    length = 1250 if path.type == "cuda" else 330
+    layer = Layer(path, *shape, length, extras=index % 2 == 0 or shape[3] == 1)
+    grad = random_normal((length, shape[0], shape[2]), seeded(1, path))
+    (alone,) = layer.backward([length], grad)
+    exact = layer.exact_backward(grad)
+    for found, expected in zip(*(x.split(layer.counts, 1) for x in (alone, exact)), strict=True):
+        assert relative_error(found, expected) < 0.015
+        # A sharp softmax leaves a gradient near zero, so rows are measured against the usual one.
+        norms = expected.flatten(1).norm(dim=1)
+        assert ((found - expected).flatten(1).norm(dim=1) < 0.05 * (norms + norms.mean())).all()
+
+    lengths = [1, 64, 129, length, 2, 65, *[length // 3] * (40 if path.type == "cuda" else 1)]
+    together = layer.backward(lengths, grad)
+    assert same_bits(together[3], alone)
+    for own, found in zip(lengths[:7], together, strict=False):
+        assert same_bits(found, *layer.backward([own], grad))

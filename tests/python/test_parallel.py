@@ -14,6 +14,7 @@ import pytest
 import torch
 from checkpoints import stock_gpt_oss
 from deepseek import write_small_v4
+from mxfour import _ranks
 from mxfour.cli import main
 from parallel_job import AfterSteps, of_an_engine, of_blocks, of_models, train
 from safetensors import safe_open
@@ -183,3 +184,13 @@ def test_a_share_is_not_saved_as_the_whole(root, tmp_path):
         model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="only a share of the experts' adapters"):
         mxfour.add_lora(model, 4).save_pretrained(tmp_path)
+
+
+def test_a_gpu_without_a_number_is_the_local_ranks(monkeypatch):
+    monkeypatch.setattr(_ranks, "choose_device", lambda device: torch.device(device or "cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert _ranks.own_device(None) == torch.device("cuda")
+    for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "LOCAL_RANK"):
+        monkeypatch.setenv(name, "2")
+    found = [str(_ranks.own_device(device)) for device in (None, "cuda", "cuda:1", "cpu")]
+    assert found == ["cuda:2", "cuda:2", "cuda:1", "cpu"]

@@ -16,13 +16,12 @@ from mxfour.bench.setup import set_up
 from mxfour.bench.timing import wall_clock
 from mxfour.bench.whole import config_of, packed_model, peer_bytes, peer_context, peer_model
 from mxfour.models._backbone import FAMILIES
-from mxfour.models._head import log_probs
 from mxfour.train._memory import GIB, GPU_SLACK
 
 PEER = "transformers"
 
 _TIMED_SECONDS = 2
-_GAP_TOKENS = 512
+_GAP_TOKENS = 4096
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Row:
     tokens_per_second: float  # new ones, over the whole call
     decode_tokens_per_second: float  # after the first
     peak_gib: float | None
-    log_prob_gaps: tuple[float, float] | None = None  # from the training pass: median and largest
+    unequal_log_probs: int | None = None  # to the training pass's
 
 
 def bench(arguments: Namespace) -> None:
@@ -79,18 +78,22 @@ def _run(
         rates = batch * length / first, batch * new / whole, batch * (new - 1) / (whole - first)
         row = Row(name, runner, batch, length, new, *rates, peak)
         if is_ours and (batch, length, new) == cases[-1]:  # last, as it changes the model
-            row.log_prob_gaps = _gaps(model, ids[0, :_GAP_TOKENS], new)
+            row.unequal_log_probs = _unequal(model, ids[0, :_GAP_TOKENS], new)
         yield row
 
 
-def _gaps(model: Any, prompt: torch.Tensor, count: int) -> tuple[float, float]:
-    (done,) = mxfour.generate(model, [prompt], count, temperature=1, seed=0)
-    ids = torch.cat([prompt, prompt.new_tensor(done.tokens)])[None]
-    trained = mxfour.add_lora(model, 1, ["attention"]).train()
-    logits = trained(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=count).logits
-    found = log_probs(logits, ids[:, -count:])[0].detach()
-    gaps = (found - found.new_tensor(done.log_probs)).abs()
-    return float(gaps.median()), float(gaps.max())
+def _unequal(model: Any, prompt: torch.Tensor, count: int) -> int:
+    """With a live adapter, before and after a step of training."""
+    model = mxfour.add_lora(model, 32, expert_rank=8)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    unequal = 0
+    for _ in range(2):
+        (done,) = mxfour.generate(model, [prompt], count, temperature=1, seed=0)
+        found = mxfour.score(model, [prompt.tolist() + done.tokens])[0][-count:]
+        unequal += int((found != found.new_tensor(done.log_probs)).sum())
+        found.mean().backward()
+        optimizer.step()
+    return unequal
 
 
 def _generate(model: Any, ids: torch.Tensor, count: int) -> None:
@@ -103,13 +106,10 @@ def _generate(model: Any, ids: torch.Tensor, count: int) -> None:
 
 def _line(row: Row) -> str:
     peak = f", peak {row.peak_gib:.1f} GiB" if row.peak_gib else ""
-    gaps = (
-        "\n  log-probabilities are {:.4f} from training's, and at most {:.3f}".format(
-            *row.log_prob_gaps
-        )
-        if row.log_prob_gaps
-        else ""
-    )
+    gaps = ""
+    if row.unequal_log_probs is not None:
+        counts = f"{row.unequal_log_probs} of {2 * row.new_tokens}"
+        gaps = f"\n  {counts} log-probabilities differ from the training pass's"
     return (
         f"{row.model}, {row.runner}, {row.batch} x ({row.prompt_tokens} + {row.new_tokens}): "
         f"{row.tokens_per_second:,.1f} tokens/s ({row.decode_tokens_per_second:,.1f} after the "

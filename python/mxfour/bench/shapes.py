@@ -28,6 +28,7 @@ MODELS = {
 }
 
 ENGINE_CASES = ("stream", "many", "ragged", "prompt", "context", "cached", "attention", "adapter")
+TRAINER_CASES = ("loops", "score", "grpo", "attention")
 
 QWEN3 = "qwen3-30b-a3b"
 V4_LAYERS = "deepseek-v4-flash-4-layers"  # the whole model fits no card

@@ -5,7 +5,16 @@ from collections.abc import Collection
 from importlib import import_module
 from typing import NamedTuple
 
-from mxfour.bench.shapes import DENSE, HIDDEN, MODELS, QWEN3, SHAPES, V4_LAYERS
+from mxfour.bench.shapes import (
+    DENSE,
+    ENGINE_CASES,
+    HIDDEN,
+    MODELS,
+    QWEN3,
+    SHAPES,
+    TRAINER_CASES,
+    V4_LAYERS,
+)
 from mxfour.train.settings import flag
 
 
@@ -13,6 +22,7 @@ class Suite(NamedTuple):
     module: str  # with a function `bench(arguments)`
     shapes: Collection[str]
     flags: Collection[str]  # of those that not every suite has
+    cases: Collection[str] = ()
 
 
 _USUAL = ("device", "tokens", "no_peers")
@@ -22,8 +32,9 @@ SUITES = {
     "dense": Suite("dense_report", DENSE, ("device", "tokens", "kernels")),
     "mhc": Suite("mhc", HIDDEN, _USUAL),
     "model": Suite("model", [*MODELS, V4_LAYERS], (*_USUAL, "batches", "new_tokens")),
-    "engine": Suite("engine", [*MODELS, QWEN3], ("device", "cases")),
-    "train": Suite("train", [*MODELS, V4_LAYERS], (*_USUAL, "expert_ranks")),
+    "engine": Suite("engine", [*MODELS, QWEN3], ("device", "cases"), ENGINE_CASES),
+    "train": Suite("train", [*MODELS, V4_LAYERS], (*_USUAL, "expert_ranks", "max_memory")),
+    "trainers": Suite("trainers", MODELS, ("device", "cases"), TRAINER_CASES),
     "convert": Suite("convert", MODELS, ()),
 }
 
@@ -33,6 +44,7 @@ def bench(arguments: Namespace) -> None:
     for name in sorted({name for each in SUITES.values() for name in each.flags}):
         if getattr(arguments, name) and name not in suite.flags:
             raise ValueError(f"{flag(name)} is not for bench {arguments.suite}")
-    if not set(arguments.shapes or ()) <= set(suite.shapes):
-        raise ValueError(f"bench {arguments.suite} knows the shapes {', '.join(suite.shapes)}")
+    for name, known in {"shapes": suite.shapes, "cases": suite.cases}.items():
+        if not set(getattr(arguments, name) or ()) <= set(known):
+            raise ValueError(f"bench {arguments.suite} knows the {name} {', '.join(known)}")
     import_module(f"mxfour.bench.{suite.module}").bench(arguments)

@@ -3,19 +3,22 @@
 import gc
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 
+from mxfour._ranks import Ranks
 from mxfour.bench.setup import set_up
 from mxfour.bench.shapes import MODELS
 from mxfour.bench.timing import wall_clock
 from mxfour.bench.whole import config_of, packed_model, peer_context, peer_model
 from mxfour.kernels import choose_device
 from mxfour.models import deepseek_v4
+from mxfour.models._keeping import Plan
 from mxfour.train import _memory
 from mxfour.train._batches import Batch
 from mxfour.train._learner import Learner, enable_checkpointing
@@ -25,9 +28,10 @@ RANK = 32
 PEER = "transformers + PEFT"
 
 _UNTIMED_STEPS = 2
-_TIMED_STEPS = 3
+_TIMED_STEPS = 5
+_ENOUGH_SECONDS = 4
 
-Step = Callable[[Batch], float]
+Step = Callable[[Batch, Plan | None], float]
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Row:
     trainer: str
     expert_rank: int  # 0 for adapters on attention alone
     tokens: int
+    keeps: str = "the layers' inputs"
     tokens_per_second: float | None = None  # None if it does not fit
     peak_gib: float | None = None
     reserved_gib: float | None = None
@@ -46,8 +51,9 @@ class Row:
 def bench(arguments: Namespace) -> None:
     if choose_device(arguments.device).type != "cuda":
         raise ValueError("bench train needs a GPU")
-    step = f"one sequence, rank {RANK} on attention, checkpointing, AdamW"
-    cases = arguments.tokens or [4096], arguments.expert_ranks or [0, 8], not arguments.no_peers
+    step = f"one sequence, rank {RANK} on attention, AdamW"
+    sizes = [*product(arguments.tokens or [4096], arguments.max_memory or [None])]
+    cases = sizes, arguments.expert_ranks or [0, 8], not arguments.no_peers
     with set_up(arguments, step=step) as (device, _, results):
         for name in arguments.shapes or MODELS:
             for row in _run(name, *cases, device):
@@ -56,30 +62,39 @@ def bench(arguments: Namespace) -> None:
 
 
 def _run(
-    name: str, lengths: list[int], expert_ranks: list[int], with_peers: bool, device: torch.device
+    name: str,
+    sizes: list[tuple[int, float | None]],
+    expert_ranks: list[int],
+    with_peers: bool,
+    device: torch.device,
 ) -> Iterator[Row]:
+    """`sizes` are tokens and GiB."""
+    config = config_of(name)
     for expert_rank in expert_ranks:
         targets = ("attention", "experts") if expert_rank else ("attention",)
         settings = Settings(rank=RANK, expert_rank=expert_rank or None, targets=targets)
-        rows = [Row(name, "mxfour", expert_rank, tokens) for tokens in lengths]
-        for row in rows:
-            job = _memory.Job(
-                _memory.Sizes.of(config_of(name), settings.targets),
-                settings,
-                row.tokens,
-                device,
-                device,
-            )
+        model, rows = _memory.Sizes.of(config, targets), []
+        gc.collect()
+        for tokens, budget in sizes:
+            job = _memory.Job(model, replace(settings, max_memory=budget), tokens, device, device)
+            job = job.planned(job.room(Ranks(alone=True)))
+            row = Row(name, "mxfour", expert_rank, tokens, str(job.plan or Row.keeps))
             row.estimated_gib = job.needs()[device] / _memory.GIB
-        yield from _measure(rows, _ours, config_of(name), settings, device)
+            rows.append((row, job.plan))
+        yield from _measure(rows, _ours, config, settings, device)
     if with_peers:
-        rows = [Row(name, PEER, 0, tokens) for tokens in lengths]
-        yield from _measure(rows, _peer, config_of(name), Settings(), device)
+        rows = [(Row(name, PEER, 0, tokens), None) for tokens in dict(sizes)]
+        yield from _measure(rows, _peer, config, Settings(), device)
 
 
 def _ours(config: Any, settings: Settings, generator: torch.Generator) -> Step:
     learner = Learner(packed_model(config, generator), settings)
-    return lambda batch: learner.step(1, [batch], settings.learning_rate)[0]
+
+    def step(batch: Batch, plan: Plan | None) -> float:
+        learner.passes.plan = plan
+        return learner.step(1, [batch], settings.learning_rate)[0]
+
+    return step
 
 
 def _peer(config: Any, settings: Settings, generator: torch.Generator) -> Step:
@@ -95,7 +110,7 @@ def _peer(config: Any, settings: Settings, generator: torch.Generator) -> Step:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, settings.learning_rate, fused=True)
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch, _plan: Plan | None) -> float:
         ids = batch.ids.to(generator.device)
         optimizer.zero_grad()
         with peer_context(config, generator.device):
@@ -108,7 +123,7 @@ def _peer(config: Any, settings: Settings, generator: torch.Generator) -> Step:
 
 
 def _measure(
-    rows: list[Row],
+    rows: list[tuple[Row, Plan | None]],
     build: Callable[[Any, Settings, torch.Generator], Step],
     config: Any,
     settings: Settings,
@@ -116,22 +131,20 @@ def _measure(
 ) -> Iterator[Row]:
     """Fills in the rows. Wall clock, the median of a few steps on one random sequence."""
     step = None
-    for row in rows:
+    for row, plan in rows:
         gc.collect()
         torch.cuda.empty_cache()
         ids = torch.randint(
             config.vocab_size, (1, row.tokens), generator=torch.Generator().manual_seed(0)
         )
-        places = torch.arange(row.tokens)
-        batch = Batch(ids, places[None], places[:-1], ids[:, 1:])
         try:
             step = step or build(config, settings, torch.Generator(device).manual_seed(0))
             torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()  # now: a graph allocates only as it is captured
+            torch.cuda.reset_peak_memory_stats()
             losses: list[float] = []
-            for _ in range(_UNTIMED_STEPS):
-                _take_step(step, batch, losses)
-            seconds = wall_clock(partial(_take_step, step, batch, losses), _TIMED_STEPS)
+            take = partial(_take_step, step, batch_of(ids), plan, losses)
+            wall_clock(take, _UNTIMED_STEPS, _ENOUGH_SECONDS)
+            seconds = wall_clock(take, _TIMED_STEPS, _ENOUGH_SECONDS)
         except torch.OutOfMemoryError:
             pass
         else:
@@ -142,8 +155,13 @@ def _measure(
         yield row
 
 
-def _take_step(step: Step, batch: Batch, losses: list[float]) -> None:
-    losses.append(step(batch))
+def batch_of(ids: torch.Tensor) -> Batch:
+    places = torch.arange(ids.shape[1])
+    return Batch(ids, places[None], places[:-1], ids[:, 1:])
+
+
+def _take_step(step: Step, batch: Batch, plan: Plan | None, losses: list[float]) -> None:
+    losses.append(step(batch, plan))
     torch.cuda.synchronize()
 
 
@@ -156,5 +174,5 @@ def _line(row: Row) -> str:
     return (
         f"{label}{row.tokens_per_second:>8,.0f} tokens/s  peak {row.peak_gib:.2f} GiB "
         f"({row.reserved_gib:.1f} reserved{estimate})  "
-        f"loss {row.losses[0]:.3f} to {row.losses[1]:.3f}"
+        f"loss {row.losses[0]:.3f} to {row.losses[1]:.3f}; keeps {row.keeps}"
     )

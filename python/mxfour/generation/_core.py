@@ -33,6 +33,7 @@ class Event(NamedTuple):
     token: int
     log_prob: float
     top: dict[int, float] | None
+    tempered_log_prob: float
 
 
 class Snapshot:
@@ -73,7 +74,10 @@ class Core:
     def refresh(self, snapshot: Snapshot) -> None:
         """Takes the model as it is now, and drops what was computed with other values."""
         view, places, factors = snapshot.view, snapshot.places, snapshot.factors
-        found = checksums(view.dense), checksums(factors)
+        found = (
+            checksums(view.dense),
+            checksums(each.detach().contiguous().view(torch.uint8) for each in factors),
+        )
         fingerprint = view.fingerprint()
         sums, adapter_sums = ([int(each) for each in own] for own in found)
         adapter_state = places, *adapter_sums
@@ -128,6 +132,7 @@ class Core:
                 allowed,
                 request.top_log_probs,
                 request.prompt_log_probs,
+                request.tempered_log_probs,
                 adapter.native.number if adapter else 0,
             )
         if adapter:
@@ -150,11 +155,12 @@ class Core:
         at = taken = 0
         while at < len(integers):
             request, position, ending, cached, count, token = integers[at : at + 6]
-            at, taken = at + 6 + count, taken + 1 + count
+            at, taken = at + 6 + count, taken + 2 + count
             top = None
             if count:
                 top = dict(
                     zip(integers[at - count : at], floats[taken - count : taken], strict=True)
                 )
-            yield Event(request, position, ending, cached, token, floats[taken - count - 1], top)
+            tempered, log_prob = floats[taken - count - 2 : taken - count]
+            yield Event(request, position, ending, cached, token, log_prob, top, tempered)
         self.steps += 1

@@ -224,6 +224,8 @@ class Engine:
             done.prompt_top_log_probs[event.position - 1 :] = [event.top] if event.top else []
             return None
         done.log_probs[index:] = [event.log_prob]
+        if handle.request.tempered_log_probs:
+            done.tempered_log_probs[index:] = [event.tempered_log_prob]
         if event.top:
             done.top_log_probs[index:] = [event.top]
         done.tokens[index:] = [event.token]

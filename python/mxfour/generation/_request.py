@@ -35,6 +35,7 @@ class Request:
     mask: Callable[[list[int]], Any] | None = None  # from the new tokens to those allowed next
     top_log_probs: int = 0
     prompt_log_probs: bool = False
+    tempered_log_probs: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "token_ids", integers("token_ids", self.token_ids))
@@ -65,6 +66,7 @@ class Completion:
     top_log_probs: list[dict[int, float]] = field(default_factory=list)  # for each new token
     prompt_log_probs: list[float] = field(default_factory=list)  # of every token but the first
     prompt_top_log_probs: list[dict[int, float]] = field(default_factory=list)
+    tempered_log_probs: list[float] = field(default_factory=list)  # at the request's temperature
 
 
 def integers(name: str, given: Any) -> list[int]:

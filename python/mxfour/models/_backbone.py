@@ -1,4 +1,4 @@
-"""The one place where the native model takes over: a backbone's forward pass without gradients."""
+"""The one place where the native model takes over: a backbone's forward pass."""
 
 import dataclasses
 import inspect
@@ -14,18 +14,24 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
-from mxfour._native import PAGE_TOKENS, native
+from mxfour._native import PAGE_TOKENS, Owned, native
 from mxfour.kernels import forced_kernels
-from mxfour.models._stock import Unsupported, joined_projections, parts_of
+from mxfour.models import _attention
+from mxfour.models._stock import FROZEN, Unsupported, joined_projections, parts_of
+from mxfour.models._training import Passes, is_checkpointing, run_layers
 from mxfour.models._view import View
 from mxfour.models._view_adapters import active_adapter, copy_of_active, lending_experts
+from mxfour.ops._common import is_recording
 from mxfour.ops._rotary import rotate
 
 FAMILIES = ("gpt_oss", "granitemoe", "llama", "mixtral", "qwen3_moe")
 
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _HANDLED = ("input_ids", "attention_mask", "position_ids", "use_cache", "return_dict")
-_FOR_OTHERS = ("num_items_in_batch", "shift_labels", "cache_position")  # which layers ignore
+_FOR_OTHERS = (  # for the loss, or for FlashAttention, to which they repeat the positions
+    *("num_items_in_batch", "shift_labels", "cache_position", "seq_lengths", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+)
 
 _quiet = threading.local()
 
@@ -77,7 +83,7 @@ def _methods(stock: Any) -> dict[str, Any]:
 
     @wraps(stock.forward)
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        if not _stays_stock():
+        if not is_recording() and not getattr(_quiet, "is_on", False):
             try:
                 call = _Call(self, dict(zip(names, arguments, strict=False)) | options)
             except Unsupported as reason:
@@ -94,44 +100,63 @@ def _methods(stock: Any) -> dict[str, Any]:
     return {"forward": forward, "_apply": apply}
 
 
-def _stays_stock() -> bool:
-    """The native pass plans on the host, which neither a tracer nor a CUDA graph can follow."""
-    return (
-        torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        or getattr(_quiet, "is_on", False)
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
+def hidden_states(backbone: Any, ids: Tensor, positions: Tensor) -> Tensor:
+    """Of texts that are laid end to end. Raises `Unsupported`."""
+    given = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
+    return _Call(backbone, given | dict.fromkeys(_OUTPUTS, False)).run()[0][0]
 
 
 class _Call:
     """Raises `Unsupported` before it does anything else."""
 
     def __init__(self, backbone: Any, given: dict[str, Any]) -> None:
-        config = backbone.config
+        config, has_grad = backbone.config, torch.is_grad_enabled()
         given = {name: value for name, value in given.items() if value is not None}
         for name in (*_OUTPUTS, "use_cache", "return_dict"):
             given.setdefault(name, getattr(config, name, False))
+        if has_grad and backbone.training and is_checkpointing(backbone):
+            given["use_cache"] = False
+        handled = (*_HANDLED, *_FOR_OTHERS, *["inputs_embeds"] * has_grad)
         for name, value in given.items():
-            if name not in (*_HANDLED, *_FOR_OTHERS) and (name not in _OUTPUTS or value):
+            if name not in handled and (name not in _OUTPUTS or value):
                 raise Unsupported("a cache of transformers'" if hasattr(value, "layers") else name)
-        ids, mask = given.get("input_ids"), given.get("attention_mask")
-        if not isinstance(ids, Tensor) or ids.dim() != 2 or ids.is_floating_point():
-            raise Unsupported("a call without input_ids [batch, length]")
-        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != ids.shape):
+        self.backbone, self.given = backbone, given
+        self.shape, mask = self._shape(), given.get("attention_mask")
+        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != self.shape):
             raise Unsupported("an attention_mask of another shape than input_ids")
-        self.view = View(backbone)
-        self.is_adapted = bool(active_adapter(self.view)[1])
-        self.backbone, self.given, self.ids = backbone, given, ids.cpu()
-        self.kept = torch.ones_like(self.ids, dtype=torch.bool) if mask is None else mask.cpu() != 0
+
+        self.passes = getattr(backbone, "mxfour_passes", None) or Passes()
+        self.view = self.passes.seen[0] if self.passes.seen else self._checked_view()
+        self.kept = (
+            torch.ones(self.shape, dtype=torch.bool, device="cpu")
+            if mask is None
+            else mask.cpu() != 0
+        )
         if not self.kept.any():
             raise Unsupported("a call without tokens")
         self.lengths, self.offsets = self._texts()
 
+    def _shape(self) -> torch.Size:
+        ids, embeddings = self.given.get("input_ids"), self.given.get("inputs_embeds")
+        if ids is None and isinstance(embeddings, Tensor) and embeddings.dim() == 3:
+            return embeddings.shape[:2]
+        is_plain = isinstance(ids, Tensor) and ids.dim() == 2 and not ids.is_floating_point()
+        if not is_plain or embeddings is not None:
+            raise Unsupported("a call without input_ids [batch, length] or inputs_embeds alone")
+        return ids.shape  # type: ignore[union-attr]
+
+    def _checked_view(self) -> View:
+        view = View(self.backbone)
+        active_adapter(view)
+        if torch.is_grad_enabled() and not view.is_frozen():
+            trained = (name for name, p in self.backbone.named_parameters() if p.requires_grad)
+            own = (name for name in trained if "lora_" not in name and "embed_tokens" not in name)
+            raise Unsupported(FROZEN.format(next(own)))
+        return view
+
     def _texts(self) -> tuple[list[int], Tensor]:
         """Their lengths, and the position of each one's first token."""
-        rows, length = self.ids.shape
+        rows, length = self.shape
         positions = self.given.get("position_ids", torch.arange(length, device="cpu")[None]).cpu()
         if positions.dim() != 2 or positions.shape[1] != length or len(positions) not in (1, rows):
             raise Unsupported("position_ids of another shape than input_ids")
@@ -141,44 +166,79 @@ class _Call:
         if ((places.diff(prepend=places[:1]) != 1) & ~begins_row).any():
             raise Unsupported("gaps in the attention_mask")
         begins = begins_row | (positions.diff(prepend=positions[:1]) != 1)
-        # As in transformers, positions mark packed texts only without a mask or a cache.
-        is_packable = "attention_mask" not in self.given and not self.given["use_cache"]
+        # Positions mark packed texts only without a mask, and in transformers without a cache.
+        is_ours = self.backbone.config._attn_implementation == _attention.NAME
+        self.has_pages = (
+            self.given["use_cache"] and begins.equal(begins_row) and begins.sum() == rows
+        )
+        is_packable = "attention_mask" not in self.given and (
+            is_ours or not self.given["use_cache"]
+        )
         if not is_packable and not begins.equal(begins_row):
             raise Unsupported("position_ids that do not count up by one")
-        if self.given["use_cache"] and begins.sum() < rows:
-            raise Unsupported("a row without tokens")
         firsts = begins.nonzero()[:, 0]
         return firsts.diff(append=firsts.new_tensor([len(places)])).tolist(), positions[firsts]
 
     def run(self) -> Any:
-        view, tokens = self.view, self.ids[self.kept]
-        vocabulary = len(view.embedding)
-        if not 0 <= tokens.min() <= tokens.max() < vocabulary:
-            raise IndexError(f"input_ids must be from 0 to {vocabulary - 1}")
-        model, adapter = view.build(), copy_of_active(view) if self.is_adapted else None
-        hidden = view.embedding.new_empty((len(tokens), view.embedding.shape[1]))
-        pages = self._pages()
-        with lending_experts(view, {adapter.id: adapter} if adapter else {}):
-            number = adapter.native.number if adapter else 0
-            kernels = forced_kernels(view.device)
-            native.forward(
-                model.number, number, tokens.int(), self.lengths, *pages, kernels, hidden
-            )
-        if len(tokens) < self.ids.numel():
-            whole = hidden.new_zeros((*self.ids.shape, hidden.shape[1]))
-            hidden = whole.index_put_((self.kept.to(view.device),), hidden)
+        view, cache = self.view, None
+        tokens = self._tokens()
+        model = self.passes.seen[1] if self.passes.seen else view.build()
+        if self.passes.stays and torch.is_grad_enabled():
+            self.passes.seen = view, model
+        if (x := self._embeddings()) is not None:
+            hidden = run_layers(self.backbone, view, model, x, self.lengths, self.passes)
+        else:
+            hidden, cache = self._infer(model, tokens)
+        if cache is None and self.given["use_cache"]:
+            cache = _CacheOnDemand(self.backbone, self.given)
+        if len(hidden) < self.kept.numel():
+            whole = hidden.new_zeros((self.kept.numel(), hidden.shape[1]))
+            hidden = whole.index_copy_(0, self._places, hidden)
 
         is_dense = all(parts.router is None for parts in view.parts)
         kind = BaseModelOutputWithPast if is_dense else MoeModelOutputWithPast
-        values = hidden.view(*self.ids.shape, -1), self._cache(pages)
         names = (field.name for field in dataclasses.fields(kind))  # the cache's varies
-        output = kind(**dict(zip(names, values, strict=False)))
+        output = kind(**dict(zip(names, (hidden.view(*self.shape, -1), cache), strict=False)))
         return output if self.given["return_dict"] else output.to_tuple()
+
+    def _tokens(self) -> Any:
+        """On the host. Padding may be anything."""
+        self._places = self.kept.flatten().nonzero()[:, 0].to(self.view.device)
+        if "input_ids" not in self.given:
+            return None
+        tokens = self.given["input_ids"].cpu()[self.kept]
+        if not 0 <= tokens.min() <= tokens.max() < len(self.view.embedding):
+            raise IndexError(f"input_ids must be from 0 to {len(self.view.embedding) - 1}")
+        return tokens
+
+    def _embeddings(self) -> Tensor | None:
+        """The first layer's input, if the pass needs a graph for autograd."""
+        if not torch.is_grad_enabled():
+            return None
+        x = self.given.get("inputs_embeds")
+        if x is None:
+            ids = self.given["input_ids"].to(self.view.device)
+            x = self.backbone.embed_tokens(ids.clamp(0, len(self.view.embedding) - 1))
+            is_trained = (p.requires_grad for p in self.backbone.layers.parameters())
+            if not x.requires_grad and not any(is_trained):
+                return None
+        x = x.flatten(0, 1).index_select(0, self._places).bfloat16()
+        scale = getattr(self.backbone, "embedding_multiplier", 1)
+        return x if scale == 1 else x * scale
+
+    def _infer(self, model: Owned, tokens: Tensor) -> tuple[Tensor, Any]:
+        view, pages = self.view, self._pages()
+        adapter, kernels = copy_of_active(view), forced_kernels(view.device)
+        hidden = view.embedding.new_empty((len(tokens), view.embedding.shape[1]))
+        with lending_experts(view, {adapter.id: adapter}):
+            numbers = model.number, adapter.native.number
+            native.forward(*numbers, tokens.int(), self.lengths, *pages, kernels, hidden)
+        return hidden, self._cache(pages) if self.has_pages else None
 
     def _pages(self) -> list[Tensor]:
         """For full layers and for windowed ones; none unless a cache is wanted."""
         view = self.view
-        count = len(self.lengths) * -(-max(self.lengths) // PAGE_TOKENS) * self.given["use_cache"]
+        count = len(self.lengths) * -(-max(self.lengths) // PAGE_TOKENS) * self.has_pages
         size = view.parts[0].attention.head_dim
         heads = 2 * view.config.num_key_value_heads
         return [
@@ -188,9 +248,7 @@ class _Call:
 
     def _cache(self, pages: list[Tensor]) -> Any:
         """The pages as transformers would have left its cache."""
-        if not self.given["use_cache"]:
-            return None
-        view, (rows, length) = self.view, self.ids.shape
+        view, (rows, length) = self.view, self.shape
         cache, layers = DynamicCache(config=view.config), [iter(each) for each in pages]
         places = (self.kept.cumsum(1) - 1).clamp(min=0).to(view.device)[:, None, :, None]
         turn = None
@@ -206,6 +264,22 @@ class _Call:
             )
             cache.update(keys if turn is None else rotate(keys, *turn), values, index)
         return cache
+
+
+class _CacheOnDemand(DynamicCache):
+    """A pass with gradients returns a cache by default, and hardly anything reads it."""
+
+    def __init__(self, backbone: Any, given: dict[str, Any]) -> None:
+        self._call = backbone, given | {"return_dict": False}, torch.is_grad_enabled()
+
+    def __getattr__(self, name: str) -> Any:
+        if "_call" not in vars(self) or name not in vars(DynamicCache()):
+            raise AttributeError(name)
+        backbone, given, has_grad = vars(self).pop("_call")
+        notify(Unsupported("a cache for a pass with gradients, or of packed or empty rows"))
+        with on_stock_layers(), torch.set_grad_enabled(has_grad):
+            vars(self).update(vars(backbone(**given)[1]))
+        return getattr(self, name)
 
 
 def _unpaged(pages: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,15 +1,18 @@
 """A model's head and loss on our ops, without replacing its `forward`."""
 
 from collections.abc import Callable
+from operator import mul, truediv
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from mxfour.models._stock import FROZEN, Unsupported, check_modules
 from mxfour.ops import _head
+from mxfour.ops._common import is_recording
 
-_SCALINGS = {Tensor.mul: 1, Tensor.__mul__: 1, Tensor.div: -1, Tensor.__truediv__: -1}
+_SCALINGS = {Tensor.mul: mul, Tensor.__mul__: mul, Tensor.div: truediv, Tensor.__truediv__: truediv}
 _DESCRIPTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
@@ -48,7 +51,7 @@ class DeferredLogits(Tensor):
         if func in _SCALINGS and not kwargs and isinstance(args[1], int | float):
             own = args[0]
             if own.computed is None:
-                return cls(own.hidden, own.weight, own.scale * args[1] ** _SCALINGS[func])
+                return cls(own.hidden, own.weight, _SCALINGS[func](own.scale, args[1]))
         args, kwargs = tree_map_only(cls, cls.compute, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -57,7 +60,10 @@ class _Head(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.requires_grad or self.weight.dtype != torch.bfloat16:
             return super().forward(input)
-        if self.training or input.numel() // self.in_features > _head.chunk_rows(self.out_features):
+        is_long = input.numel() // self.in_features > _head.chunk_rows(
+            self.out_features, input.device
+        )
+        if self.training or input.requires_grad or is_long:
             return DeferredLogits(input, self.weight)
         return _head.logits(input, self.weight)
 
@@ -67,6 +73,20 @@ def install(model: Any) -> None:
     if type(head) is torch.nn.Linear and head.bias is None:
         head.__class__ = _Head
         model.loss_function = _causal_loss
+
+
+def plain_head(model: Any) -> Tensor:
+    """Its weight. Raises `Unsupported` unless the native head can stand in for it."""
+    check_modules(head := model.get_output_embeddings(), "lm_head")
+    if head.bias is not None or head.weight.dtype != torch.bfloat16:
+        raise Unsupported("a head with a bias, or of another type than BF16")
+    if torch.is_grad_enabled() and head.weight.requires_grad:
+        raise Unsupported(FROZEN.format("lm_head.weight"))
+    return head.weight.detach()
+
+
+def logit_scale(config: Any) -> float:
+    return 1 / config.logits_scaling if config.model_type == "granitemoe" else 1.0
 
 
 def select(logits: Tensor, places: Tensor) -> Tensor:
@@ -81,9 +101,8 @@ def log_probs(
 ) -> Tensor:
     """`mxfour.ops.log_probs` for whatever a model returned."""
     if isinstance(logits, DeferredLogits) and logits.computed is None:
-        return _head.interruptible_log_probs(
-            logits.hidden, logits.weight, targets, logits.scale, between_chunks
-        )
+        head = _head.Head(logits.weight, logits.scale, between_chunks=between_chunks)
+        return head.log_probs(logits.hidden, targets)
     rows = logits.flatten(0, -2).float()
     losses = torch.nn.functional.cross_entropy(rows, targets.flatten(), reduction="none")
     return -losses.view(targets.shape)
@@ -103,5 +122,13 @@ def _causal_loss(
         shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.to(logits.device).reshape(logits.shape[:-1])
     counts = targets != ignore_index
-    total = -log_probs(logits, targets.where(counts, _head.IGNORE)).sum()
+    targets = targets.where(counts, _head.IGNORE)
+    if isinstance(logits, DeferredLogits) and logits.computed is None and not is_recording():
+        places = counts.flatten().nonzero()[:, 0]
+        rows = logits.hidden.flatten(0, -2).index_select(0, places)
+        logits, targets = (
+            DeferredLogits(rows, logits.weight, logits.scale),
+            targets.flatten()[places],
+        )
+    total = -log_probs(logits, targets).sum()
     return total / (counts.sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch)

@@ -7,12 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mxfour._hub import opened
-from mxfour._ranks import Ranks
-from mxfour.kernels import choose_device
+from mxfour._ranks import Ranks, own_device
 from mxfour.models import _backbone, _gpt_oss, deepseek_v4
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import ADAPTER_CONFIG, readable
-from mxfour.models._modules import ModelExperts, install
+from mxfour.models._modules import FrozenLinear, ModelExperts, install
 from mxfour.models._origin import Origin, identity_of
 from mxfour.models._quantizer import Config
 from mxfour.models._settings import read_config, read_generation_config
@@ -34,17 +33,17 @@ def load(
 ) -> Any:
     """Loads a folder, a Hub id or a gpt-oss GGUF as a BF16 transformers model with packed experts.
 
-    `device` defaults to a GPU if there is one. With `quantize`, the experts of an unquantised
-    model, or else its gated MLPs, are packed on the way in. `experts_device="cpu"` keeps them in
-    host memory and runs them there, wherever the rest of the model goes. `qdq=False` leaves out
-    DeepSeek-V4's quantisation of activations. With `expert_parallel`, each rank of
-    torch.distributed holds a share of the experts, and all must give the model the same inputs.
-    `revision` is a Hub model's. An adapter in the model's folder is applied, which gives a PEFT
-    model, unless `own_adapter` is false. Pickles are never read,
-    and a model's own code is never run.
+    `device` defaults to a GPU if there is one, the local rank's under torchrun. With `quantize`,
+    the experts of an unquantised model, or else its gated MLPs, are packed on the way in.
+    `experts_device="cpu"` keeps them in host memory and runs them there, wherever the rest of the
+    model goes. `qdq=False` leaves out DeepSeek-V4's quantisation of activations. With
+    `expert_parallel`, each rank of torch.distributed holds a share of the experts, and all must
+    give the model the same inputs. `revision` is a Hub model's. An adapter in the model's folder is
+    applied, which gives a PEFT model, unless `own_adapter` is false. Pickles are never read, and a
+    model's own code is never run.
     """
-    device = choose_device(device)
-    home = device if experts_device is None else choose_device(experts_device)
+    device = own_device(device)
+    home = device if experts_device is None else own_device(experts_device)
     ranks = Ranks() if expert_parallel else None
     with opened(model, revision) as source, readable(source, "config.json") as folder:
         config, generation = read_config(folder), read_generation_config(folder)
@@ -60,6 +59,7 @@ def load(
     for module in loaded.modules():
         if isinstance(module, ModelExperts):
             module.is_pinned = experts_device is not None
+    loaded._ddp_params_and_buffers_to_ignore = _packed_names(loaded)
     loaded.name_or_path = loaded.config.name_or_path = str(model)
     loaded.to(device).eval()
     if own_adapter and adapter_for(source, None):
@@ -67,6 +67,18 @@ def load(
 
         return load_adapter(loaded, source)
     return loaded
+
+
+def _packed_names(model: Any) -> list[str]:
+    """DDP would broadcast these before every pass. It knows them by name, which PEFT lengthens."""
+    return [
+        f"{top}{name}{'.base_layer' * wrappers}.{buffer}"
+        for name, module in model.named_modules()
+        if isinstance(module, ModelExperts | FrozenLinear)
+        for buffer, _ in module.named_buffers()
+        for top in ("", "base_model.model.")
+        for wrappers in range(3)
+    ]
 
 
 def adapter_for(folder: Path, asked: Path | None) -> Path | None:
@@ -137,7 +149,7 @@ def _load_by_transformers(
 
 
 def install_native(model: Any) -> None:
-    """Has `generate`, and forward passes without gradients, run on the native model."""
+    """Has `generate` and `forward` run on the native model."""
     from mxfour.generation import _method  # which imports this package
 
     if model.config.model_type in _backbone.FAMILIES:

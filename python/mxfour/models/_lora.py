@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from mxfour._lora_limits import USUAL_TARGETS, check_targets
-from mxfour.models import _attention, _gpt_oss_training, _head, deepseek_v4
+from mxfour.models import _attention, _head, deepseek_v4
 from mxfour.models._modules import FrozenLinear, GatedMlp, RoutedExperts
 from mxfour.models._peft_layers import adopt_linears
 from mxfour.models._sharded_factors import keep_own_factors
@@ -72,7 +72,6 @@ def prepare_for_training(adapted: PeftModel) -> None:
     _attention.install(model)
     _head.install(model)
     adopt_linears(model)
-    _gpt_oss_training.install(model)
 
 
 def _attention_names(model: Any) -> list[str]:

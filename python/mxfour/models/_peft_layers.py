@@ -4,7 +4,7 @@ Importing PEFT takes seconds, so this file does it only once PEFT has been at th
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache, wraps
 from typing import Any
 
@@ -121,22 +121,6 @@ def adopt_linears(model: torch.nn.Module) -> None:
             layer.__class__ = _linear_layer()
         elif type(layer) is torch.nn.Linear and not layer.weight.requires_grad:
             layer.__class__ = _WidenedLinear
-
-
-def apply_together(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
-    """Linear layers on one input: on a GPU one product, if we have taken over all of them."""
-    loras = [_plain_lora(layer, x) if type(layer) is _linear_layer() else None for layer in layers]
-    pairs = [lora for lora in loras if lora]
-    if (
-        not x.is_cuda
-        or len(pairs) < len(layers)
-        or any(layer.base_layer.bias is None for layer in layers)
-    ):
-        return [layer(x) for layer in layers]
-    weights, biases = zip(*(layer.base_layer.parameters() for layer in layers), strict=True)
-    lora = torch.cat([a for a, _ in pairs]), torch.block_diag(*(b for _, b in pairs))
-    out = bf16_linear(x, torch.cat(weights), torch.cat(biases), lora)
-    return out.split([len(weight) for weight in weights], -1)
 
 
 def _plain_lora(layer: Any, x: Tensor) -> Lora | None:

@@ -11,7 +11,11 @@ from torch import Tensor
 from mxfour.models._modules import GatedMlp
 
 _KNOWN = ("mxfour", "peft", "torch", "transformers")
+_TRAINERS = ("accelerate.utils.operations", "mxfour.trl", "trl.trainer.utils")
 _WRAPPED = ("base_layer", "original_module", "token_adapter")
+
+
+FROZEN = "a gradient for {} (freeze it, or use torch.no_grad)"
 
 
 class Unsupported(Exception):
@@ -51,11 +55,13 @@ def base_of(module: Any) -> Any:
 
 def check_modules(module: Any, name: str) -> None:
     """Refuses a user's hooks and classes, and adapters anywhere but on attention and experts."""
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        homes = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
-        if homes - {"mxfour", "transformers"} or "forward" in module.__dict__:
-            raise Unsupported(f"the hook on {name or 'the model'}")
+    has_hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    if (
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or (has_hooks and _is_hooked(module, name))
+    ):
+        raise Unsupported(f"the hook on {name or 'the model'}")
     if not _is_known(module.__class__):
         raise Unsupported(f"{type(module).__name__} at {name or 'the top'}")
     children = module._modules
@@ -70,6 +76,19 @@ def check_modules(module: Any, name: str) -> None:
             check_modules(child, f"{name}.{own}" if name else own)
 
 
+def _is_hooked(module: Any, name: str) -> bool:
+    """Trainers have the embeddings ask for gradients, and wrap the whole model's `forward`."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    homes = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
+    if name.endswith("embed_tokens"):
+        homes.discard("peft")
+    if homes - {"mxfour", "transformers"}:
+        return True
+    forward = module.__dict__.get("forward")
+    home = getattr(forward, "__globals__", {}).get("__name__")
+    return forward is not None and (name != "" or home not in _TRAINERS)
+
+
 @cache
 def _is_known(kind: Any) -> bool:
     return str(kind.forward.__module__).partition(".")[0] in _KNOWN
@@ -77,7 +96,12 @@ def _is_known(kind: Any) -> bool:
 
 def has_global_hooks() -> bool:
     hooks = torch.nn.modules.module
-    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
 
 
 def joined(parameters: Sequence[Tensor]) -> Tensor:

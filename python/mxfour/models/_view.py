@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from mxfour.models._stock import (
     parts_of,
 )
 
+NOISES = ("attention_dropout", "router_jitter_noise")  # of training, which the native model lacks
+
 
 class View:
     """Raises `Unsupported` for what the native model lacks. It holds the tensors as they are now.
@@ -34,15 +37,16 @@ class View:
     def __init__(self, model: Any) -> None:
         backbone = model.base_model
         self.config = model.config
-        self.settings = json.dumps(_settings_of(self.config), skipkeys=True, default=lambda _: None)
+        self.settings = _settings_of(self.config)
         self.windowed = describe(self.settings)
         if has_global_hooks():
             raise Unsupported("a hook on all modules")
         check_modules(model, "")
-        for name in ("attention_dropout", "router_jitter_noise") if model.training else ():
+        for name in NOISES if model.training else ():
             if getattr(self.config, name, 0):
                 raise Unsupported(name)
         self.dense: list[Tensor] = []  # whose values a user can change in place
+        self._given: list[Tensor] = []  # those with their gradients, from the embedding on
         try:
             self.device = backbone.embed_tokens.weight.device
             self.embedding = self._own(backbone.embed_tokens)
@@ -65,6 +69,15 @@ class View:
         """Whether the native model runs this layer's experts, or has to ask for them."""
         experts = self.experts[layer]
         return self.packed[layer][0].device == self.device and type(experts) is not ShardedExperts
+
+    def is_frozen(self) -> bool:
+        """Whether the layers' own weights and the last norm's all are."""
+        projections = (base_of(each) for parts in self.parts for each in parts.projections)
+        own = (each for module in projections for each in module._parameters.values())
+        trained = [
+            each for each in chain(self._given, own) if each is not None and each.requires_grad
+        ]
+        return all(each is self._given[0] for each in trained)
 
     def fingerprint(self) -> Hashable:
         """Equal for two views that one native model can serve."""
@@ -117,6 +130,7 @@ class View:
         if tensor.data_ptr() % 16:  # as in a mapped file
             with torch.inference_mode(False):
                 tensor.data = tensor.data.clone()
+        self._given.append(tensor)
         self.dense.append(tensor.detach())  # which outlasts an assignment to `data`
         return self.dense[-1]
 
@@ -130,6 +144,15 @@ def describe(settings: str) -> list[int]:
         raise Unsupported(re.sub(r"^config: ", "a model whose ", str(error))) from error
 
 
+def native_windows(config: Any) -> list[int] | None:
+    """The same from a config, or None unless the native model can train it."""
+    try:
+        windowed = describe(_settings_of(config))
+    except Unsupported:
+        return None
+    return None if any(getattr(config, name, 0) for name in NOISES) else windowed
+
+
 def checksums(tensors: Iterable[Tensor]) -> list[Tensor]:
     """One for each device. Reading them waits for it."""
     by_device = defaultdict[torch.device, list[Tensor]](list)
@@ -141,9 +164,10 @@ def checksums(tensors: Iterable[Tensor]) -> list[Tensor]:
     return sums
 
 
-def _settings_of(config: Any) -> dict[str, Any]:
+def _settings_of(config: Any) -> str:
     own = {name: value for name, value in vars(config).items() if not name.startswith("_")}
-    return own | {"model_type": config.model_type, "use_cache": None}
+    own |= {"model_type": config.model_type, "use_cache": None}
+    return json.dumps(own, skipkeys=True, default=lambda _: None)
 
 
 def _experts_of(parts: Parts) -> ModelExperts:

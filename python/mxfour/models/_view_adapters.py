@@ -1,9 +1,9 @@
 """Adapters as the native model takes them: a copy of PEFT's active ones, or those in a folder."""
 
-import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,38 +13,58 @@ from torch import Tensor
 from mxfour._native import Owned, native
 from mxfour.models._adapter_files import WHOLE, Site, as_one, expert_sites, read_factors
 from mxfour.models._modules import GatedMlp, RoutedExperts
+from mxfour.models._outside import answering
 from mxfour.models._peft_layers import active_factors, expert_factors, factors_of
 from mxfour.models._sharded import ShardedExperts
 from mxfour.models._stock import Parts, Unsupported, base_of
 from mxfour.models._view import View
-from mxfour.ops._exact import split
 from mxfour.ops._lora import KERNELS_MAX_RANK, Lora, join_gate_and_up
+
+EXPERT_SITES = ("gate_up_lora", "down_lora")  # the experts' keywords
 
 
 @dataclass
-class _LayerFactors:
+class LayerFactors:
     """Pairs [1 or E, rank, K] and [1 or E, N, rank], with their scales folded in."""
 
     qkv: Sequence[Lora | None]
     out: Lora | None
-    experts: dict[str, Lora | None]  # as the experts' keywords
+    experts: dict[str, Lora | None]
+
+    @classmethod
+    def of(cls, parts: Parts) -> "LayerFactors":
+        """PEFT's active ones, with their gradients."""
+
+        def plain(layer: Any) -> Lora | None:
+            return None if getattr(layer, "merged", False) else factors_of(layer)
+
+        mlp = parts.mlp
+        experts = mlp.loras() if isinstance(mlp, GatedMlp) else {**expert_factors(mlp)[1]}
+        return cls([*map(plain, parts.projections)], plain(parts.out), experts)
+
+    def in_order(self) -> list[Lora | None]:
+        return [*self.qkv, self.out, *map(self.experts.get, EXPERT_SITES)]
 
 
 class NativeAdapter:
     """It keeps its own copy of the factors."""
 
-    def __init__(self, view: View, layers: Sequence[_LayerFactors]) -> None:
+    def __init__(self, view: View, layers: Sequence[LayerFactors]) -> None:
         places, factors = list[int](), list[Tensor]()
         self.outside: dict[int, dict[str, Lora]] = {}  # by layer
         for index, layer in enumerate(layers):
             parts, home = view.parts[index], view.experts[index].device
-            loras = {name: _copied(lora, home) for name, lora in layer.experts.items() if lora}
-            pairs = [
-                _dense(layer.qkv, parts.projections, view.device),
-                _dense([layer.out], [parts.out], view.device),
+            loras = {
+                name: for_experts(lora, home, copy=True)
+                for name, lora in layer.experts.items()
+                if lora
+            }
+            pairs: list[Sequence[Tensor] | None] = [
+                joined_factors(layer.qkv, parts.projections, view.device),
+                joined_factors([layer.out], [parts.out], view.device),
             ]
             if view.is_inside(index):
-                pairs += [loras.get("gate_up_lora"), loras.get("down_lora")]
+                pairs += map(loras.get, EXPERT_SITES)
             else:
                 self.outside[index] = {name: (a, b.mT) for name, (a, b) in loras.items()}
             for field, pair in enumerate(pairs):
@@ -70,26 +90,14 @@ def active_adapter(view: View) -> tuple[Hashable, list[Tensor]]:
             raise Unsupported(f"an adapter of a rank above {KERNELS_MAX_RANK}")
         for name, a, b in found:
             places.append((place, id(wrapper), a.shape, a.dtype, wrapper.scaling[name]))
-            tensors += [each.detach().contiguous().view(torch.uint8) for each in (a, b)]
+            tensors += a, b
     return tuple(places), tensors
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def copy_of_active(view: View) -> NativeAdapter:
-    def plain(layer: Any) -> Lora | None:
-        return None if getattr(layer, "merged", False) else factors_of(layer)
-
-    def experts(mlp: Any) -> dict[str, Lora | None]:
-        return mlp.loras() if isinstance(mlp, GatedMlp) else {**expert_factors(mlp)[1]}
-
-    return NativeAdapter(
-        view,
-        [
-            _LayerFactors([*map(plain, parts.projections)], plain(parts.out), experts(parts.mlp))
-            for parts in view.parts
-        ],
-    )
+    return NativeAdapter(view, [*map(LayerFactors.of, view.parts)])
 
 
 @torch.inference_mode(False)
@@ -108,7 +116,7 @@ def read_adapter(view: View, model: Any, folder: Path) -> NativeAdapter:
             as_one(gate, up) if isinstance(experts, RoutedExperts) else join_gate_and_up(gate, up)
         )
         own = {"gate_up_lora": _own_share(experts, gate_up), "down_lora": _own_share(experts, down)}
-        layers.append(_LayerFactors(qkv, out, own))
+        layers.append(LayerFactors(qkv, out, own))
     return NativeAdapter(view, layers)
 
 
@@ -141,62 +149,47 @@ def _wrappers(parts: Parts) -> Iterator[Any]:
             module = module._modules["base_layer"]
 
 
-def _copied(lora: Lora, device: torch.device) -> Lora:
+def for_experts(lora: Lora, device: torch.device, copy: bool = False) -> Lora:
     """A and the transpose of B, as the experts' kernels read them."""
     a, b = (
-        torch.empty(each.shape, dtype=torch.float32, device=device).copy_(each)
+        each.to(
+            device, torch.float32, copy=copy, memory_format=torch.contiguous_format
+        ).contiguous()
         for each in (lora[0], lora[1].mT)
     )
     return a, b
 
 
-def _dense(
-    loras: Sequence[Lora | None], layers: Sequence[Any], device: torch.device
-) -> Lora | None:
-    """As mxfour::DenseLora. Zeros make the ranks equal."""
+def joined_factors(
+    loras: Sequence[Lora | None], layers: Sequence[Any], device: torch.device, spreads: bool = False
+) -> list[Tensor]:
+    """As mxfour::DenseLora, or nothing if there are none."""
     if not any(loras):
-        return None
-    rank, widths = max(lora[0].shape[1] for lora in loras if lora), [e.out_features for e in layers]
-    a = torch.zeros((len(layers), rank, layers[0].in_features), dtype=torch.float32, device=device)
-    b = a.new_zeros((rank, sum(widths)))
-    for lora, own_a, own_b in zip(loras, a, b.split(widths, 1), strict=True):
-        if lora:
-            own_a[: lora[0].shape[1]] = lora[0][0]
-            own_b[: lora[0].shape[1]] = lora[1][0].mT
-    return torch.cat(split(a.flatten(0, 1))), b
+        return []
+    empty = partial(torch.empty, dtype=torch.float32, device=device)
+    inputs, factors = layers[0].in_features, list[Tensor]()
+    for lora, layer in zip(loras, layers, strict=True):
+        own = (
+            (each[0] for each in lora) if lora else (empty(0, inputs), empty(layer.out_features, 0))
+        )
+        factors += (each.to(device, torch.float32).contiguous() for each in own)
+    rank, outputs = max(map(len, factors[::2])), sum(map(len, factors[1::2]))
+    a, b = empty((2 * len(layers) * rank, inputs), dtype=torch.bfloat16), empty((rank, outputs))
+    spread = a.new_empty((len(layers) * rank, outputs)) if spreads else None
+    native.join_factors(factors, a, b, spread)
+    return [a, b] if spread is None else [a, b, spread]
 
 
-_running = threading.local()
+def lending_experts(
+    view: View, adapters: Mapping[int, NativeAdapter]
+) -> AbstractContextManager[None]:
+    """For passes without gradients."""
 
+    @torch.no_grad()
+    def answer(
+        layer: int, adapter: int, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor
+    ) -> None:
+        loras = adapters[adapter].outside[layer] if adapter else {}
+        out.copy_(view.experts[layer](x, ids, weights, **loras))
 
-@contextmanager
-def lending_experts(view: View, adapters: Mapping[int, NativeAdapter]) -> Iterator[None]:
-    """Runs the experts that are on the host or on other ranks whenever the native model asks."""
-    _running.view, _running.adapters, _running.error = view, adapters, None
-    try:
-        yield
-    except RuntimeError as error:
-        raise (_running.error or error) from None
-    finally:
-        vars(_running).clear()
-
-
-def _run_experts(
-    layer: int, adapter: int, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor
-) -> bool:
-    try:
-        loras = _running.adapters[adapter].outside[layer] if adapter else {}
-        with torch.no_grad():
-            out.copy_(_running.view.experts[layer](x, ids, weights, **loras))
-    except BaseException as error:  # which cannot pass through the library
-        _running.error = error
-        return False
-    return True
-
-
-_LIBRARY = torch.library.Library("mxfour", "FRAGMENT")
-_LIBRARY.define(
-    "run_experts(int layer, int adapter, Tensor x, Tensor ids, Tensor weights, Tensor(a!) out)"
-    " -> bool"
-)
-_LIBRARY.impl("run_experts", _run_experts, "CompositeExplicitAutograd")
+    return answering(answer)

@@ -2,17 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mxfour.ops._common import check_device, wants_grad
-from mxfour.ops._rotary import Rotation, rotate
-
-if TYPE_CHECKING:
-    from torch.nn.attention.flex_attention import BlockMask
+from mxfour.ops._common import check_device, is_recording, wants_grad
+from mxfour.ops._native_attention import SIZES, attend_natively
 
 CHUNK_SCORES = 2**25
 _MAX_CHUNK_QUERIES = 256
@@ -30,10 +26,15 @@ class Visibility:
         return min(self.window or self.documents.shape[1], self.documents.shape[1])
 
     @cached_property
-    def blocks(self) -> "BlockMask":
-        from mxfour.ops._flex import block_mask
-
-        return block_mask(self.documents, self.reach)
+    def lengths(self) -> list[int] | None:
+        """Of the documents, row after row, unless one goes on after another has begun."""
+        lengths = []
+        for row in self.documents.cpu():
+            numbers, counts = row.unique_consecutive(return_counts=True)
+            if len(numbers.unique()) < len(numbers):
+                return None
+            lengths += counts.tolist()
+        return lengths
 
 
 def attention(
@@ -94,20 +95,15 @@ def attend(
     visibility: Visibility,
     scale: float | None,
     dropout: float = 0.0,
-    rotation: Rotation | None = None,
 ) -> Tensor:
-    """`attention` without its checks. `rotation` is applied to `q` and `k` first."""
+    """`attention` without its checks."""
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if q.numel() == 0:
         return q.transpose(1, 2).clone()
     with torch.autocast(q.device.type, enabled=False):
-        # Compiling takes many seconds, which only training earns back.
-        if q.is_cuda and wants_grad(q, k, v) and not dropout and q.shape[-1] >= 16:
-            from mxfour.ops._flex import flex
-
-            return flex(q, k, v, sinks, visibility.blocks, scale, rotation)
-        if rotation is not None:
-            q, k = (rotate(x, *(part[:, None] for part in rotation)) for x in (q, k))
+        fits = q.dtype == torch.bfloat16 and q.shape[-1] <= SIZES[-1] and q.shape[1] <= 1024
+        if fits and scale > 0 and not dropout and not is_recording() and visibility.lengths:
+            return attend_natively(q, k, v, sinks, visibility.lengths, visibility.reach, scale)
         return _chunked(q, k, v, sinks, visibility, scale, dropout)
 
 

@@ -17,6 +17,15 @@ def wants_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def is_recording() -> bool:
+    """Neither a tracer nor a CUDA graph can follow work that is planned on the host."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
 def check_out(
     op: str, out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:

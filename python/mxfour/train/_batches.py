@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mxfour.ops._head import IGNORE
 from mxfour.train._examples import Example
@@ -41,16 +40,6 @@ class Batch(NamedTuple):
         """One with nothing to learn."""
         ids = torch.zeros((1, 2), dtype=torch.int64)
         return cls(ids, torch.arange(2)[None], ids[0, :1], torch.full((1, 1), IGNORE))
-
-    def padded(self, tokens: int, targets: int) -> "Batch":
-        """With tokens that each stand alone, and targets that do not count."""
-        more_tokens, more_targets = (0, tokens - self.ids.numel()), (0, targets - len(self.places))
-        return Batch(
-            pad(self.ids, more_tokens),
-            pad(self.positions, more_tokens),
-            pad(self.places, more_targets),
-            pad(self.targets, more_targets, value=IGNORE),
-        )
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(part.to(device) for part in self))

@@ -16,7 +16,7 @@ from mxfour._hub import opened
 from mxfour._ranks import Ranks, joined
 from mxfour.data._tables import read_rows
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
-from mxfour.models import _attention, deepseek_v4, load
+from mxfour.models import _attention, _keeping, deepseek_v4, load
 from mxfour.models._folder import ADAPTER_CONFIG
 from mxfour.models._load import second_adapter
 from mxfour.train import _memory, _preview
@@ -72,7 +72,7 @@ def finetune(
             with opened(model, revision, weights=False) as source:
                 job = _Job(source, data, eval_data, chosen, (device, home), datetime.now(), stopper)
             _preview.show(job.data)
-            say(f"Memory: {job.memory.check()}")
+            job.plan_memory(ranks)
             return Result([], finished=False)
         if out is None:
             raise ValueError("out must name a folder, except for a dry run")
@@ -82,7 +82,7 @@ def finetune(
             kept = {
                 n: v
                 for n, v in saved.identity.settings.items()
-                if not (n in _LENGTHS and settings.keys() & _LENGTHS)
+                if n != "checkpointing" and not (n in _LENGTHS and settings.keys() & _LENGTHS)
             }
             chosen = Settings(**kept | settings)
         now = ranks.from_first(lambda: datetime.now().replace(microsecond=0))
@@ -141,6 +141,13 @@ class _Job:
         longest = min(length, sum(lengths)) if self.packing else max(lengths)
         self.memory = _memory.Job(sizes, settings, longest, *devices)
 
+    def plan_memory(self, ranks: Ranks) -> _keeping.Plan | None:
+        job, summary = self.memory.check(ranks)
+        say(f"Memory: {summary}")
+        if job.plan:
+            say(f"The forward pass keeps {job.plan}.")
+        return job.plan
+
 
 class _Run:
     def __init__(
@@ -158,7 +165,7 @@ class _Run:
         self.device, home = job.devices
         self.ranks = ranks = stopper.ranks
         self.held_out = pack(job.data.held_out, job.data.length, job.packing)
-        say(f"Memory: {job.memory.check()}")
+        keeping = job.plan_memory(ranks)
         identity = Identity(
             settings=settings.saved(),
             model=ranks.from_first(lambda: model_digests(source)),
@@ -182,7 +189,7 @@ class _Run:
             own_adapter=False,
         )
         loaded.name_or_path = loaded.config.name_or_path = str(model)
-        self.learner = Learner(loaded, settings, stopper.check, ranks)
+        self.learner = Learner(loaded, settings, stopper.check, ranks, keeping)
         if job.packing and loaded.config._attn_implementation != _attention.NAME:
             raise ValueError("this model's attention cannot keep examples apart; use --no-packing")
         if saved:

@@ -10,20 +10,21 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mxfour._ranks import Ranks
 from mxfour.models._head import log_probs, select
+from mxfour.models._keeping import Plan
 from mxfour.models._lora import add_lora
 from mxfour.models._sharded import sharded
 from mxfour.models._sharded_factors import Factor, factors
+from mxfour.models._training import Passes
 from mxfour.train._batches import Batch, derive_seed
-from mxfour.train._graphs import Graphs, can_capture
 from mxfour.train.settings import Settings
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def enable_checkpointing(model: Any, **options: bool) -> None:
+def enable_checkpointing(model: Any) -> None:
     """transformers has renamed the method, and will drop its old name."""
     enable = getattr(model, "activation_checkpointing_enable", None)
-    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False, **options})
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
 
 
 class Learner:
@@ -36,6 +37,7 @@ class Learner:
         settings: Settings,
         check: Callable[[], None] = lambda: None,
         ranks: Ranks | None = None,
+        plan: Plan | None = None,
     ) -> None:
         self.settings, self.check, self.device = settings, check, model.device
         self.ranks = ranks or Ranks(alone=True)
@@ -49,10 +51,10 @@ class Learner:
             settings.targets,
             alpha=settings.alpha,
             expert_rank=settings.chosen_expert_rank,
-        )
-        self.graphs = Graphs(self.device) if can_capture(model) and not self.sharded else None
-        if settings.checkpointing:
-            enable_checkpointing(model, preserve_rng_state=self.graphs is None)
+        ).train()
+        model.base_model.mxfour_passes = self.passes = Passes(plan, check, stays=True)
+        if settings.checkpointing is not False:
+            enable_checkpointing(model)
         # With or without checkpointing, the first layer then takes the same path as the others.
         model.enable_input_require_grads()
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
@@ -68,18 +70,17 @@ class Learner:
     def step(self, number: int, batches: list[Batch], rate: float) -> tuple[float, float]:
         """Returns the mean loss over all the batches' targets, and the gradient's norm."""
         own = self._own(batches)
-        self.model.train()
-        if self.graphs:
-            for batch in own.values():
-                self.graphs.prepare(batch, self._differentiate)
+        if not self.model.training:
+            self.model.train()
         self.optimizer.zero_grad(set_to_none=False)
         weight = 1 / sum(len(batch.places) for batch in batches)
         total = torch.zeros((), device=self.device)
         for index, batch in own.items():
             self.check()
             torch.manual_seed(derive_seed(self.settings.seed, "dropout", number, index))
-            part = self.graphs.replay(batch, weight) if self.graphs else None
-            total += self._differentiate(batch.to(self.device), weight) if part is None else part
+            part = self._summed_loss(batch) * weight
+            part.backward()
+            total += part.detach()
         norm, loss = self._gather_gradients(), float(self.ranks.sum(total))
         if not math.isfinite(loss + norm):
             raise FloatingPointError(
@@ -95,7 +96,7 @@ class Learner:
     def evaluate(self, batches: Iterable[Batch]) -> float:
         self.model.eval()
         batches = list(batches)
-        losses = (self._summed_loss(batch.to(self.device)) for batch in self._own(batches).values())
+        losses = map(self._summed_loss, self._own(batches).values())
         total = torch.tensor(sum(map(float, losses)), dtype=torch.float64, device="cpu")
         return float(self.ranks.sum(total)) / sum(len(batch.places) for batch in batches)
 
@@ -140,11 +141,7 @@ class Learner:
         )
         return float(norm)
 
-    def _differentiate(self, batch: Batch, weight: Tensor | float) -> Tensor:
-        loss = self._summed_loss(batch) * weight
-        loss.backward()
-        return loss.detach()
-
     def _summed_loss(self, batch: Batch) -> Tensor:
+        batch = batch.to(self.device)
         output = self.model(input_ids=batch.ids, position_ids=batch.positions, use_cache=False)
         return -log_probs(select(output.logits, batch.places), batch.targets, self.check).sum()

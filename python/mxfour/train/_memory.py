@@ -1,9 +1,10 @@
 """What a job will need, from the model's config alone, and what to lower if that is too much."""
 
 import copy
+import os
 import resource
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,20 +13,22 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mxfour._memory import free_bytes
+from mxfour._ranks import Ranks
 from mxfour.models import deepseek_v4
+from mxfour.models._keeping import HOST, Footprint, Keep, Plan
 from mxfour.models._sites import attention_linears, check_attention, find_sites
+from mxfour.models._view import native_windows
 from mxfour.ops import _shared_kv
 from mxfour.ops._attention import CHUNK_SCORES
 from mxfour.ops._head import chunk_rows
 from mxfour.train.settings import Settings
 
 GIB = 2**30
-HOST = torch.device("cpu")
 
 _TRAINED_BYTES = 16  # a value, its gradient and two moments
 _HEAP_SPREAD = 2  # malloc's heap, over the most that a step holds in it at once
 _LATER_CODE = GIB // 8  # that the first step brings in
-GPU_SLACK = 2 * GIB  # a training step's graph has a pool of its own
+GPU_SLACK = 2 * GIB  # for the kernels' code and the allocator's gaps
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Sizes:
     top_k: int
     heads: int
     streams: int = 1
+    windowed: Sequence[int] | None = None  # for each layer, if the native model trains them
+    head_size: int = 0
+    kv_heads: int = 0
 
     @classmethod
     def of(cls, config: Any, targets: Sequence[str]) -> "Sizes":
@@ -67,6 +73,10 @@ class Sizes:
             intermediate=packed // (3 * experts * config.hidden_size),
             top_k=getattr(config, "num_experts_per_tok", 1) if experts > 1 else 1,
             heads=config.num_attention_heads,
+            windowed=native_windows(config),
+            head_size=getattr(config, "head_dim", None)
+            or config.hidden_size // config.num_attention_heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
         )
 
     def among(self, ranks: int) -> "Sizes":
@@ -105,6 +115,38 @@ class Job:
     tokens: int  # in the longest sequence
     device: torch.device
     experts_device: torch.device
+    plan: Plan | None = None  # for the native model
+
+    def footprint(self) -> Footprint | None:
+        s, settings = self.sizes, self.settings
+        if s.windowed is None:
+            return None
+        return Footprint(
+            self.tokens,
+            s.windowed,
+            s.hidden,
+            s.heads * s.head_size,
+            s.kv_heads * s.head_size,
+            s.intermediate,
+            s.top_k,
+            s.vocabulary,
+            settings.rank * ("attention" in settings.targets),
+            settings.chosen_expert_rank * ("experts" in settings.targets),
+            self.device,
+            self.experts_device,
+        )
+
+    def planned(self, room: Mapping[torch.device, int]) -> "Job":
+        """With the fastest plan that the settings allow and that fits, or else the smallest."""
+        if (footprint := self.footprint()) is None:
+            return self
+        asked = self.settings.checkpointing
+        plans = [footprint.uniform(Keep.ALL)] if asked is False else footprint.plans(bool(asked))
+        jobs = [replace(self, plan=plan) for plan in plans]
+        return next((job for job in jobs if job.fits(room)), jobs[-1])
+
+    def fits(self, room: Mapping[torch.device, int]) -> bool:
+        return all(size <= room[device] for device, size in self.needs().items())
 
     def needs(self) -> Counter[torch.device]:
         """Bytes at the peak, on each device."""
@@ -125,6 +167,9 @@ class Job:
             block = s.experts * settings.chosen_expert_rank * (2 * hidden + 3 * intermediate)
             fixed[there] += _TRAINED_BYTES * s.blocks * block
             kept[there] += slots * wide * (hidden + intermediate) + 4 * block
+            fixed[there] += 8 * block  # one layer's copy and gradient
+        if self.plan and (footprint := self.footprint()):
+            return fixed + footprint.needs(self.plan)
         if s.streams > 1:  # several copies of the wide heads, a dense mask, and a chunk of scores
             kept[here] += tokens * (10 * s.attention_sides // s.layers + 4 * s.streams * hidden)
             passing[here] += 8 * tokens**2 + 16 * min(_shared_kv.CHUNK_SCORES, tokens**2 * 64)
@@ -133,8 +178,8 @@ class Job:
         if here == HOST:
             passing[here] += 24 * min(CHUNK_SCORES, tokens**2 * s.heads)
 
-        head = 8 * min(tokens, chunk_rows(s.vocabulary)) * s.vocabulary + 14 * tokens * hidden
-        if settings.checkpointing:
+        head = 8 * min(tokens, chunk_rows(s.vocabulary, here)) * s.vocabulary + 14 * tokens * hidden
+        if settings.checkpointing is not False:
             fixed[here] += 2 * s.layers * tokens * s.streams * hidden
             passing += kept
         else:
@@ -152,25 +197,23 @@ class Job:
             int(psutil.Process().memory_info().rss) + _LATER_CODE + max(self.needs()[HOST], loading)
         )
 
-    def check(self) -> str:
-        """Describes the needs, or raises MemoryError with the changes that would meet them."""
-        needs = self.needs()
-        room = {device: free_bytes(device, GPU_SLACK) for device in (*needs, HOST)}
-        if self.settings.max_memory is not None:
-            room[self.device] = int(self.settings.max_memory * GIB)
+    def check(self, ranks: Ranks) -> tuple["Job", str]:
+        """Plans and describes the job, or raises MemoryError with the changes that would fit it."""
+        room = self.room(ranks)
+        job = self.planned(room)
         summary = " and ".join(
             f"about {size / GIB:.2f} GiB on {device}, of {room[device] / GIB:.2f} available"
-            for device, size in needs.items()
+            for device, size in job.needs().items()
         )
 
-        def fits(job: Job) -> bool:
-            return all(size <= room[device] for device, size in job.needs().items())
+        def fits(other: Job) -> bool:
+            return other.planned(room).fits(room)
 
-        if fits(self) and self.device == HOST:
+        if job.fits(room) and self.device == HOST:
             free = f"{room[HOST] / GIB:.2f} more is available"
-            return f"about {self.peak_on_host() / GIB:.2f} GiB on cpu at the peak; {free}"
-        if fits(self):
-            return summary
+            return job, f"about {job.peak_on_host() / GIB:.2f} GiB on cpu at the peak; {free}"
+        if job.fits(room):
+            return job, summary
         ways = [next((text for text, job in jobs if fits(job)), "") for jobs in self._lowerings()]
         advice = ", or ".join(filter(None, ways))
         raise MemoryError(
@@ -183,6 +226,20 @@ class Job:
             )
             + " (--max-memory overrides this check)"
         )
+
+    def room(self, ranks: Ranks) -> dict[torch.device, int]:
+        """Ranks take the least, so that they recompute alike. Neighbours share the host."""
+        devices = self.device, self.experts_device, HOST
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        free = [
+            free_bytes(each, GPU_SLACK) // (neighbours if each == HOST else 1) for each in devices
+        ]
+        table = torch.zeros((ranks.size, len(free)), dtype=torch.int64, device="cpu")
+        table[ranks.rank] = table.new_tensor(free)
+        room = dict(zip(devices, ranks.sum(table).amin(0).tolist(), strict=True))
+        if self.settings.max_memory is not None:
+            room[self.device] = int(self.settings.max_memory * GIB)
+        return room
 
     def _lowerings(self) -> list[list[tuple[str, "Job"]]]:
         """For each setting, ever larger changes."""

@@ -23,7 +23,7 @@ from mxfour.models._origin import BASE_ENTRY, origin_of
 from mxfour.train.settings import FREE, Settings, flag
 
 FORMAT_VERSION = 2
-ARITHMETIC = 2  # goes up whenever a release changes the bits of a training step
+ARITHMETIC = 3  # goes up whenever a release changes the bits of a training step
 
 # Not at the top, where SGLang takes every safetensors file for a part of the adapter.
 STATE, LOG, PLOT = "state/run.safetensors", "log.jsonl", "loss.png"

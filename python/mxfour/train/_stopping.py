@@ -28,11 +28,7 @@ class Stopper:
 
     def check(self, *_: Any) -> None:
         """One rank of several must not leave a step alone, so for them this does nothing."""
-        if (
-            self.is_asked
-            and self.ranks.size == 1
-            and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-        ):
+        if self.is_asked and self.ranks.size == 1:
             raise Stopped
 
     def check_together(self) -> None:
@@ -40,7 +36,7 @@ class Stopper:
             raise Stopped
 
     def watch(self, model: torch.nn.Module) -> None:
-        """Checks around every costly op, in both directions."""
+        """Checks around every costly op of transformers' own layers, in both directions."""
 
         def after(_module: Any, _inputs: Any, out: Any) -> None:
             self.check()
@@ -69,5 +65,5 @@ class Stopper:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            if self.signal is not None:  # even after an error: it may have hit a compiler's process
+            if self.signal is not None:  # even after an error
                 signal.raise_signal(self.signal)

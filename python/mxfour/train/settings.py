@@ -74,8 +74,11 @@ class Settings:
     weight_decay: float = _setting(0.0, float, "AdamW's")
     max_grad_norm: float = _setting(1.0, float, "gradients are scaled down to this; 0 for never")
 
-    checkpointing: bool = _setting(
-        True, bool, "recompute each layer in the backward pass, to save memory", is_free=True
+    checkpointing: bool | None = _setting(
+        None,
+        bool,
+        "recompute every layer in the backward pass, or none (default: as few as fit)",
+        is_free=True,
     )
     expert_parallel: bool = _setting(
         False, bool, "under torchrun, each rank holds a share of the experts", is_free=True
@@ -137,7 +140,7 @@ class Settings:
 
 
 FREE = {each.name for each in fields(Settings) if each.metadata["is_free"]}
-_OF_A_MACHINE = ("expert_parallel", "max_memory")
+_OF_A_MACHINE = ("checkpointing", "expert_parallel", "max_memory")
 
 
 def flag(name: str) -> str:

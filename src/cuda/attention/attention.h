@@ -1,7 +1,7 @@
 // The attention's kernels. All of them follow the order of core/attention_problem.h.
 #pragma once
 
-#include "core/attention_problem.h"
+#include "core/attention_gradient_problem.h"
 #include "cuda/runtime.h"
 
 namespace mxfour::cuda {
@@ -21,6 +21,17 @@ inline void attend(const AttentionProblem& problem, Device device, const Context
   if (has_chunks) launch_store(stream, problem);
   if (problem.sizes.steps > 0) launch_steps(stream, problem);
   if (has_chunks) (stream.card().sm90 ? launch_chunks_sm90 : launch_chunks_sm80)(stream, problem);
+}
+
+void launch_gradient_tiles(const Stream& stream, const AttentionGradientProblem& problem);
+void launch_gradients_sm80(const Stream& stream, const AttentionGradientProblem& problem);
+void launch_gradients_sm90(const Stream& stream, const AttentionGradientProblem& problem);
+
+inline void attend_backward(const AttentionGradientProblem& problem, Device device,
+                            const Context& context) {
+  const Stream stream(device, context);
+  launch_gradient_tiles(stream, problem);
+  (stream.card().sm90 ? launch_gradients_sm90 : launch_gradients_sm80)(stream, problem);
 }
 
 /// Calls visit<size>().

@@ -87,8 +87,11 @@ struct OwnRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row(half) >= chunk.end_row) continue;
-      running.close(half, half == 0 ? sinks.x : sinks.y,
-                    p.result(chunk.token + token(half), head(half)));
+      const float sink = half == 0 ? sinks.x : sinks.y;
+      running.close(half, sink, p.result(chunk.token + token(half), head(half)));
+      if (p.log_totals == nullptr) continue;
+      p.log_total(chunk.token + token(half), head(half)) =
+          log_total_of(running.largest[half], running.total(half), sink);
     }
   }
 };

@@ -26,8 +26,7 @@ struct Shared {
   Ring::Barriers barriers[2];
 };
 
-/// The block's share. The work is sorted by length, and going back and forth through the blocks
-/// evens it out.
+/// The block's share.
 struct Work {
   int round = -1;
   int kv_head = 0;
@@ -35,9 +34,7 @@ struct Work {
 
   /// False after the last.
   __device__ __forceinline__ bool advance(const AttentionProblem& p) {
-    ++round;
-    const uint32_t item =
-        round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    const uint32_t item = back_and_forth(++round);
     if (item >= p.sizes.chunks * p.kv_heads) return false;
     kv_head = item % p.kv_heads;
     chunk = p.chunks()[item / p.kv_heads];
@@ -129,7 +126,7 @@ struct Consumer {
         mask(scores, tile * Layout::kTileKeys, {rows.position(0), rows.position(1)}, p.window);
       }
       softmax(scores, p.scale, largest, factors);
-      pin(scores);
+      ptx::pin(scores);
     };
 
     float factors[2];
@@ -137,7 +134,7 @@ struct Consumer {
     keys.wait();
     start_scores();
     ptx::wgmma_wait();
-    pin(scores);
+    ptx::pin(scores);
     weigh_tile(reach.first_tile(), running.largest, factors);
     pack();
 
@@ -151,7 +148,7 @@ struct Consumer {
         start_values();
       });
       ptx::wgmma_wait<1>();
-      pin(scores);
+      ptx::pin(scores);
       const bool begins_span = tile % kSpanTiles == 0 && p.has_spans();
       float largest[] = {begins_span ? kNoScore : running.largest[0],
                          begins_span ? kNoScore : running.largest[1]};
@@ -180,12 +177,6 @@ struct Consumer {
     if (p.has_spans()) ptx::pass_turn(group == kGroups - 1 ? 0 : group + 1);
   }
 
-  template <class T, int kCount>
-  static __device__ __forceinline__ void pin(T (&registers)[kCount][4]) {
-#pragma unroll
-    for (int i = 0; i < 4 * kCount; ++i) ptx::pin(registers[i / 4][i % 4]);
-  }
-
   __device__ __forceinline__ void share(Queries<kSize> queries) const {
     queries.turn(p);
 #pragma unroll
@@ -200,8 +191,8 @@ struct Consumer {
   __device__ __forceinline__ void start_scores() {
     const uint64_t a = ptx::describe(ptx::shared_address(shared.queries[group]), 128, kSize * 16);
     const uint64_t b = ptx::describe(keys.address(), 128, kSize * 16);
-    pin(running.sums);
-    pin(weights);
+    ptx::pin(running.sums);
+    ptx::pin(weights);
     ptx::wgmma_fence();
     ptx::wgmma_afresh(scores, a, b);
 #pragma unroll
@@ -222,8 +213,8 @@ struct Consumer {
 
   __device__ __forceinline__ void finish_values() {
     ptx::wgmma_wait();
-    pin(running.sums);
-    pin(weights);
+    ptx::pin(running.sums);
+    ptx::pin(weights);
     values.release();
   }
 

@@ -40,6 +40,21 @@ struct Head {
     return head;
   }
 
+  /// One of the lane's own values.
+  __device__ __forceinline__ float operator[](int i) const {
+    return i % 2 == 0 ? low_bf16(pairs[i / 2]) : high_bf16(pairs[i / 2]);
+  }
+
+  /// With another head, or a lane's values of one. For a whole warp.
+  template <class Other>
+  __device__ __forceinline__ float dot(const Other& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) sum = fmaf((*this)[i], other[i], sum);
+    sum += __shfl_xor_sync(~0U, sum, 1);
+    return sum + __shfl_xor_sync(~0U, sum, 2);
+  }
+
   /// Normalises if there is a gain, and rotates, rounding after every operator as transformers
   /// does. For a whole warp.
   __device__ __forceinline__ void turn(const Head& turns, const Bf16* gain, float eps) {
@@ -66,14 +81,7 @@ struct Head {
 
  private:
   __device__ __forceinline__ void normalise(const Head& gain, float eps) {
-    float squares = 0;
-#pragma unroll
-    for (const uint32_t pair : pairs)
-      squares =
-          fmaf(high_bf16(pair), high_bf16(pair), fmaf(low_bf16(pair), low_bf16(pair), squares));
-    squares += __shfl_xor_sync(~0U, squares, 1);
-    squares += __shfl_xor_sync(~0U, squares, 2);
-    const float factor = inverse_rms(squares, kSize, eps);
+    const float factor = inverse_rms(dot(*this), kSize, eps);
 #pragma unroll
     for (int j = 0; j < kOctets; ++j) {
       pairs[j] = ptx::multiply_bf16(

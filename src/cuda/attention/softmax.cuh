@@ -10,6 +10,12 @@ namespace mxfour::cuda {
 
 constexpr uint32_t kOnes = 0x3F803F80;
 
+/// A persistent block's item in a round. The work is sorted by length, and going back and forth
+/// through the blocks evens it out.
+__device__ __forceinline__ uint32_t back_and_forth(int round) {
+  return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+}
+
 /// Hides the keys that a row at `positions` does not see.
 template <int kOctets>
 __device__ __forceinline__ void mask(float (&scores)[kOctets][4], int first_key,

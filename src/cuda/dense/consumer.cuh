@@ -70,9 +70,13 @@ struct TileConsumer {
       Sums earlier = {};
       Sums sums;
       sum_segments(strip, share.first_segment, earlier, sums);
-      if (kFormat == DenseFormat::kF32 || !p.stores_boxes)
+      if (kFormat == DenseFormat::kF32 || p.way_out == WayOut::kExchange)
         return exchange_and_store(share, strip, bias, earlier, sums);
-      store_box(strip, &p.outs[place.part], bias, sums);
+      if (!is_plain(kFormat) || p.way_out == WayOut::kBoxes) {
+        store_box(strip, &p.outs[place.part], bias, sums);
+      } else {
+        store_floats(strip, bias, sums, p.dense.problem.tokens);
+      }
     } while (kStrips == 8 && (item += gridDim.y) < p.dense.items.count());
     ptx::wait_for_box_reads();
   }
@@ -101,7 +105,7 @@ struct TileConsumer {
     const auto release_held = [&] {
       if (held >= 0) ring.release(held);
     };
-    Stage::pin(sums);
+    ptx::pin(sums);
 #pragma unroll 1
     for (int chunk = first; chunk < last; ++chunk) {
       decoder.begin(chunk);
@@ -113,7 +117,7 @@ struct TileConsumer {
       } else if constexpr (kIsFew) {  // the ring is short, and it is memory that we wait for
         stage.start(decoder, sums, [] {});
         ptx::wgmma_wait();
-        Stage::pin(sums);
+        ptx::pin(sums);
         ring.release();
       } else {
         stage.start(decoder, sums, release_held);
@@ -122,7 +126,7 @@ struct TileConsumer {
     }
     if constexpr (!kIsFew) {
       ptx::wgmma_wait();
-      Stage::pin(sums);
+      ptx::pin(sums);
       release_held();
     }
     decoder.finish(sums);
@@ -158,6 +162,25 @@ struct TileConsumer {
     ptx::sync_group(warp / 4);
     if (threadIdx.x % 128 == 0)
       ptx::store_box(map, {strip.first_row, strip.first_token, strip.group}, panel);
+  }
+
+  /// Eight lanes' outputs of a token fill a sector.
+  static __device__ __forceinline__ void store_floats(const Strip& strip, float2 bias,
+                                                      const Sums& sums, int all_tokens) {
+    const int row = strip.first_row + ptx::lane_id() / 4;
+    const int token = strip.first_token + ptx::lane_id() % 4 * 2;
+    const int tokens = all_tokens - token;
+    const int64_t stride = strip.part.out.row_stride / 4;
+    const bool has_rows[] = {row < strip.part.weight.rows, row + 8 < strip.part.weight.rows};
+    float* out = strip.part.out.row<float>(strip.group, token) + row;
+#pragma unroll
+    for (int j = 0; j < kOctets; ++j, out += kOctet * stride) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (has_rows[i / 2] && j * kOctet + i % 2 < tokens)
+          out[i % 2 * stride + i / 2 * 8] = sums[j][i] + (i < 2 ? bias.x : bias.y);
+      }
+    }
   }
 
   /// The block's last act, since the inbox overwrites the ring.

@@ -46,6 +46,11 @@ template <DenseFormat kFormat>
 struct Decoder;
 
 template <>
+struct Decoder<DenseFormat::kTransposed> : PlainDecoder {
+  using PlainDecoder::PlainDecoder;
+};
+
+template <>
 struct Decoder<DenseFormat::kBf16> : PlainDecoder {
   using PlainDecoder::PlainDecoder;
 

@@ -37,6 +37,7 @@ void launch_strips(const Stream& stream, const DenseLaunch& launch, const DenseP
 void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DenseProblem& problem);
 
 inline int64_t dense_workspace_bytes(int64_t /*rows*/, int64_t /*columns*/) { return 0; }
+inline bool reads_transposed(const std::string& kernels) { return kernels == "sm90"; }
 void dense(const DenseProblem& problem, Device device, const Context& context);
 void transpose(const TransposeProblem& problem, Device device, const Context& context);
 

@@ -36,13 +36,17 @@ struct Stage {
   template <class Callback>
   __device__ __forceinline__ void start(Decoder<kFormat>& decoder, Sums& sums,
                                         const Callback& when_earlier_are_done) const {
-    if constexpr (kFormat == DenseFormat::kBf16) {  // which the tensor cores read as it lies
+    if constexpr (is_plain(kFormat)) {  // which the tensor cores read as it lies
       const uint64_t a = ptx::describe_swizzled(weights(strip / 4 * 4));
       const uint64_t b = ptx::describe_swizzled(address);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i)
-        ptx::wgmma<kOctets>(sums, a + offset_of(i, kPanelBytes), b + offset_of(i, kXPanelBytes));
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        constexpr bool kTransposed = kFormat == DenseFormat::kTransposed;
+        ptx::wgmma<kOctets, kTransposed>(sums,
+                                         a + (kTransposed ? i * 128 : offset_of(i, kPanelBytes)),
+                                         b + offset_of(i, kXPanelBytes));
+      }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       when_earlier_are_done();
@@ -51,11 +55,6 @@ struct Stage {
     } else {
       start_steps<false>(decoder, sums, when_earlier_are_done);
     }
-  }
-
-  static __device__ __forceinline__ void pin(Sums& sums) {
-#pragma unroll
-    for (int i = 0; i < kOctets * 4; ++i) ptx::pin(sums[i / 4][i % 4]);
   }
 
  private:
@@ -99,9 +98,9 @@ struct Stage {
       for (int i = 0; i < kHalf; ++i) {
         if (kRescales || i == 0) {
           ptx::wgmma_wait();
-          pin(sums);
+          ptx::pin(sums);
           if constexpr (kRescales) decoder.rescale(first + i, sums);
-          pin(sums);
+          ptx::pin(sums);
           ptx::wgmma_fence();
         }
         ptx::wgmma<kOctets>(sums, a[i][0], b + offset_of(2 * (first + i), kXPanelBytes));

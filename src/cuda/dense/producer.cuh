@@ -8,11 +8,13 @@ namespace mxfour::cuda {
 template <DenseFormat kFormat, int kStrips, int kOctets>
 struct TileProducer {
   static constexpr Geometry kShape = geometry_of(kFormat, kOctets);
-  static constexpr int kPanels = kShape.panels;
+  static constexpr bool kTransposed = kFormat == DenseFormat::kTransposed;
+  static constexpr int kPanels = kTransposed ? kStrips / 4 : kShape.panels;
   static constexpr int kXPanels = kShape.x_panels();
   static constexpr int kDepth = kShape.depth;
   static constexpr int kRows = kStrips * kShape.rows;
   static constexpr int kTokens = kShape.tokens;
+  static constexpr int kPanelBytes = (kTransposed ? kDepth : kRows) * 128;
   static constexpr int kCellsBytes = kStrips * compressed::kPairBytes;
 
   static constexpr int kWeightBytes = kStrips * kShape.strip_bytes();
@@ -26,6 +28,7 @@ struct TileProducer {
     int group;
 
     __device__ __forceinline__ int3 box(int chunk, int panel) const {
+      if (kTransposed) return {row + panel * 64, chunk * kDepth, group};
       return {chunk * kDepth + panel * 128 / element_bytes(kFormat), row, group};
     }
   };
@@ -64,7 +67,8 @@ struct TileProducer {
         copy_activations(copier, sources, chunk);
         ring.publish(copier);
       }
-      if (kStrips < 8 || !p.stores_boxes || (item += gridDim.y) >= p.dense.items.count()) return;
+      if (kStrips < 8 || p.way_out == WayOut::kExchange) return;
+      if ((item += gridDim.y) >= p.dense.items.count()) return;
       sources = sources_of(item);
     }
   }
@@ -88,7 +92,7 @@ struct TileProducer {
     if (kPanels == 0) copier.copy(to, from.cells + chunk * kCellsBytes, kCellsBytes);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      copier.copy_box(to + i * kRows * 128, from.map, from.box(chunk, i), kRows * 128);
+      copier.copy_box(to + i * kPanelBytes, from.map, from.box(chunk, i), kPanelBytes);
   }
 
   __device__ __forceinline__ void copy_activations(ptx::BulkCopier& copier, const Sources& from,

@@ -26,7 +26,7 @@ struct TileParameters {
   int stages;
   int splits;
   int slots;  // see Exchange
-  bool stores_boxes;
+  WayOut way_out;
   DenseParameters dense;
   TensorMap x;
   TensorMap weights[2];

@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(team_threads(kStrips) * (kOctets <= kFewOctets
     if (produces) TileProducer<kFormat, kStrips, kOctets>{p, ring}.produce(share);
   } else {
     if constexpr (kStrips == 8) ptx::claim_registers<240>();
-    const uint32_t room = ring_at(kIsFew || (kStrips == 8 && p.stores_boxes) ? teams : 0);
+    const uint32_t room =
+        ring_at(kIsFew || (kStrips == 8 && p.way_out == WayOut::kBoxes) ? teams : 0);
     TileConsumer<kFormat, kStrips, kOctets>{p, ring, team, warp % kStrips, inbox_barriers, room}
         .consume(share);
   }
@@ -84,7 +85,8 @@ HeadStart head_start(const Card& card, const DenseLaunch& launch, const DensePar
   const int tile_rows = launch.strips * geometry_of(launch.format, 1).rows;
   const int groups = dense.problem.groups;
   const bool is_one_matrix =
-      dense.items.tiles == dense.items.first_tiles && weight.values.row_stride <= UINT32_MAX &&
+      launch.format != DenseFormat::kTransposed && dense.items.tiles == dense.items.first_tiles &&
+      weight.values.row_stride <= UINT32_MAX &&
       (groups == 1 || (weight.rows % tile_rows == 0 &&
                        weight.values.group_stride == weight.rows * weight.values.row_stride));
   // With more blocks than SMs, some are always waiting for memory while others set up.
@@ -111,7 +113,7 @@ TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
       .stages = launch.stages,
       .splits = launch.splits,
       .slots = ceil_div(launch.octets, launch.splits),
-      .stores_boxes = launch.stores_boxes,
+      .way_out = launch.way_out,
       .dense = dense,
       .x = TensorMap::of(problem.x, {2, problem.columns, problem.tokens, problem.groups},
                          shape.tokens),
@@ -119,12 +121,14 @@ TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
       .outs = {}};
   for (int i = 0; i < 2 && problem.parts[i].weight.rows > 0; ++i) {
     const auto& [values, rows, scales, compressed] = problem.parts[i].weight;
-    if (shape.panels > 0) {
+    if (launch.format == DenseFormat::kTransposed) {
+      p.weights[i] = TensorMap::of(values, {2, rows, problem.columns, problem.groups}, shape.depth);
+    } else if (shape.panels > 0) {
       p.weights[i] = TensorMap::of(
           values, {element_bytes(launch.format), problem.columns, rows, problem.groups},
           launch.strips * shape.rows);
     }
-    if (launch.stores_boxes) {
+    if (launch.way_out == WayOut::kBoxes) {
       p.outs[i] = TensorMap::of(problem.parts[i].out, {2, rows, problem.tokens, problem.groups},
                                 shape.tokens);
     }
@@ -155,7 +159,7 @@ void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DensePr
     });
   };
   using enum DenseFormat;
-  if (!dispatch<kBf16, kF32, kFp8, kCompressed>(launch.format, in_format))
+  if (!dispatch<kBf16, kF32, kFp8, kCompressed, kTransposed>(launch.format, in_format))
     fail("linear", "the planned kernel does not exist");
 }
 

@@ -199,7 +199,10 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
 
   const Product down{block.down,         workspace.activations, schedule, &workspace.queues->second,
                      workspace.low.down, block.down_update.b};
-  if (problem.out.data == nullptr) {
+  if (problem.only_saves()) {
+    if (const Factor& a = block.down_update.a; a.rank > 0)
+      shrink(stream, {schedule, down.in, a, down.low});
+  } else if (problem.out.data == nullptr) {
     multiply(stream, load, down, block.down_update.a,
              Scatter<false>{block.down_bias, false, hidden, {}, problem.slot_out});
     fill_slots(stream, {slots, problem.slot_out, hidden});

@@ -102,7 +102,9 @@ __global__ void __launch_bounds__(kWarps * 32, kSlabs == 1 ? 2 : 1)
     for (int k = 0; k < 4; ++k) {
       const int rank = (first_slab + s) * kSlabRanks + k / 2 * 8 + lane / 4;
       const int column = factor_column(p.out, pair + k % 2);
-      if (rank < p.out.rank && column < p.out.side) p.out.row(expert, rank)[column] = total[k];
+      if (rank >= p.out.rank || column >= p.out.side) continue;
+      float& out = p.out.row(expert, rank)[column];
+      out = p.out.is_added_to ? out + total[k] : total[k];
     }
   }
 }

@@ -18,8 +18,7 @@ constexpr double kClusterRate = 20e3;  // from one block to another
 /// For 64 columns of an item.
 double step_time(const DenseLaunch& launch) {
   const double products = 0.0025 * launch.strips * launch.octets;
-  return launch.format == DenseFormat::kBf16 ? std::max(products, 0.13)
-                                             : std::max(1.5 * products, 0.2);
+  return is_plain(launch.format) ? std::max(products, 0.13) : std::max(1.5 * products, 0.2);
 }
 
 /// How many blocks run at once, one to an SM. A cluster lies within one group of SMs, and the
@@ -60,6 +59,18 @@ bool takes_boxes(const DensePart& part) {
          part.weight.rows % 8 == 0;
 }
 
+WayOut way_out_of(const DenseProblem& problem, const DenseLaunch& launch) {
+  const auto takes_floats = [](const DensePart& part) {
+    return part.weight.rows == 0 || (part.out_is_f32 && part.addend.data == nullptr);
+  };
+  if (launch.octets <= kFewOctets || launch.format == DenseFormat::kF32 || launch.splits > 1)
+    return WayOut::kExchange;
+  if (std::ranges::all_of(problem.parts, takes_boxes)) return WayOut::kBoxes;
+  return is_plain(launch.format) && std::ranges::all_of(problem.parts, takes_floats)
+             ? WayOut::kFloats
+             : WayOut::kExchange;
+}
+
 DenseLaunch plan_strips(const DenseProblem& problem, DenseFormat format, int segments) {
   const int octets = ceil_div(problem.tokens, kOctet);
   DenseLaunch launch{format, 1, octets > 2 ? kFewOctets : octets, segments};
@@ -72,9 +83,8 @@ DenseLaunch plan_strips(const DenseProblem& problem, DenseFormat format, int seg
 DenseLaunch sized(const Card& card, const DenseProblem& problem, DenseLaunch launch, int stages) {
   const Geometry shape = geometry_of(launch.format, launch.octets);
   const bool is_few = launch.octets <= kFewOctets;
-  launch.stores_boxes = !is_few && launch.format != DenseFormat::kF32 && launch.splits == 1 &&
-                        takes_boxes(problem.parts[0]) && takes_boxes(problem.parts[1]);
-  const bool stays = launch.stores_boxes && launch.strips == 8;
+  launch.way_out = way_out_of(problem, launch);
+  const bool stays = launch.way_out != WayOut::kExchange && launch.strips == 8;
   launch.clusters = static_cast<int>(Items::of(problem, launch).count());
   if (stays) launch.clusters = std::min(launch.clusters, card.multiprocessors);
 
@@ -85,9 +95,9 @@ DenseLaunch sized(const Card& card, const DenseProblem& problem, DenseLaunch lau
 
   // The sums' way out takes the ring's place, unless the ring may still be in use.
   const int parts = is_few || launch.splits > 1 ? launch.segments : 1;
-  const int way_out = launch.stores_boxes ? shape.boxes_bytes(launch.strips)
-                                          : launch.strips * ceil_div(launch.octets, launch.splits) *
-                                                parts * kPartBytes;
+  int way_out = launch.way_out == WayOut::kBoxes ? shape.boxes_bytes(launch.strips) : 0;
+  if (launch.way_out == WayOut::kExchange)
+    way_out = launch.strips * ceil_div(launch.octets, launch.splits) * parts * kPartBytes;
   const int fixed = kBarrierBytes + (is_few || stays ? way_out : 0);
   const int stage = launch.teams * shape.stage_bytes(launch.strips);
   launch.stages = std::min(stages, (card.shared_bytes - fixed) / stage);
@@ -136,7 +146,8 @@ double time_of(const Card& card, const DenseProblem& problem, const DenseLaunch&
   const double sent = 1.0 * launch.strips * launch.octets * kPartBytes * launch.segments *
                       (launch.splits - 1) / launch.splits / launch.splits;
   double ends = 0.3;
-  if (int64_t{launch.clusters} * launch.splits == blocks) ends = launch.stores_boxes ? 1.5 : 2.0;
+  if (int64_t{launch.clusters} * launch.splits == blocks)
+    ends = launch.way_out == WayOut::kExchange ? 2.0 : 1.5;
   if (launch.format == DenseFormat::kCompressed) {  // at length, decoding costs the card its clock
     if (waves > 1) return INFINITY;
     ends += 0.5;
@@ -205,7 +216,7 @@ DenseLaunch plan_dense(const Card& card, const DenseProblem& problem, bool runs_
   const int segments = segments_of(card, problem, 0);
   const DenseFormat smallest = has_compressed(problem) ? DenseFormat::kCompressed : problem.format;
   if (!card.sm90) return plan_strips(problem, smallest, segments);
-  if (problem.tokens <= kFewOctets * kOctet)
+  if (problem.tokens <= kFewOctets * kOctet && problem.format != DenseFormat::kTransposed)
     return plan_few(card, problem, smallest, segments, runs_ahead);
   return plan_many(card, problem, problem.invariant ? segments : 0);
 }

@@ -46,9 +46,14 @@ constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which k
 constexpr int kPartBytes = 32 * 16;  // one segment's sums of one strip and octet
 constexpr int kGridSide = 32768;
 
+/// Whether the tensor cores read it as it lies.
+MXFOUR_INLINE constexpr bool is_plain(DenseFormat format) {
+  return format == DenseFormat::kBf16 || format == DenseFormat::kTransposed;
+}
+
 /// FP32 has its high parts in rows 0 to 7 of the mma's operand, and its low parts in 8 to 15.
 MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format, int octets) {
-  const int depth = format == DenseFormat::kBf16 && octets > kFewOctets ? 64 : 128;
+  const int depth = is_plain(format) && octets > kFewOctets ? 64 : 128;
   return {format == DenseFormat::kF32 ? 8 : 16, octets * kOctet, depth,
           format == DenseFormat::kCompressed ? 0 : depth * element_bytes(format) / 128};
 }
@@ -56,10 +61,18 @@ MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format, int octets) {
 /// The tile kernels that there are.
 constexpr bool has_tile_kernel(DenseFormat format, int strips, int octets) {
   if (format == DenseFormat::kCompressed && octets > kCompressedOctets) return false;
+  if (format == DenseFormat::kTransposed && octets <= kFewOctets) return false;
   if (strips == 4) return octets <= kFewOctets || octets == 8 || octets == 16;
   if (strips != 8) return false;
-  return octets == 16 || (format == DenseFormat::kBf16 && (octets == 20 || octets == 24));
+  return octets == 16 || (is_plain(format) && (octets == 20 || octets == 24));
 }
+
+/// How a tile kernel's sums reach the output.
+enum class WayOut {
+  kExchange,  // through shared memory, where segments meet
+  kBoxes,     // as BF16, by the copy engine
+  kFloats,    // as FP32, straight from the registers
+};
 
 /// An item of work is some strips of outputs times some octets of tokens.
 struct DenseLaunch {
@@ -70,9 +83,9 @@ struct DenseLaunch {
   int splits = 1;  // blocks of a cluster that share the segments; with many tokens, one or two each
   int teams = 1;   // with few tokens: sets of warps in a block, each with a ring and one segment
   int stages = kStripStages;
-  bool stores_boxes = false;  // the copy engine writes the output
-  bool may_overlap = true;    // with the previous kernel
-  int clusters = 0;           // or single blocks; if fewer than the items, each takes several
+  WayOut way_out = WayOut::kExchange;
+  bool may_overlap = true;  // with the previous kernel
+  int clusters = 0;         // or single blocks; if fewer than the items, each takes several
   int shared_bytes = 0;
 };
 

@@ -36,6 +36,12 @@ __device__ __forceinline__ void wgmma_wait() {
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+template <class T, int kCount>
+__device__ __forceinline__ void pin(T (&registers)[kCount][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) pin(registers[i / 4][i % 4]);
+}
+
 template <int kRegisters>
 __device__ __forceinline__ void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -121,16 +127,22 @@ __device__ __forceinline__ void wgmma(float (&d)[kCapacity][4], uint32_t (&a)[4]
   MXFOUR_WGMMA(21, 168) MXFOUR_WGMMA(22, 176) MXFOUR_WGMMA(23, 184) MXFOUR_WGMMA(24, 192)
 }
 
-#define MXFOUR_WGMMA_SHARED(octets, n)                                                \
+#define MXFOUR_WGMMA_SHARED_AS(octets, n, transposed)                                 \
   if constexpr (kOctets == octets) {                                                  \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "          \
-                 "{" MXFOUR_NAMES_##octets "}, %3, %4, 1, 1, 1, 0, 0;"                \
+                 "{" MXFOUR_NAMES_##octets "}, %3, %4, 1, 1, 1, " transposed ", 0;"   \
                  : "=r"(unused[0]), "=r"(unused[1]), "=r"(unused[2]), "+l"(a),        \
                    "+l"(b), MXFOUR_SUMS_##octets);                                    \
   }
+#define MXFOUR_WGMMA_SHARED(octets, n)                                                \
+  if constexpr (kTransposedA) {                                                       \
+    MXFOUR_WGMMA_SHARED_AS(octets, n, "1")                                            \
+  } else {                                                                            \
+    MXFOUR_WGMMA_SHARED_AS(octets, n, "0")                                            \
+  }
 
-/// The same with `a` in shared memory too.
-template <int kOctets>
+/// The same with `a` in shared memory too, where its rows may run along M.
+template <int kOctets, bool kTransposedA = false>
 __device__ __forceinline__ void wgmma(float (&d)[kOctets][4], uint64_t a, uint64_t b) {
   static_assert(kOctets <= 4 || (kOctets % 4 == 0 && kOctets <= 24));
   [[maybe_unused]] uint32_t unused[3];
@@ -155,6 +167,13 @@ __device__ __forceinline__ void wgmma_afresh(float (&d)[kOctets][4], uint64_t a,
   MXFOUR_WGMMA_AFRESH(8, 64) MXFOUR_WGMMA_AFRESH(16, 128)
 }
 
+/// d = a b with `a` in registers.
+__device__ __forceinline__ void wgmma_afresh(float (&d)[8][4], uint32_t (&a)[4], uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+               "{" MXFOUR_NAMES_8 "}, {%0, %1, %2, %3}, %4, 0, 1, 1, 0;"
+               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), MXFOUR_SUMS_8);
+}
+
 #define MXFOUR_WGMMA_TRANSPOSED(octets, n)                                            \
   if constexpr (kOctets == octets) {                                                  \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "          \
@@ -167,7 +186,8 @@ __device__ __forceinline__ void wgmma_afresh(float (&d)[kOctets][4], uint64_t a,
 template <int kOctets>
 __device__ __forceinline__ void wgmma_transposed(float (&d)[kOctets][4], uint32_t (&a)[4],
                                                  uint64_t b) {
-  static_assert(kOctets == 5 || kOctets == 9 || kOctets == 17);
+  static_assert(kOctets / 2 == 2 || kOctets / 2 == 4 || kOctets / 2 == 8);
+  MXFOUR_WGMMA_TRANSPOSED(4, 32) MXFOUR_WGMMA_TRANSPOSED(8, 64) MXFOUR_WGMMA_TRANSPOSED(16, 128)
   MXFOUR_WGMMA_TRANSPOSED(5, 40) MXFOUR_WGMMA_TRANSPOSED(9, 72) MXFOUR_WGMMA_TRANSPOSED(17, 136)
 }
 // clang-format on

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
 void look_up(const LookUpProblem& p, Device device, const Context& context) {
   Stream(device, context)
-      .launch(look_up_kernel, {.x = p.rows, .threads = row_threads(p.columns, 8)}, p);
+      .launch(look_up_kernel, {.x = p.rows, .threads = row_threads(std::max(p.columns, 1), 8)}, p);
 }
 
 }  // namespace mxfour::cuda

@@ -11,6 +11,8 @@ void route(const RouteProblem& problem, Device device, const Context& context);
 bool norm_and_route(const NormAndRouteProblem& problem, Device device, const Context& context);
 void look_up(const LookUpProblem& problem, Device device, const Context& context);
 void expand(const ExpandProblem& problem, Device device, const Context& context);
+void join(const JoinProblem& problem, Device device, const Context& context);
+void add(const AddProblem& problem, Device device, const Context& context);
 void checksum(const ChecksumProblem& problem, Device device, const Context& context);
 
 }  // namespace mxfour::cuda

@@ -1,14 +1,13 @@
 // The sampler. Many warps summarise a chunk of logits each. A block for each row then finishes the
 // draw, and if it has filters, reads again only those chunks that can pass them.
 #include "cuda/sampling/sample.h"
-#include "cuda/values.cuh"
+#include "cuda/sampling/sums.cuh"
 
 namespace mxfour::cuda {
 namespace {
 
 constexpr int kChunkWarps = 4;
-constexpr int kThreads = 1024;
-constexpr int kOwn = kSampleChunk / 32;
+constexpr int kThreads = kRowThreads;
 constexpr int kBinBits = 10;  // a bin for each thread
 
 using Count = uint32_t;  // of tokens, or of their mass
@@ -16,41 +15,6 @@ using Count = uint32_t;  // of tokens, or of their mass
 struct Parameters {
   SampleProblem problem;
   ChunkSummary* summaries;
-};
-
-/// A warp's share of one chunk. Past the vocabulary it has minus infinity.
-struct Logits {
-  int first;
-  float values[kOwn];
-
-  __device__ __forceinline__ Logits(const Draw& draw, int vocabulary, int chunk)
-      : first(chunk * kSampleChunk + threadIdx.x % 32) {
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i)
-      values[i] = first + 32 * i < vocabulary ? draw.logit(first + 32 * i) : -INFINITY;
-  }
-
-  __device__ __forceinline__ Logits& edit(const Draw& draw) {
-    if (!draw.is_edited()) return *this;
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (values[i] != -INFINITY) values[i] = draw.edited(first + 32 * i, values[i]);
-    }
-    return *this;
-  }
-
-  /// Calls visit(token, logit).
-  template <class Visit>
-  __device__ __forceinline__ void for_each(const Visit& visit) const {
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) visit(first + 32 * i, values[i]);
-  }
-
-  __device__ __forceinline__ float largest() const {
-    float own = -FLT_MAX;
-    for_each([&](int, float logit) { own = fmaxf(own, logit); });
-    return Warp::max(own);
-  }
 };
 
 __global__ void __launch_bounds__(32 * kChunkWarps) summarise_kernel(const Parameters parameters) {
@@ -61,7 +25,8 @@ __global__ void __launch_bounds__(32 * kChunkWarps) summarise_kernel(const Param
   if (chunk >= p.chunks() || draw.is_idle()) return;
   Logits logits(draw, p.vocabulary, chunk);
   ChunkSummary own{.largest = logits.largest()};
-  logits.for_each([&](int, float logit) { own.total += expf(logit - own.largest); });
+  own.total = logits.total(own.largest, 1);
+  if (draw.tempers != 0) own.tempered_total = logits.total(own.largest, draw.sharpness);
   own.largest_edited = draw.is_edited() ? logits.edit(draw).largest() : own.largest;
   if (!draw.filters()) {
     logits.for_each(
@@ -70,17 +35,9 @@ __global__ void __launch_bounds__(32 * kChunkWarps) summarise_kernel(const Param
     logits.for_each(
         [&](int, float logit) { own.edited_total += draw.weight(logit, own.largest_edited); });
   }
-  own = {Warp::max(own.best), own.largest, Warp::sum(own.total), own.largest_edited,
-         Warp::sum(own.edited_total)};
+  own.best = Warp::max(own.best);
+  own.edited_total = Warp::sum(own.edited_total);
   if (threadIdx.x % 32 == 0) summaries[int64_t{blockIdx.y} * p.chunks() + chunk] = own;
-}
-
-template <class T>
-__device__ T max_over_block(T value) {
-  __shared__ T parts[kThreads / 32];
-  parts[threadIdx.x / 32] = Warp::max(value);
-  __syncthreads();
-  return Warp::max(parts[threadIdx.x % 32]);
 }
 
 /// The sum of `own` over the threads through this one.
@@ -178,7 +135,7 @@ __device__ uint64_t best_filtered(const SampleProblem& p, const Draw& draw,
 /// One warp takes the best token of the best chunk, again and again. `leaders` is scratch, for the
 /// logit of each chunk's best token that is not yet listed.
 __device__ void list_top(const SampleProblem& p, const Draw& draw, const ChunkSummary* summaries,
-                         float* leaders, float largest, float total) {
+                         float* leaders, const Softmax& softmax) {
   for (int chunk = threadIdx.x; chunk < p.chunks(); chunk += 32)
     leaders[chunk] = summaries[chunk].largest;
   uint64_t last = ~uint64_t{0};
@@ -200,7 +157,7 @@ __device__ void list_top(const SampleProblem& p, const Draw& draw, const ChunkSu
     last = best_below(last);
     const uint64_t next = best_below(last);
     if (threadIdx.x != 0) continue;
-    draw.out[1 + i] = draw.score(last == 0 ? 0 : ranked_index(last), largest, total);
+    draw.out[1 + i] = draw.score(last == 0 ? 0 : ranked_index(last), softmax);
     leaders[chunk] = next == 0 ? -INFINITY : draw.logit(ranked_index(next));
   }
 }
@@ -209,28 +166,28 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(const Parameters paramet
   extern __shared__ uint32_t scratch[];  // a word for each chunk
   const SampleProblem& p = parameters.problem;
   const ChunkSummary* summaries = parameters.summaries + int64_t{blockIdx.x} * p.chunks();
-  const auto for_each_chunk = [&](const auto& visit) {
-    for (int chunk = threadIdx.x; chunk < p.chunks(); chunk += kThreads) visit(summaries[chunk]);
+  const auto fold = [&](float sharpness, float ChunkSummary::*total) {
+    return fold_chunks(p.chunks(), sharpness, [&](int chunk) {
+      return float2{summaries[chunk].largest, summaries[chunk].*total};
+    });
   };
   const Draw draw(p, blockIdx.x);
   ptx::follow_previous_kernel();
   if (draw.is_idle()) return;
 
-  float largest = -FLT_MAX;
-  float total = 0;
   uint64_t best = 0;
-  for_each_chunk([&](const ChunkSummary& own) { largest = fmaxf(largest, own.largest); });
-  largest = max_over_block(largest);
-  for_each_chunk([&](const ChunkSummary& own) {
-    total += own.total * expf(own.largest - largest);
-    best = max(best, own.best);
-  });
-  total = sum_over_block(total);
+  for (int chunk = threadIdx.x; chunk < p.chunks(); chunk += kThreads)
+    best = max(best, summaries[chunk].best);
+  const Softmax softmax = fold(1, &ChunkSummary::total);
   if (draw.filters()) best = best_filtered(p, draw, summaries, scratch);
   best = max_over_block(best);
-  if (threadIdx.x == 0) draw.finish(best, largest, total);
+  if (threadIdx.x == 0) draw.out[0] = draw.score_of(best, softmax);
+  if (draw.tempers != 0) {
+    const Softmax tempered = fold(draw.sharpness, &ChunkSummary::tempered_total);
+    if (threadIdx.x == 0) draw.out[kTempered] = draw.score_of(best, tempered);
+  }
   if (draw.top > 0 && threadIdx.x < 32)
-    list_top(p, draw, summaries, reinterpret_cast<float*>(scratch), largest, total);
+    list_top(p, draw, summaries, reinterpret_cast<float*>(scratch), softmax);
 }
 
 }  // namespace
