@@ -28,9 +28,10 @@ run decoding-batches model --no-peers --batches 8 64
 run engine engine
 run engine-qwen3 engine --shapes qwen3-30b-a3b --cases stream
 run dense dense
-run training train --shapes gpt-oss-20b --expert-ranks 0 8 16 32 64
-run training-120b train --shapes gpt-oss-120b --no-peers
-run training-long train --no-peers --expert-ranks 0 --tokens 16384 32768
+run training train --shapes gpt-oss-20b --max-memory 15 23
+run training-120b train --shapes gpt-oss-120b --no-peers --expert-ranks 0 --max-memory 63 100
+run training-long train --shapes gpt-oss-20b --no-peers --expert-ranks 0 --tokens 32768 131072 --max-memory 24
+run trainers trainers
 run v4-decoding model --shapes deepseek-v4-flash-4-layers --new-tokens 64
 run v4-training train --shapes deepseek-v4-flash-4-layers --tokens 2048 4096
 

@@ -90,13 +90,18 @@ Plan plan_merged(const io::Path& source, const io::Path& adapter, const Options&
 
 /// PEFT saves an adapted embedding or head whole, changed or not. Only factors can go on from here.
 void check_wholes(const Adapter& adapter, const io::Path& base) {
+  const auto holds_weights = [](const io::Path& file) {
+    return file.extension() == ".safetensors";
+  };
+  std::optional<Model> model;
   for (const auto& [name, saved] : adapter.wholes) {
     if (!adapter.loras.contains(name))
       fail(saved.label, "is a whole weight, which only `merge` can carry");
-    if (is_directory(base) && !exists(base / "model.safetensors") &&
-        !exists(base / "model.safetensors.index.json"))
+    if (is_directory(base) &&
+        std::ranges::none_of(std::filesystem::directory_iterator(base), holds_weights))
       fail(saved.label, "may differ from the model's own; give --base a folder with the weights");
-    for (const Tensor& own : read_model(base, true, {}).tensors) {
+    if (!model) model = read_model(base, true, {});
+    for (const Tensor& own : model->tensors) {
       if (own.spec.name != name) continue;
       for_each_piece({&saved, 1}, {}, [&](size_t, Window piece) {
         const Buffer<float> values = decode(saved, piece);

@@ -109,12 +109,14 @@ Buffers::Buffers(Arena& arena, const Model& model, const BatchSizes& sizes, Keep
                        architecture.wide_routing ? DType::kFloat32 : DType::kBFloat16)};
   status = reshaped(take(arena, model, DType::kInt32, 1, 1), {1});
 
-  int64_t adapted_rows = 0;
-  for (const BatchSizes::Range& range : sizes.ranges)
-    adapted_rows = std::max<int64_t>(adapted_rows, range.adapter == nullptr ? 0 : range.count);
-  sums = take(arena, model, DType::kFloat32, adapted_rows, std::max(qkv.shape[1], hidden));
   for (const Site site : {kQkv, kOut})
     low.at(site) = kept_from(Keep::kAll, low_columns(sizes, site), DType::kFloat32);
+  int64_t adapted_rows = 0;
+  for (const BatchSizes::Range& range : sizes.ranges) {
+    if (range.adapter != nullptr && low[kQkv].size() + low[kOut].size() > 0)
+      adapted_rows = std::max<int64_t>(adapted_rows, range.count);
+  }
+  sums = take(arena, model, DType::kFloat32, adapted_rows, std::max(qkv.shape[1], hidden));
 
   if (keeping == nullptr) {
     scratch = arena.take_bytes(scratch_bytes(model, sizes, 0, static_cast<int>(layers.size())));

@@ -10,6 +10,7 @@
 #include "format/e2m1.h"
 #include "format/e4m3.h"
 #include "format/e8m0.h"
+#include "format/ggml_quants.h"
 
 namespace mxfour {
 namespace {
@@ -81,6 +82,16 @@ TEST(Codecs, E8m0) {
     EXPECT_EQ(e8m0::floor(static_cast<float>(value * 1.999)), byte);
   }
   EXPECT_TRUE(std::isnan(e8m0::decode(255)));
+}
+
+/// gguf's Python package, which checks the other K types, cannot decode this one.
+TEST(Q8K, IsAnFp32StepTimesSignedBytes) {
+  std::vector<uint8_t> block{0x00, 0x00, 0x40, 0xBF};  // -0.75
+  for (int i = 0; i < 256; ++i) block.push_back(i);
+  block.resize(292, 0xFF);  // sums, which only ggml's products read
+  std::vector<float> values(256);
+  ggml::decode_q8_k(block.data(), values.data());
+  for (int i = 0; i < 256; ++i) ASSERT_EQ(values[i], -0.75 * (i < 128 ? i : i - 256));
 }
 
 TEST(Exponential, IsWithinTwoUnitsOfTheLastPlace) {

@@ -45,6 +45,7 @@ CHECKS = {
     "docs/engine.md": lambda n: n["handle"].completion.cached_tokens == 96,
     "docs/parallel.md": lambda n: n["y"].shape == (5, 96),
     "docs/finetuning.md": lambda n: n["model"].peft_config["default"].r == 8,
+    "docs/preferences.md": lambda n: n["trainer"].state.global_step == 1 and n["found"].grad_fn,
     "README.md": lambda n: all(
         t.any() for t in load_file("adapter/adapter_model.safetensors").values()
     ),

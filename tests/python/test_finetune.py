@@ -193,10 +193,10 @@ def test_it_takes_the_fastest_plan_that_fits(run, small_gpt_oss, tmp_path, capsy
     assert "keeps everything." in capsys.readouterr().err
 
     job = _memory.Job(
-        _memory.Sizes.of(config, Settings.targets), Settings(rank=4), 300, device, device
+        _memory.Sizes.of(config, Settings.targets), Settings(**SETTINGS), 300, device, device
     )
     least = replace(job, plan=job.footprint().uniform(Keep.INPUT)).needs()[device]
-    run("tight", **options, max_memory=least / 2**30, rank=4)
+    run("tight", **options, max_memory=least / 2**30)
     assert "keeps the layers' inputs." in capsys.readouterr().err
     assert_same_run(tmp_path / "tight", tmp_path / "roomy")
 
@@ -341,7 +341,7 @@ def test_a_used_folder_and_other_formats_are_left_alone(run, tmp_path):
 
 def test_mistakes_stop_the_run_before_it_writes(run, tmp_path):
     with pytest.raises(MemoryError, match=r"needs about .* would fit with --max-length 512"):
-        run(max_length=2048, max_memory=0.1)
+        run(max_length=2048, max_memory=0.012)
     with pytest.raises(ValueError, match="--rank must be a whole number, from 1 to 128; got 0"):
         run(rank=0)
     for name in ("epochs", "accumulate"):

@@ -46,7 +46,7 @@ def assert_follows(model, stock, ids):
     found = gradients(model, ids)
     assert found.keys() == expected.keys()
     errors = {name: relative_error(found[name], expected[name]) for name in found}
-    assert statistics.mean(errors.values()) < GRADIENTS / 2, errors
+    assert statistics.mean(errors.values()) < 0.02, errors
     # Where attention is nearly even, most of a query's gradient cancels.
     assert all(e < GRADIENTS * (2 if "q_proj" in n else 1) for n, e in errors.items()), errors
     assert worst_row_error(found["x"][:, :-1], expected["x"][:, :-1]) < 4 * GRADIENTS

@@ -6,23 +6,22 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
-from mxfour._native import PAGE_TOKENS, Owned, native
+from mxfour._native import Owned, native
 from mxfour.kernels import forced_kernels
 from mxfour.models import _attention
+from mxfour.models._cache import CacheOnDemand, empty_pages, from_pages
 from mxfour.models._stock import FROZEN, Unsupported, joined_projections, parts_of
 from mxfour.models._training import Passes, is_checkpointing, run_layers
 from mxfour.models._view import View
 from mxfour.models._view_adapters import active_adapter, copy_of_active, lending_experts
 from mxfour.ops._common import is_recording
-from mxfour.ops._rotary import rotate
 
 FAMILIES = ("gpt_oss", "granitemoe", "llama", "mixtral", "qwen3_moe")
 
@@ -127,14 +126,12 @@ class _Call:
 
         self.passes = getattr(backbone, "mxfour_passes", None) or Passes()
         self.view = self.passes.seen[0] if self.passes.seen else self._checked_view()
-        self.kept = (
-            torch.ones(self.shape, dtype=torch.bool, device="cpu")
-            if mask is None
-            else mask.cpu() != 0
-        )
-        if not self.kept.any():
+        self.kept = (torch.ones(self.shape, device="cpu") if mask is None else mask.cpu()) != 0
+        self.places = self.kept.flatten().nonzero()[:, 0]
+        if not len(self.places):
             raise Unsupported("a call without tokens")
         self.lengths, self.offsets = self._texts()
+        self.has_pages = given["use_cache"] and self.lengths == self.kept.sum(1).tolist()
 
     def _shape(self) -> torch.Size:
         ids, embeddings = self.given.get("input_ids"), self.given.get("inputs_embeds")
@@ -156,11 +153,10 @@ class _Call:
 
     def _texts(self) -> tuple[list[int], Tensor]:
         """Their lengths, and the position of each one's first token."""
-        rows, length = self.shape
+        (rows, length), places = self.shape, self.places
         positions = self.given.get("position_ids", torch.arange(length, device="cpu")[None]).cpu()
         if positions.dim() != 2 or positions.shape[1] != length or len(positions) not in (1, rows):
             raise Unsupported("position_ids of another shape than input_ids")
-        places = self.kept.flatten().nonzero()[:, 0]
         positions = positions.expand(rows, -1).flatten()[places]
         begins_row = (places // length).diff(prepend=places.new_tensor([-1])) != 0
         if ((places.diff(prepend=places[:1]) != 1) & ~begins_row).any():
@@ -168,9 +164,6 @@ class _Call:
         begins = begins_row | (positions.diff(prepend=positions[:1]) != 1)
         # Positions mark packed texts only without a mask, and in transformers without a cache.
         is_ours = self.backbone.config._attn_implementation == _attention.NAME
-        self.has_pages = (
-            self.given["use_cache"] and begins.equal(begins_row) and begins.sum() == rows
-        )
         is_packable = "attention_mask" not in self.given and (
             is_ours or not self.given["use_cache"]
         )
@@ -190,10 +183,12 @@ class _Call:
         else:
             hidden, cache = self._infer(model, tokens)
         if cache is None and self.given["use_cache"]:
-            cache = _CacheOnDemand(self.backbone, self.given)
+            cache = CacheOnDemand(
+                partial(_stock_cache, self.backbone, self.given, torch.is_grad_enabled())
+            )
         if len(hidden) < self.kept.numel():
             whole = hidden.new_zeros((self.kept.numel(), hidden.shape[1]))
-            hidden = whole.index_copy_(0, self._places, hidden)
+            hidden = whole.index_copy_(0, self.places.to(view.device), hidden)
 
         is_dense = all(parts.router is None for parts in view.parts)
         kind = BaseModelOutputWithPast if is_dense else MoeModelOutputWithPast
@@ -203,7 +198,6 @@ class _Call:
 
     def _tokens(self) -> Any:
         """On the host. Padding may be anything."""
-        self._places = self.kept.flatten().nonzero()[:, 0].to(self.view.device)
         if "input_ids" not in self.given:
             return None
         tokens = self.given["input_ids"].cpu()[self.kept]
@@ -222,74 +216,25 @@ class _Call:
             is_trained = (p.requires_grad for p in self.backbone.layers.parameters())
             if not x.requires_grad and not any(is_trained):
                 return None
-        x = x.flatten(0, 1).index_select(0, self._places).bfloat16()
+        x = x.flatten(0, 1).index_select(0, self.places.to(self.view.device)).bfloat16()
         scale = getattr(self.backbone, "embedding_multiplier", 1)
         return x if scale == 1 else x * scale
 
     def _infer(self, model: Owned, tokens: Tensor) -> tuple[Tensor, Any]:
-        view, pages = self.view, self._pages()
+        view = self.view
+        pages = empty_pages(view, self.lengths if self.has_pages else [])
         adapter, kernels = copy_of_active(view), forced_kernels(view.device)
         hidden = view.embedding.new_empty((len(tokens), view.embedding.shape[1]))
         with lending_experts(view, {adapter.id: adapter}):
             numbers = model.number, adapter.native.number
             native.forward(*numbers, tokens.int(), self.lengths, *pages, kernels, hidden)
-        return hidden, self._cache(pages) if self.has_pages else None
-
-    def _pages(self) -> list[Tensor]:
-        """For full layers and for windowed ones; none unless a cache is wanted."""
-        view = self.view
-        count = len(self.lengths) * -(-max(self.lengths) // PAGE_TOKENS) * self.has_pages
-        size = view.parts[0].attention.head_dim
-        heads = 2 * view.config.num_key_value_heads
-        return [
-            view.embedding.new_empty((view.windowed.count(kind), count, heads, PAGE_TOKENS * size))
-            for kind in (0, 1)
-        ]
-
-    def _cache(self, pages: list[Tensor]) -> Any:
-        """The pages as transformers would have left its cache."""
-        view, (rows, length) = self.view, self.shape
-        cache, layers = DynamicCache(config=view.config), [iter(each) for each in pages]
-        places = (self.kept.cumsum(1) - 1).clamp(min=0).to(view.device)[:, None, :, None]
-        turn = None
-        if self.offsets.any():  # the native model turns every text from position 0
-            angles = (
-                self.offsets.to(view.device)[:, None] * self.backbone.rotary_emb.inv_freq.float()
-            )
-            turn = angles.cos()[:, None, None], angles.sin()[:, None, None]
-        for index, kind in enumerate(view.windowed):
-            keys, values = (
-                each[:, :, :length] if self.kept.all() else each.take_along_dim(places, 2)
-                for each in _unpaged(next(layers[kind]).unflatten(0, (rows, -1)))
-            )
-            cache.update(keys if turn is None else rotate(keys, *turn), values, index)
-        return cache
+        if not self.has_pages:
+            return hidden, None
+        frequencies = self.backbone.rotary_emb.inv_freq
+        return hidden, from_pages(view, pages, self.kept, self.offsets, frequencies)
 
 
-class _CacheOnDemand(DynamicCache):
-    """A pass with gradients returns a cache by default, and hardly anything reads it."""
-
-    def __init__(self, backbone: Any, given: dict[str, Any]) -> None:
-        self._call = backbone, given | {"return_dict": False}, torch.is_grad_enabled()
-
-    def __getattr__(self, name: str) -> Any:
-        if "_call" not in vars(self) or name not in vars(DynamicCache()):
-            raise AttributeError(name)
-        backbone, given, has_grad = vars(self).pop("_call")
-        notify(Unsupported("a cache for a pass with gradients, or of packed or empty rows"))
-        with on_stock_layers(), torch.set_grad_enabled(has_grad):
-            vars(self).update(vars(backbone(**given)[1]))
-        return getattr(self, name)
-
-
-def _unpaged(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """From [B, pages, 2 heads, values] in the layout of mxfour/attention.h to [B, heads, T, D]."""
-    rows, count, heads, size = *pages.shape[:2], pages.shape[2] // 2, pages.shape[3] // PAGE_TOKENS
-    keys, values = pages.unflatten(2, (heads, 2)).transpose(1, 2).unbind(3)
-    if pages.is_cuda:
-        keys = keys.unflatten(3, (-1, size // 8, 8, 8)).transpose(4, 5)
-        values = values.unflatten(3, (size // 8, -1, 8)).transpose(3, 4)
-    else:
-        keys = keys.unflatten(3, (size, -1)).mT
-    shape = rows, heads, count * PAGE_TOKENS, size
-    return keys.reshape(shape), values.reshape(shape)
+def _stock_cache(backbone: Any, given: dict[str, Any], has_grad: bool) -> Any:
+    notify(Unsupported("a cache for a pass with gradients, or of packed or empty rows"))
+    with on_stock_layers(), torch.set_grad_enabled(has_grad):
+        return backbone(**given | {"return_dict": False})[1]

@@ -105,9 +105,9 @@ class _Pass:
             joined_factors(loras[3:4], [parts.out], self.view.device, True),
         ]
         if self.view.is_inside(index):
-            joined += [lora and for_experts(lora, self.view.device) for lora in loras[4:]]
+            joined += [[*for_experts(each, self.view.device)] if each else [] for each in loras[4:]]
         fields = [field for field, own in enumerate(joined) if own]
-        factors = [*chain(*filter(None, joined))]
+        factors = [*chain(*joined)]
         keep = self.plan.keeps[index]
         return (
             self.native.number,

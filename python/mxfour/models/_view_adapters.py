@@ -29,7 +29,7 @@ class LayerFactors:
 
     qkv: Sequence[Lora | None]
     out: Lora | None
-    experts: dict[str, Lora | None]
+    experts: Mapping[str, Lora | None]
 
     @classmethod
     def of(cls, parts: Parts) -> "LayerFactors":
@@ -39,7 +39,7 @@ class LayerFactors:
             return None if getattr(layer, "merged", False) else factors_of(layer)
 
         mlp = parts.mlp
-        experts = mlp.loras() if isinstance(mlp, GatedMlp) else {**expert_factors(mlp)[1]}
+        experts = mlp.loras() if isinstance(mlp, GatedMlp) else expert_factors(mlp)[1]
         return cls([*map(plain, parts.projections)], plain(parts.out), experts)
 
     def in_order(self) -> list[Lora | None]:

@@ -143,6 +143,8 @@ class Job:
         asked = self.settings.checkpointing
         plans = [footprint.uniform(Keep.ALL)] if asked is False else footprint.plans(bool(asked))
         jobs = [replace(self, plan=plan) for plan in plans]
+        if self.settings.max_memory is None:  # other programs share the host: take half of the rest
+            room = {**room, HOST: (room[HOST] + jobs[-1].needs()[HOST]) // 2}
         return next((job for job in jobs if job.fits(room)), jobs[-1])
 
     def fits(self, room: Mapping[torch.device, int]) -> bool:
@@ -163,13 +165,15 @@ class Job:
         passing[there] += slots * (4 * hidden + 2 * wide * intermediate)
         if "attention" in settings.targets:
             fixed[here] += _TRAINED_BYTES * settings.rank * s.attention_sides
+        block = 0
         if "experts" in settings.targets:
             block = s.experts * settings.chosen_expert_rank * (2 * hidden + 3 * intermediate)
             fixed[there] += _TRAINED_BYTES * s.blocks * block
             kept[there] += slots * wide * (hidden + intermediate) + 4 * block
             fixed[there] += 8 * block  # one layer's copy and gradient
         if self.plan and (footprint := self.footprint()):
-            return fixed + footprint.needs(self.plan)
+            evaluating = Counter({there: 4 * s.blocks * block})  # on a copy of the adapter
+            return fixed + (footprint.needs(self.plan) | evaluating)
         if s.streams > 1:  # several copies of the wide heads, a dense mask, and a chunk of scores
             kept[here] += tokens * (10 * s.attention_sides // s.layers + 4 * s.streams * hidden)
             passing[here] += 8 * tokens**2 + 16 * min(_shared_kv.CHUNK_SCORES, tokens**2 * 64)
