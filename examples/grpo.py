@@ -1,4 +1,4 @@
-"""Teaches a model to answer sums with the number alone, by GRPO (`pip install mxfour[trl]`).
+"""Teaches a model to answer sums rightly and briefly, by GRPO (`pip install mxfour[trl]`).
 
 python examples/grpo.py HuggingFaceTB/SmolLM2-135M-Instruct OUT [STEPS]
 """
