@@ -25,6 +25,7 @@ add_library(mxfour_convert STATIC ${reader_sources}
   src/convert/gpt_oss.cpp
   src/convert/identity.cpp
   src/convert/inventory.cpp
+  src/convert/llama_kin.cpp
   src/convert/merge.cpp
   src/convert/model.cpp
   src/convert/output.cpp

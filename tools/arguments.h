@@ -59,7 +59,8 @@ struct Arguments {
 ///
 /// Unlike getopt, this takes no abbreviation, which a new flag would break, and never takes the
 /// next flag for a value that was left out.
-inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std::string>& names) {
+inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std::string>& names,
+                       bool may_lack_one = false) {
   Arguments arguments;
   auto next = words.begin() + 1;
   while (next != words.end()) {
@@ -84,7 +85,7 @@ inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std:
     if (!arguments.flags.emplace(name, value).second) throw UsageError(flag + " is given twice");
   }
   arguments.paths.insert(arguments.paths.end(), next, words.end());
-  if (arguments.paths.size() != paths)
+  if (arguments.paths.size() != paths && !(may_lack_one && arguments.paths.size() + 1 == paths))
     throw UsageError(std::string(words[0]) + (paths == 1 ? " takes one path" : " takes two paths"));
   return arguments;
 }

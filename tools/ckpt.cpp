@@ -16,20 +16,21 @@ namespace mxfour::tools {
 namespace {
 
 constexpr std::string_view kUsage =
-    R"(usage: mxfour-ckpt convert SOURCE [options]       a model or an adapter, to another form
+    R"(usage: mxfour-ckpt convert SOURCE [options]         a model or an adapter, to another form
        mxfour-ckpt convert --print-supported-models
-       mxfour-ckpt merge MODEL ADAPTER [options]  a model with an adapter folded in
-       mxfour-ckpt inspect PATH [--json]          tensors, types, sizes and validity
-       mxfour-ckpt diff A B                       decoded values; exit status 1 if they differ
+       mxfour-ckpt merge [MODEL] ADAPTER [options]  a model with an adapter folded in
+       mxfour-ckpt inspect PATH [--json]            tensors, types, sizes and validity
+       mxfour-ckpt diff A B                         decoded values; exit status 1 if they differ
 
-gpt-oss goes from a folder or a GGUF to either. DeepSeek-V4 goes to a GGUF, and a PEFT adapter
-to a GGUF or a server's folder.
+gpt-oss goes from a folder or a GGUF to either, and Qwen3-MoE, Mixtral, Granite MoE and Llama
+from a folder. DeepSeek-V4 goes to a GGUF, and a PEFT adapter to a GGUF or a server's folder.
 
 options of convert and merge:
   --outfile PATH           NAME.gguf, or a new folder; {ftype} becomes the type. A folder
                            converts to a GGUF inside PATH if that exists (default: SOURCE)
   --to gguf|folder         whatever PATH suggests
   --outtype TYPE           auto, bf16, f16, f32 or q8_0, for all but packed experts
+  --quantize               start from the packed experts that mxfour trains on
   --experts mxfp4|bf16     pack or unpack the experts
   --tokenizer DIR          for a source without one
   --chat-template FILE     instead of the tokenizer's
@@ -53,7 +54,7 @@ constexpr std::pair<const char*, const char*> kExplained[] = {
     {"mmproj", "these models have no vision or audio part"},
     {"mtp", "DeepSeek-V4's drafter is not converted"},
     {"dspark", "DeepSeek-V4's drafter is not converted"},
-    {"mistral-format", "only gpt-oss and DeepSeek-V4 convert"},
+    {"mistral-format", "only Hugging Face's layout is read"},
     {"fuse-gate-up-exps", "llama.cpp reads these models' gate and up apart"},
     {"fuse-qkv", "q, k and v are written apart, which llama.cpp reads as well"},
     {"trust-remote-code", "a model's own code is never run"}};
@@ -69,12 +70,12 @@ Arguments parse_conversion(std::span<char*> words) {
   std::set<std::string> names{
       "outfile=", "to=", "outtype=", "experts=", "tokenizer=", "chat-template=", "model-name=",
       "metadata=", "split-max-size=", "split-max-tensors=", "no-tensor-first-split", "dry-run",
-      "verbose", "any-base", "revision=",
+      "verbose", "any-base", "quantize", "revision=",
       // These ask for what is done anyway, or for a way of doing it that makes no difference.
       "use-temp-file", "no-lazy", "no-mtp", "no-nextn"};
   if (!merges) names.insert({"base=", "for=", "vocab-only"});
   for (const auto& explained : kExplained) names.insert(explained.first);
-  Arguments arguments = parse(words, merges ? 2 : 1, names);
+  Arguments arguments = parse(words, merges ? 2 : 1, names, merges);
   for (const auto& [flag, reason] : kExplained) {
     if (arguments.has(flag)) throw UsageError(std::string("--") + flag + ": " + reason);
   }
@@ -109,6 +110,7 @@ convert::Options options_of(const Arguments& arguments) {
                           "for", {{"vllm", Server::kVllm}, {"sglang", Server::kSglang}})
                     : Server::kNone,
       .takes_any_base = arguments.has("any-base"),
+      .quantizes = arguments.has("quantize"),
       .vocabulary_only = arguments.has("vocab-only"),
       .keys_apart = arguments.has("no-tensor-first-split"),
       .model_name = arguments.get("model-name"),
@@ -148,7 +150,8 @@ void print_survival(const std::string& group, const convert::Tally& tally) {
 /// convert or merge.
 int run_conversion(std::span<char*> words) {
   if (words.size() == 2 && std::string_view(words[1]) == "--print-supported-models") {
-    std::cout << "GptOssForCausalLM\nDeepseekV4ForCausalLM\n";
+    std::cout << "GptOssForCausalLM\nDeepseekV4ForCausalLM\nQwen3MoeForCausalLM\n"
+                 "MixtralForCausalLM\nGraniteMoeForCausalLM\nLlamaForCausalLM\n";
     return 0;
   }
   const Arguments arguments = parse_conversion(words);
@@ -157,9 +160,10 @@ int run_conversion(std::span<char*> words) {
   const std::vector<std::string>& paths = arguments.paths;
   const convert::Options options = options_of(arguments);
   convert::Survival survival;
-  carry_out(paths.size() == 1
+  carry_out(std::string_view(words[0]) == "convert"
                 ? plan_conversion(paths[0], options, survival, Console().reporter())
-                : plan_merge(paths[0], paths[1], options, survival, Console().reporter()),
+                : plan_merge(paths.size() == 1 ? "" : paths[0], paths.back(), options, survival,
+                             Console().reporter()),
             arguments);
   for (const auto& [group, tally] : survival.groups) print_survival(group, tally);
   return 0;

@@ -86,6 +86,8 @@ std::string identity_op(const std::string& folder) {
   return convert::identity_of(io::Path(folder));
 }
 
+std::string base_identity_op(const std::string& folder) { return convert::base_identity(folder); }
+
 void check_base_op(const std::string& folder, const std::string& identity) {
   convert::check_base(folder, identity);
 }
@@ -97,6 +99,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("list_checkpoint(int checkpoint) -> str");
   m.def("read_checkpoint(int checkpoint, str name, int offset, Tensor(a!) out) -> ()");
   m.def("identity(str folder) -> str");
+  m.def("base_identity(str adapter) -> str");
   m.def("check_base(str adapter, str identity) -> ()");
   m.def("check_options(str adapter, str implemented) -> ()");
   m.def("swaps_experts(str folder, bool is_transposed) -> bool");
@@ -110,6 +113,7 @@ STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("list_checkpoint", TORCH_BOX(&list_op));
   m.impl("read_checkpoint", TORCH_BOX(&read_op));
   m.impl("identity", TORCH_BOX(&identity_op));
+  m.impl("base_identity", TORCH_BOX(&base_identity_op));
   m.impl("check_base", TORCH_BOX(&check_base_op));
   m.impl("check_options", TORCH_BOX(&check_options_op));
   m.impl("swaps_experts", TORCH_BOX(&swaps_experts_op));

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from mxfour import nn, ops, reference
     from mxfour.chat._replies import parse_reply
     from mxfour.fp8 import Fp8
+    from mxfour.generation._answers import ask
     from mxfour.generation._engine import Engine
     from mxfour.generation._generate import generate
     from mxfour.generation._request import Completion, Request
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from mxfour.models._lora import add_lora
     from mxfour.packed import Packed, quantize
     from mxfour.train._data import examples
+    from mxfour.train._evaluate import evaluate
     from mxfour.train._finetune import finetune
     from mxfour.train._score import score
 
@@ -27,7 +29,9 @@ __all__ = [
     "Packed",
     "Request",
     "add_lora",
+    "ask",
     "available_kernels",
+    "evaluate",
     "examples",
     "finetune",
     "generate",
@@ -54,6 +58,8 @@ _HOMES = {
     "Completion": "generation._request",
     "Request": "generation._request",
     "Engine": "generation._engine",
+    "ask": "generation._answers",
+    "evaluate": "train._evaluate",
     "finetune": "train._finetune",
     "score": "train._score",
     "examples": "train._data",

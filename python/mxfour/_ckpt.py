@@ -90,11 +90,13 @@ def _with_local_folders(command: str, parsed: list[str]) -> list[str]:
     revision = flags.pop("--revision", None)  # of the first path
     weights = "--vocab-only" not in flags
     paths = [_local(given[0], weights, revision), *(_local(path, weights) for path in given[1:])]
+    if command == "merge" and len(paths) == 1 and (named := _base_of(Path(paths[0]))):
+        paths.insert(0, _local(named[0], weights, named[1]))
     if command == "convert":
         if paths != given and "--for" not in flags:
             flags.setdefault("--outfile", ".")  # not into the cache
-        if "--base" not in flags and (base := _base_of(Path(paths[0]))):
-            flags["--base"] = base
+        if "--base" not in flags and (named := _base_of(Path(paths[0]))):
+            flags["--base"] = _local(named[0], False, named[1])
     for flag in flags.keys() & {"--base", "--tokenizer"}:
         flags[flag] = _local(flags[flag], weights=False)
     words = (f"{flag}={value}" if value else flag for flag, value in flags.items())
@@ -109,11 +111,13 @@ def _local(source: str, weights: bool, revision: str | None = None) -> str:
     return str(locate(source, weights, revision))
 
 
-def _base_of(adapter: Path) -> str | None:
-    """Whatever is wrong with an adapter's settings is left for the program to say."""
+def _base_of(adapter: Path) -> tuple[str, str | None] | None:
+    """With its revision. What is wrong with an adapter's settings is for the program to say."""
     if not (adapter / "config.json").exists():
         with suppress(OSError, ValueError, RecursionError, AttributeError):
             with (adapter / "adapter_config.json").open("rb") as file:
-                base = json.loads(file.read(2**24)).get("base_model_name_or_path")
-            return base if isinstance(base, str) else None
+                settings = json.loads(file.read(2**24))
+            base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+            if isinstance(base, str) and isinstance(revision, str | None):
+                return base, revision
     return None

@@ -14,7 +14,7 @@ from mxfour import __version__, _ckpt
 from mxfour._terminal import printable
 from mxfour.bench import suites
 from mxfour.bench.shapes import ENGINE_CASES, TRAINER_CASES
-from mxfour.train.settings import Settings, flag
+from mxfour.train.settings import READING, Settings, flag
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,11 +77,27 @@ def _parser() -> argparse.ArgumentParser:
     count = _number(int, 1, math.inf)
 
     model = _Parser(add_help=False, parents=[common])
-    model.add_argument("model", metavar="MODEL", help="a folder, a Hub id or a gpt-oss GGUF")
+    model.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a model or an adapter, as a folder or a Hub id, or a gpt-oss GGUF",
+    )
     model.add_argument(
         "--experts-device", metavar="DEVICE", help="cpu keeps the experts in host memory"
     )
     model.add_argument("--revision", metavar="NAME", help="a Hub model's branch, tag or commit")
+    model.add_argument("--adapter", metavar="DIR", help="a PEFT adapter to apply, or to train on")
+    model.add_argument(
+        "--any-base", action="store_true", help="take it even if it was trained on another model"
+    )
+    data = _Parser(add_help=False, parents=[model])
+    data.add_argument(
+        "--data",
+        required=True,
+        nargs="+",
+        metavar="FILE",
+        help="JSON Lines, JSON, CSV, Parquet, text, a folder of those, or a data set on the Hub",
+    )
 
     generate = commands.add_parser("generate", parents=[model], help="answer prompts, or chat")
     generate.set_defaults(run=_generate)
@@ -92,10 +108,6 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--system", metavar="TEXT", help="a system message")
     generate.add_argument(
         "--raw", action="store_true", help="continue the prompt without the chat template"
-    )
-    generate.add_argument("--adapter", metavar="DIR", help="a PEFT adapter to apply")
-    generate.add_argument(
-        "--any-base", action="store_true", help="apply it even if it was trained on another model"
     )
     _add_settings(generate, ("reasoning_effort", "chat_template_kwargs", "ignore_fields"), True)
     generate.add_argument(
@@ -125,22 +137,40 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--seed", type=_number(int, 0, 2**63 - 1), metavar="S")
 
-    finetune = commands.add_parser("finetune", parents=[model], help="train a LoRA adapter")
+    finetune = commands.add_parser("finetune", parents=[data], help="train a LoRA adapter")
     finetune.set_defaults(run=_finetune, refuse=finetune.error)
     finetune.add_argument(
-        "--data",
-        required=True,
-        metavar="FILE",
-        help="JSON Lines, JSON, CSV, Parquet, plain text, or a data set on the Hub",
+        "--data-weights",
+        nargs="+",
+        type=float,
+        metavar="X",
+        help="how often an epoch has each of --data",
     )
     finetune.add_argument("--out", metavar="DIR", help="for the adapter and the log")
-    finetune.add_argument("--eval-data", metavar="FILE", help="held-out data, instead of --holdout")
+    finetune.add_argument(
+        "--eval-data", nargs="+", metavar="FILE", help="held-out data, instead of --holdout"
+    )
     finetune.add_argument("--resume", action="store_true", help="go on with the run in --out")
     finetune.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     finetune.add_argument(
         "--dry-run", action="store_true", help="show the examples and the needs, and train nothing"
     )
     _add_settings(finetune, [each.name for each in fields(Settings)], False)
+
+    judge = commands.add_parser("eval", parents=[data], help="judge a model or an adapter on data")
+    judge.set_defaults(run=_evaluate)
+    judge.add_argument("--generate", action="store_true", help="also compare generated answers")
+    judge.add_argument(
+        "--max-new-tokens", type=count, default=512, metavar="N", help="default: 512"
+    )
+    judge.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+    judge.add_argument(
+        "--differences",
+        type=Path,
+        metavar="FILE",
+        help="for the answers that differ (default: a new differences.jsonl)",
+    )
+    _add_settings(judge, (*READING, "quantize"), True)
 
     for name, text in _ckpt.COMMANDS.items():
         commands.add_parser(name, help=text)
@@ -253,7 +283,10 @@ def _finetune(arguments: argparse.Namespace) -> None:
         arguments.model,
         arguments.data,
         arguments.out,
+        data_weights=arguments.data_weights,
         eval_data=arguments.eval_data,
+        adapter=arguments.adapter,
+        any_base=arguments.any_base,
         device=arguments.device,
         experts_device=arguments.experts_device,
         resume=arguments.resume,
@@ -266,6 +299,13 @@ def _finetune(arguments: argparse.Namespace) -> None:
         not result.finished and not arguments.dry_run
     ):  # by a signal that this process was started to ignore
         raise KeyboardInterrupt
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from mxfour.train._evaluate import run
+
+    _quieten()
+    run(arguments)
 
 
 def _doctor(_arguments: argparse.Namespace) -> None:

@@ -64,7 +64,7 @@ class Reader {
       const size_t dot = spec.parameter.rfind('.');
       const std::string module = spec.parameter.substr(0, dot);
       std::optional<Lora> lora;
-      if (spec.role == Role::kExperts) {
+      if (spec.role == Role::kExperts && spec.shape.size() == 3) {
         lora = on_experts(spec, module);
         if (!lora) lora = on_each_expert(spec, module);
       } else if (spec.parameter.ends_with(".weight") && spec.shape.size() == 2) {
@@ -177,9 +177,8 @@ class Reader {
     for (const std::string& owner : {module, mixtrals}) {
       for (const auto& [name, part, is_fused] : kSingleNames) {
         for (int64_t expert = 0; part == spec.part && expert < experts; ++expert) {
-          std::string target = owner + "." + name;
-          const std::string stem =
-              kAdapterPrefix + target.replace(target.rfind('#'), 1, std::to_string(expert));
+          const std::string target = numbered(owner + "." + name, expert);
+          const std::string stem = kAdapterPrefix + target;
           if (found.contains(expert) || !inventory_.has(stem + ".lora_A.weight")) continue;
           const Stored stored = take(stem + ".lora_A.weight", stem + ".lora_B.weight", 1,
                                      is_fused ? 2 * own : own, inputs);
@@ -234,10 +233,11 @@ class Reader {
 bool is_adapter(const io::Path& folder) { return exists(folder / kAdapterSettings); }
 
 io::Path base_of(const io::Path& folder) {
-  const io::Json base = AdapterSettings(folder).base();
+  const io::Json base = AdapterSettings(checked(folder)).base();
   if (!base.is_string() || !std::filesystem::exists(base.get<std::string>())) {
     fail((folder / kAdapterSettings).native(), "its model is ", io::brief(base),
-         ", which is not on this machine; name its folder or GGUF with --base");
+         ", which is not on this machine; name its folder or GGUF with --base, or to merge as "
+         "MODEL");
   }
   return base.get<std::string>();
 }

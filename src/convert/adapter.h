@@ -20,6 +20,13 @@ struct Adapter {
   std::map<std::string, Lora> loras;
   std::map<std::string, View> wholes;  // that were saved with it, and replace the model's
   std::vector<io::Path> inputs;
+
+  [[nodiscard]] bool changes(const std::string& name) const {
+    return loras.contains(name) || wholes.contains(name);
+  }
+  [[nodiscard]] bool changes_tables() const {
+    return changes("token_embd.weight") || changes("output.weight");
+  }
 };
 
 bool is_adapter(const io::Path& folder);

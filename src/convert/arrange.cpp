@@ -1,6 +1,7 @@
 #include "convert/arrange.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "convert/retype.h"
@@ -42,8 +43,9 @@ void unify(std::vector<View>& views) {
 View sliced(const View& view, int64_t first, int64_t count) {
   const Axis axis = view.shape.size() == 1 ? Axis::kColumns : Axis::kRows;
   View part = view;
-  part.shape[0] = count;
-  part.read = [view, axis, first](Window window, uint8_t* out) {
+  side_of(part.shape, axis) = count;
+  part.read = [view, axis, first, count](Window window, uint8_t* out) {
+    if (axis == Axis::kRows) window.row += window.row / count * (view.matrix_rows() - count);
     first_of(window, axis) += first;
     view.read(window, out);
   };
@@ -105,6 +107,46 @@ View stacked(std::vector<View> parts) {
     }
   };
   return stack;
+}
+
+std::vector<View> matrices_of(const View& view) {
+  const auto stack = std::make_shared<const View>(view);
+  std::vector<View> matrices;
+  for (int64_t index = 0; index < view.shape[0]; ++index) {
+    const auto read = [stack, index](Window window, uint8_t* out) {
+      window.row += index * stack->matrix_rows();
+      stack->read(window, out);
+    };
+    matrices.push_back({view.label, {view.matrix_rows(), view.columns()}, view.type, read});
+  }
+  return matrices;
+}
+
+View joined(const View& first, const View& second) {
+  const std::array halves{matrices_of(first), matrices_of(second)};
+  std::vector<View> parts;
+  for (int64_t i = 0; i < 2 * first.shape[0]; ++i) parts.push_back(halves.at(i % 2)[i / 2]);
+  View both = stacked(std::move(parts));
+  both.shape = {first.shape[0], 2 * first.matrix_rows(), first.columns()};
+  return both;
+}
+
+View halves_alternating(const View& view, int64_t length) {
+  const Axis axis = view.shape.size() == 1 ? Axis::kColumns : Axis::kRows;
+  View other = view;
+  other.read = [view, axis, length](Window window, uint8_t* out) {
+    const int64_t first = first_of(window, axis);
+    const int64_t end = first + count_of(window, axis);
+    const int64_t bytes = view.type.bytes_of(axis == Axis::kRows ? window.columns : 1);
+    for (int64_t run = first / length * length; run < end; run += length) {
+      first_of(window, axis) = run;
+      count_of(window, axis) = length;
+      const Buffer<uint8_t> values = view.fetch(window);
+      for (int64_t i = std::max<int64_t>(first - run, 0); i < std::min(length, end - run); ++i)
+        out = std::copy_n(&values[(i % 2 * length / 2 + i / 2) * bytes], bytes, out);
+    }
+  };
+  return other;
 }
 
 View transposed(const View& view) {

@@ -42,6 +42,10 @@ const Json& Config::rope() const {
   return either((*this)["rope_parameters"], (*this)["rope_scaling"]);
 }
 
+const Json& Config::rope_type() const {
+  return either(member(rope(), "rope_type"), member(rope(), "type"));
+}
+
 void Config::require(const std::string& key, const Json& value, const Json& assumed) const {
   if (value.is_null() || value == assumed) return;
   fail(where, key, " is ", io::brief(value), ", and a GGUF can only mean ", io::brief(assumed));
@@ -59,7 +63,7 @@ io::gguf::Keys common_keys(const Config& config, std::span<const KeyName> more) 
   const auto add = [&](const std::string& name, const std::string& key, const Json& usual) {
     keys.emplace_back(name, Value::f32(config.positive(key, either(member(rope, key), usual))));
   };
-  const Json& type = either(member(rope, "rope_type"), member(rope, "type"));
+  const Json& type = config.rope_type();
   if (type == "yarn") {
     keys.emplace_back("rope.scaling.type", Value::text("yarn"));
     add("rope.scaling.factor", "factor", nullptr);

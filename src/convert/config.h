@@ -26,6 +26,7 @@ struct Config {  // NOLINT(bugprone-exception-escape): Json's destructor allocat
 
   /// Under either of its spellings.
   [[nodiscard]] const io::Json& rope() const;
+  [[nodiscard]] const io::Json& rope_type() const;
 
   /// For what GGUF has no key for, and llama.cpp takes for granted.
   void require(const std::string& key, const io::Json& value, const io::Json& assumed) const;
@@ -41,12 +42,8 @@ using KeyName = std::pair<const char*, const char*>;
 constexpr KeyName kCommonCounts[] = {{"block_count", "num_hidden_layers"},
                                      {"context_length", "max_position_embeddings"},
                                      {"embedding_length", "hidden_size"},
-                                     {"expert_used_count", "num_experts_per_tok"},
                                      {"attention.head_count", "num_attention_heads"},
-                                     {"attention.head_count_kv", "num_key_value_heads"},
-                                     {"attention.key_length", "head_dim"},
-                                     {"attention.value_length", "head_dim"},
-                                     {"attention.sliding_window", "sliding_window"}};
+                                     {"attention.head_count_kv", "num_key_value_heads"}};
 
 /// kCommonCounts, `more` counts, the norms' epsilon and RoPE.
 io::gguf::Keys common_keys(const Config& config, std::span<const KeyName> more);

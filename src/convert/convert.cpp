@@ -59,6 +59,12 @@ void add_option_inputs(const Options& options, std::vector<io::Path>& inputs) {
 Plan plan_model(Model model, const Adapter* updates, const Options& options, Survival& survival,
                 const Reporter& reporter) {
   const Target target = choose_target(model, options);
+  if (updates == nullptr || !updates->changes_tables()) drop_tied_head(model);
+  if (options.quantizes || (updates != nullptr && !base_identity(updates->folder).empty())) {
+    for (Tensor& tensor : model.tensors) {
+      if (tensor.spec.role == Role::kExperts) tensor.view = as_packed(tensor.view);
+    }
+  }
   Typist typist(model, updates, options, target);
   const io::Path path = output_path(model.source, options, target, typist.dense());
   for (Tensor& tensor : model.tensors) {
@@ -124,7 +130,7 @@ Plan plan_adapter(const io::Path& folder, const Options& options, const Reporter
   Adapter adapter = read_adapter(folder, base);
   check_wholes(adapter, base.source);
   const io::Path path = output_path(folder, options, target, type);
-  Plan plan = target == Target::kGguf ? plan_gguf(adapter, *base.family, path, type, options)
+  Plan plan = target == Target::kGguf ? plan_gguf(adapter, base, path, type, options)
                                       : plan_for_server(adapter, base, path, options, reporter);
   adapter.inputs.insert(adapter.inputs.end(), base.inputs.begin(), base.inputs.end());
   add_option_inputs(options, adapter.inputs);
@@ -147,9 +153,11 @@ Plan plan_conversion(const io::Path& source, const Options& options, Survival& s
                     survival, reporter);
 }
 
-Plan plan_merge(const io::Path& source, const io::Path& adapter, const Options& options,
+Plan plan_merge(const io::Path& model, const io::Path& adapter, const Options& options,
                 Survival& survival, const Reporter& reporter) {
   if (options.outfile.empty()) fail("merge", "needs --outfile, to name the merged model");
+  io::Path source = model;
+  if (source.empty()) source = exists(adapter / "config.json") ? adapter : base_of(adapter);
   if (is_adapter(source) && is_adapter(adapter) && !equivalent(source, adapter))
     fail(source.native(),
          "holds an adapter of its own; fold that in first with `convert`, or move it out");

@@ -12,8 +12,8 @@ namespace mxfour::convert {
 Plan plan_conversion(const io::Path& source, const Options& options, Survival& survival,
                      const Reporter& reporter);
 
-/// `survival` fills as the plan is written.
-Plan plan_merge(const io::Path& source, const io::Path& adapter, const Options& options,
+/// Without a `model`, the adapter's own. `survival` fills as the plan is written.
+Plan plan_merge(const io::Path& model, const io::Path& adapter, const Options& options,
                 Survival& survival, const Reporter& reporter);
 
 }  // namespace mxfour::convert

@@ -10,7 +10,11 @@ namespace {
 using io::Shape;
 using io::gguf::Value;
 
-constexpr KeyName kCounts[] = {{"expert_count", "n_routed_experts"},
+constexpr KeyName kCounts[] = {{"expert_used_count", "num_experts_per_tok"},
+                               {"attention.key_length", "head_dim"},
+                               {"attention.value_length", "head_dim"},
+                               {"attention.sliding_window", "sliding_window"},
+                               {"expert_count", "n_routed_experts"},
                                {"expert_feed_forward_length", "moe_intermediate_size"},
                                {"expert_shared_count", "n_shared_experts"},
                                {"rope.dimension_count", "qk_rope_head_dim"},

@@ -28,11 +28,22 @@ std::vector<Named> views_of(const io::Tensors& tensors) {
   return views;
 }
 
-std::vector<Named> views_of(const Model& model) {
-  std::vector<Named> views;
-  views.reserve(model.tensors.size());
-  for (const Tensor& tensor : model.tensors) views.push_back({tensor.spec.name, tensor.view});
-  return views;
+std::vector<Named> views_of(Model model) {
+  drop_tied_head(model);
+  return gguf_tensors(model);
+}
+
+/// Whether it can be seen under GGUF's names and axes.
+bool has_common_form(const io::Path& path) {
+  if (is_gguf(path)) return true;
+  if (!is_known_model(path)) return false;
+  if (!read_model(path, false, {}).family->is_llamas_kin) return true;
+  try {  // these families come in many other quantisations, which compare as they are stored
+    read_model(path, true, {});
+  } catch (const Error&) {
+    return false;
+  }
+  return true;
 }
 
 struct Gap {
@@ -111,9 +122,6 @@ std::vector<std::string> find_problems(const Contents& contents, const Reporter&
 
 Comparison compare(const io::Path& first, const io::Path& second, const Reporter& reporter) {
   // Models take GGUF's names and axes, unless the other side could not follow.
-  const auto has_common_form = [](const io::Path& path) {
-    return is_gguf(path) || is_known_model(path);
-  };
   const bool translate = has_common_form(first) && has_common_form(second);
   const auto open = [&](const io::Path& path) {
     return translate && !is_gguf(path) ? views_of(read_model(path, true, {}))

@@ -27,6 +27,7 @@ struct Spec {
   std::string parameter;  // transformers' name; empty if no adapter can apply to it
   std::string original;   // its name in the maker's own layout
   Part part = Part::kWhole;
+  int64_t paired_rows = 0;  // of a head, if a GGUF has each beside the one that it rotates with
 };
 
 struct Tensor {
@@ -62,10 +63,23 @@ struct Family {
   /// The way back, from a GGUF's keys and to a folder's tensors. Null if there is none.
   Config (*config)(const std::string& where, const io::gguf::Keys&);
   std::vector<Named> (*publish)(const std::vector<Tensor>&, Config&);
+
+  /// The tensors of a GGUF that follow from the config. May be null.
+  std::vector<Named> (*derive)(const Config&) = nullptr;
+
+  /// It is published without MXFP4, and is packed in compressed-tensors' layout. Its GGUF needs no
+  /// head that is tied to the embedding.
+  bool is_llamas_kin = false;
 };
 
 extern const Family kGptOss;
 extern const Family kDeepSeekV4;
+extern const Family kLlama;
+extern const Family kMixtral;
+extern const Family kGraniteMoe;
+extern const Family kQwen3Moe;
+
+constexpr auto kPackedFormat = "mxfp4-pack-quantized";  // compressed-tensors' name
 
 /// Gives the config of OpenAI's own layout its Hugging Face form, and leaves any other as it is.
 void adopt_original_gpt_oss(Config& config);

@@ -13,7 +13,11 @@ namespace {
 using io::Json;
 using io::Shape;
 
-constexpr KeyName kCounts[] = {{"feed_forward_length", "intermediate_size"},
+constexpr KeyName kCounts[] = {{"expert_used_count", "num_experts_per_tok"},
+                               {"attention.key_length", "head_dim"},
+                               {"attention.value_length", "head_dim"},
+                               {"attention.sliding_window", "sliding_window"},
+                               {"feed_forward_length", "intermediate_size"},
                                {"expert_feed_forward_length", "intermediate_size"},
                                {"expert_count", "num_local_experts"}};
 
@@ -131,7 +135,7 @@ std::optional<View> find_singly(const Spec& spec, Inventory& inventory) {
     return inventory.stack(prefix + pattern + suffix, shape);
   };
   const auto has = [&](const std::string& pattern) {
-    return inventory.has(prefix + replaced(pattern, "#", "0") + ".bias");
+    return inventory.has(prefix + numbered(pattern, 0) + ".bias");
   };
   for (const std::string& pattern : {"#." + fused, fused + "s.#"}) {
     if (has(pattern)) return own_part(spec, stack(pattern, fused_shape(spec)), outputs_of(spec));

@@ -39,7 +39,7 @@ std::string identity_of(const Model& model) {
   for (const Tensor& tensor : model.tensors) {
     const bool packs =
         tensor.spec.role == Role::kExperts && tensor.view.columns() % io::kMxfp4.block == 0;
-    hash.add(packs ? converted(tensor.view, io::kMxfp4) : tensor.view);
+    hash.add(packs ? as_packed(tensor.view) : tensor.view);
   }
   return hash.text();
 }
@@ -61,10 +61,15 @@ std::string identity_of(const io::Path& folder) {
   return hash.text();
 }
 
-void check_base(const io::Path& adapter, const std::string& identity) {
-  if (identity.empty() || !exists(adapter / kAdapterWeights)) return;
+std::string base_identity(const io::Path& adapter) {
+  if (!exists(adapter / kAdapterWeights)) return "";
   const io::Json own = io::member(io::read_metadata(adapter / kAdapterWeights), "mxfour.base");
-  if (own.is_null() || own == identity) return;
+  return own.is_string() ? own.get<std::string>() : "";
+}
+
+void check_base(const io::Path& adapter, const std::string& identity) {
+  const std::string own = base_identity(adapter);
+  if (identity.empty() || own.empty() || own == identity) return;
   fail(adapter.native(), "was trained on ", io::brief(AdapterSettings(adapter).base()),
        ", whose weights differ from this model's; --any-base (any_base=True) applies it anyway");
 }

@@ -17,6 +17,10 @@ std::string owner_of(const std::string& name) { return name.substr(0, name.rfind
 
 }  // namespace
 
+std::string numbered(std::string pattern, int64_t number) {
+  return pattern.replace(pattern.rfind('#'), 1, std::to_string(number));
+}
+
 const io::Stored& Inventory::take(const std::string& name) {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) fail(where_, name, " is missing");
@@ -44,6 +48,8 @@ View Inventory::find_values(const std::string& name, const io::Shape& shape) {
     const std::string scales = name + joint + "scales";
     if (!has(name) && (has(codes) || has(scales))) return packed_view(take(codes), take(scales));
   }
+  if (!has(name) && has(name + "_packed"))
+    return packed_view(take(name + "_packed"), take(name + "_scale"));
   if (!has(name)) fail(where_, name, " is missing; expected shape ", io::to_string(shape));
   const io::Stored& tensor = take(name);
   if (tensor.type == io::kI8 || tensor.type == io::kU8)
@@ -71,10 +77,8 @@ View Inventory::values(const std::string& name, const io::Shape& shape) {
 View Inventory::stack(const std::string& names, const io::Shape& shape) {
   const io::Shape each(shape.begin() + 1, shape.end());
   std::vector<View> parts;
-  for (int64_t index = 0; index < shape[0]; ++index) {
-    std::string name = names;
-    parts.push_back(values(name.replace(name.find('#'), 1, std::to_string(index)), each));
-  }
+  for (int64_t index = 0; index < shape[0]; ++index)
+    parts.push_back(values(numbered(names, index), each));
   return stacked(std::move(parts));
 }
 

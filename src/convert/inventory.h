@@ -8,6 +8,9 @@
 
 namespace mxfour::convert {
 
+/// With the number in place of the last '#'.
+std::string numbered(std::string pattern, int64_t number);
+
 class Inventory {
  public:
   /// `fp8_block` is the size of the blocks that share a scale in FP8 weights.

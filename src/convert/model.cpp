@@ -1,6 +1,8 @@
 #include "convert/model.h"
 
+#include "convert/arrange.h"
 #include "convert/config.h"
+#include "convert/retype.h"
 #include "core/fail.h"
 #include "io/safetensors.h"
 
@@ -10,7 +12,8 @@ namespace {
 using io::Json;
 using io::member;
 
-constexpr const Family* kFamilies[] = {&kGptOss, &kDeepSeekV4};
+constexpr const Family* kFamilies[] = {&kGptOss,  &kDeepSeekV4, &kQwen3Moe,
+                                       &kMixtral, &kGraniteMoe, &kLlama};
 
 Config read_config(const io::Path& folder) {
   Config config{folder / "config.json", io::read_json(folder / "config.json")};
@@ -29,9 +32,10 @@ const Family* family_of(const Config& config) {
 BlockSize check_quantization(const Config& config) {
   const Json& settings = config["quantization_config"];
   const Json& method = member(settings, "quant_method");
-  const bool is_tensors_fp8 =
-      method == "compressed-tensors" && member(settings, "format") == "float-quantized";
-  if (!method.is_null() && method != "mxfp4" && method != "fp8" && !is_tensors_fp8) {
+  const Json& format = member(settings, "format");
+  const bool is_compressed =
+      method == "compressed-tensors" && (format == "float-quantized" || format == kPackedFormat);
+  if (!method.is_null() && method != "mxfp4" && method != "fp8" && !is_compressed) {
     fail(config.where, "the model is quantised with ", io::brief(method),
          "; only MXFP4, FP8 and unquantised models convert");
   }
@@ -55,7 +59,7 @@ Model read_folder(const io::Path& folder, bool with_tensors, const Reporter& rep
   const Family* family = family_of(*config);
   if (family == nullptr) {
     fail(config->where, "model_type is ", io::brief((*config)["model_type"]),
-         ", and only gpt_oss and deepseek_v4 convert");
+         ", and only gpt_oss, deepseek_v4, qwen3_moe, mixtral, granitemoe and llama convert");
   }
   Model model{folder, family, config, std::nullopt, {}, {}};
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
@@ -103,6 +107,30 @@ Model read_gguf(const io::Path& path, bool with_tensors) {
 }
 
 }  // namespace
+
+View as_packed(const View& view) {
+  return view.type == io::kMxfp4 ? view : converted(converted(view, io::kBf16), io::kMxfp4);
+}
+
+void drop_tied_head(Model& model) {
+  std::vector<Tensor>& tensors = model.tensors;
+  if (model.family->is_llamas_kin && !tensors.empty() &&
+      tensors.back().view.label == tensors.front().view.label)
+    tensors.pop_back();
+}
+
+View in_gguf_order(const Spec& spec, const View& view) {
+  return spec.paired_rows == 0 ? view : halves_alternating(view, spec.paired_rows);
+}
+
+std::vector<Named> gguf_tensors(const Model& model) {
+  std::vector<Named> named;
+  if (model.family->derive != nullptr && !model.tensors.empty())
+    named = model.family->derive(*model.config);
+  for (const Tensor& tensor : model.tensors)
+    named.push_back({tensor.spec.name, in_gguf_order(tensor.spec, tensor.view)});
+  return named;
+}
 
 bool is_gguf(const io::Path& path) {
   if (is_directory(path)) return false;

@@ -19,6 +19,18 @@ struct Model {
 /// Without `with_tensors`, a folder's config alone is read.
 Model read_model(const io::Path& source, bool with_tensors, const Reporter& reporter);
 
+/// As `mxfour.load` packs experts: from BF16.
+View as_packed(const View& view);
+
+/// Leaves out a head that is the embedding, in a family whose readers do without it.
+void drop_tied_head(Model& model);
+
+/// Its rows as a GGUF has them. `view` may also be the second factor of its update.
+View in_gguf_order(const Spec& spec, const View& view);
+
+/// All that its GGUF holds.
+std::vector<Named> gguf_tensors(const Model& model);
+
 bool is_gguf(const io::Path& path);
 
 /// Whether this is a folder whose config names a family that read_model() knows.

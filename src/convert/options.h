@@ -19,6 +19,7 @@ struct Options {
   io::Path base;                  // an adapter's model
   Server server = Server::kNone;  // that an adapter is for
   bool takes_any_base = false;    // for a merge
+  bool quantizes = false;         // the experts, before any update
   bool vocabulary_only = false;
 
   // For a GGUF.

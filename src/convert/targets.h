@@ -10,7 +10,7 @@ namespace mxfour::convert {
 Plan plan_gguf(const Model& model, const io::Path& path, const io::Type& dense,
                const Options& options, const Reporter& reporter);
 
-Plan plan_gguf(const Adapter& adapter, const Family& family, const io::Path& path,
+Plan plan_gguf(const Adapter& adapter, const Model& base, const io::Path& path,
                const io::Type& type, const Options& options);
 
 /// A Hugging Face folder, which must be new or empty.

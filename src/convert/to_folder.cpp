@@ -13,11 +13,16 @@ namespace {
 constexpr int64_t kUsualShardBytes = 5'000'000'000;
 
 /// A packed tensor becomes two.
-Placement place(const Named& named) {
+Placement place(const Named& named, const Family& family) {
   const auto& [name, view] = named;
   if (view.type != io::kMxfp4) return {view, {name, view.type, view.shape, {}, 0}};
   io::Shape scales = view.shape;
   scales.at(scales.size() - 1) /= mxfp4::kBlock;
+  if (family.is_llamas_kin) {
+    return {view,
+            {name + "_packed", io::kU8, {view.matrix_rows(), view.columns() / 2}, {}, 0},
+            io::Stored{name + "_scale", io::kU8, scales, {}, 0}};
+  }
   io::Shape codes = scales;
   codes.push_back(mxfp4::kBlockBytes);
   return {view,
@@ -32,7 +37,8 @@ std::string shard_name(size_t index, size_t count) {
   return name.str() + ".safetensors";
 }
 
-void add_weights(std::vector<Named> named, const io::Path& folder, ShardLimits limits, Plan& plan) {
+void add_weights(std::vector<Named> named, const Family& family, const io::Path& folder,
+                 ShardLimits limits, Plan& plan) {
   if (limits.bytes == 0 && limits.tensors == 0) limits.bytes = kUsualShardBytes;
   const std::vector<std::vector<Named>> shards = split(std::move(named), limits);
   io::Json places = io::Json::object();
@@ -40,7 +46,7 @@ void add_weights(std::vector<Named> named, const io::Path& folder, ShardLimits l
   for (size_t index = 0; index < shards.size(); ++index) {
     const std::string name = shard_name(index, shards.size());
     Output output{folder / name, ""};
-    for (const Named& tensor : shards[index]) output.placements.push_back(place(tensor));
+    for (const Named& tensor : shards[index]) output.placements.push_back(place(tensor, family));
     for (const Placement& placement : output.placements) {
       places[placement.tensor.name] = name;
       if (placement.scales) places[placement.scales->name] = name;
@@ -114,8 +120,10 @@ Plan plan_folder(const Model& model, const io::Path& folder, const Options& opti
   }
   Config config = *model.config;
   Plan plan{{}, true};
-  if (!options.vocabulary_only)
-    add_weights(model.family->publish(model.tensors, config), folder, options.limits, plan);
+  if (!options.vocabulary_only) {
+    add_weights(model.family->publish(model.tensors, config), *model.family, folder, options.limits,
+                plan);
+  }
   Texts texts = texts_of(model, options, config, reporter);
   if (!texts.contains("tokenizer.json"))
     reporter.warn(model.source.native() + " has no tokenizer.json; --tokenizer DIR adds one");

@@ -2,6 +2,7 @@
 
 #include "convert/about.h"
 #include "convert/arrange.h"
+#include "convert/config.h"
 #include "convert/retype.h"
 #include "convert/targets.h"
 #include "convert/tokenizer.h"
@@ -81,18 +82,15 @@ Plan plan_gguf(const Model& model, const io::Path& path, const io::Type& dense,
   if (gguf::find(keys, kChatTemplateKey) == nullptr)
     reporter.warn(model.source.native() + " has no chat template; --chat-template FILE adds one");
 
-  std::vector<Named> tensors;
-  bool is_packed = false;
-  for (const Tensor& tensor : model.tensors) {
-    tensors.push_back({tensor.spec.name, tensor.view});
-    is_packed |= tensor.view.type == io::kMxfp4;
-  }
+  std::vector<Named> tensors = gguf_tensors(model);
+  const bool is_packed =
+      std::ranges::any_of(tensors, [](const Named& each) { return each.view.type == io::kMxfp4; });
   if (dense.block == 1 || dense == io::kQ8)  // any other is the source's own, and so is its key
     gguf::set(keys, "general.file_type", Value::u32(file_type_of(dense, is_packed)));
   return plan_shards(path, std::move(keys), std::move(tensors), options);
 }
 
-Plan plan_gguf(const Adapter& adapter, const Family& family, const io::Path& path,
+Plan plan_gguf(const Adapter& adapter, const Model& base, const io::Path& path,
                const io::Type& type, const Options& options) {
   if (options.limits.bytes > 0 || options.limits.tensors > 0 || options.keys_apart)
     fail("convert", "llama.cpp reads an adapter from one file, so it cannot be split");
@@ -100,11 +98,20 @@ Plan plan_gguf(const Adapter& adapter, const Family& family, const io::Path& pat
   const auto add = [&](const std::string& name, const View& view) {
     tensors.push_back({name, converted(view, view.columns() % type.block == 0 ? type : io::kF16)});
   };
-  for (const auto& [name, lora] : adapter.loras) {
+  const Family& family = *base.family;
+  if (family.is_llamas_kin && (*base.config)["tie_word_embeddings"] == true &&
+      adapter.changes_tables()) {
+    fail(adapter.folder.native(),
+         "adapts an embedding or a head, and llama.cpp takes this model's for one; merge it");
+  }
+  for (const Spec& spec : family.describe(*base.config)) {
+    const std::string& name = spec.name;
+    if (!adapter.loras.contains(name)) continue;
+    const Lora& lora = adapter.loras.at(name);
     // llama.cpp looks a token up in the first factor, and multiplies by the second.
     const bool is_table = name == "token_embd.weight";
     add(name + ".lora_a", is_table ? lora.b : lora.a);
-    add(name + ".lora_b", is_table ? transposed(lora.a) : lora.b);
+    add(name + ".lora_b", is_table ? transposed(lora.a) : in_gguf_order(spec, lora.b));
   }
   return plan_shards(path,
                      {{"general.architecture", Value::text(family.architecture)},

@@ -133,8 +133,8 @@ Plan plan_for_server(const Adapter& adapter, const Model& base, const io::Path& 
   const bool is_vllm = options.server == Server::kVllm;
   const std::string_view server = is_vllm ? "vLLM" : "SGLang";
   if (base.family != &kGptOss)
-    fail(adapter.folder.native(), "is for DeepSeek-V4, which ", server,
-         " cannot adapt; merge it instead");
+    fail(adapter.folder.native(), "is not for gpt-oss, whose adapters alone are rewritten for ",
+         server, "; merge it instead");
   if (options.type == io::kQ8) fail("--outtype", server, " reads bf16, f16 and f32");
   const std::map<std::string, Update> updates = updates_of(adapter, base, server);
   int64_t rank = 0;

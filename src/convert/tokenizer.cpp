@@ -2,6 +2,7 @@
 #include "convert/tokenizer.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "convert/config.h"
 #include "core/fail.h"
@@ -19,6 +20,7 @@ using io::gguf::Value;
 using Use = TokenUse;
 
 constexpr auto kTokensKey = "tokenizer.ggml.tokens";
+constexpr auto kSplitterKey = "tokenizer.ggml.pre";
 constexpr int64_t kMaxMerges = 4'000'000;
 
 constexpr auto kGpt4oPattern =
@@ -33,6 +35,12 @@ constexpr auto kDeepSeekPattern =
     R"([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|)"
     "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|"
     "\\s*[\r\n]+|\\s+(?!\\S)|\\s+";
+
+/// Llama 3's and Qwen's differ in how many digits stay together.
+std::string llama_pattern(const std::string& digits) {
+  return R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|)" + digits +
+         R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+}
 
 /// Takes the two large lists as they stream by.
 class Vocabulary {
@@ -67,7 +75,36 @@ class Vocabulary {
     return std::nullopt;
   }
 
+  /// SentencePiece's kind has no merges, but joins first what has the highest score.
+  void write_as_pieces(const Json& unknown, Keys& keys) {
+    std::unordered_map<std::string, int> ranks;
+    int rank = 0;
+    merges_.for_each_item([&](const Value& merge) {
+      std::string joined(merge.string());
+      std::erase(joined, ' ');
+      ranks.emplace(std::move(joined), ++rank);
+    });
+    Value scores = Value::array(Kind::kF32);
+    for (size_t id = 0; id < tokens_.size(); ++id) {
+      const std::string& text = tokens_[id];
+      const auto found = ranks.find(text);
+      scores.append(
+          Value::f32(static_cast<float>(found == ranks.end() ? -rank - 1 : -found->second)));
+      if (text.size() == 6 && text.starts_with("<0x") && text.ends_with('>'))
+        uses_[id] = Use::kByte;
+      if (unknown == text) uses_[id] = Use::kUnknown;
+    }
+    write_tokens(keys);
+    keys.emplace_back("tokenizer.ggml.scores", std::move(scores));
+  }
+
   void write(Keys& keys) {
+    write_tokens(keys);
+    keys.emplace_back("tokenizer.ggml.merges", std::move(merges_));  // needed even if empty
+  }
+
+ private:
+  void write_tokens(Keys& keys) const {
     Value tokens = Value::array(Kind::kString);
     Value uses = Value::array(Kind::kI32);
     for (size_t id = 0; id < tokens_.size(); ++id) {
@@ -77,10 +114,8 @@ class Vocabulary {
     }
     keys.emplace_back(kTokensKey, std::move(tokens));
     keys.emplace_back("tokenizer.ggml.token_type", std::move(uses));
-    keys.emplace_back("tokenizer.ggml.merges", std::move(merges_));  // needed even if empty
   }
 
- private:
   void place(const Json& number, const std::string& text, Use use) {
     const int64_t id = io::to_integer(where_, "a token's id, within the config's vocab_size,",
                                       number, 0, std::ssize(tokens_) - 1);
@@ -116,8 +151,12 @@ bool is_byte_level(const Json& step, bool splits) {
 }
 
 bool splits_as(const Json& whole, const Splitter& splitter) {
-  if (splitter.patterns.empty()) return is_byte_level(whole, true);
   const Json& steps = member(whole, "pretokenizers");
+  if (splitter.splits_digits) {
+    return steps.is_array() && steps.size() == 2 && member(steps[0], "individual_digits") == true &&
+           is_byte_level(steps[1], true);
+  }
+  if (splitter.patterns.empty()) return is_byte_level(whole, true);
   const auto is_split = [](const std::string& pattern, const Json& step) {
     return member(member(step, "pattern"), "Regex") == pattern;
   };
@@ -128,16 +167,67 @@ bool splits_as(const Json& whole, const Splitter& splitter) {
 
 std::string_view splitter_name(const std::string& where, const Json& tokenizer) {
   const Json& normalizer = member(tokenizer, "normalizer");
-  const bool is_plain_bpe =
-      member(member(tokenizer, "model"), "type") == "BPE" &&
-      (normalizer.is_null() || member(normalizer, "normalizers") == Json::array());
+  const bool is_plain = normalizer.is_null() || member(normalizer, "normalizers") == Json::array();
   for (const Splitter& splitter : splitters()) {
-    if (is_plain_bpe && splits_as(member(tokenizer, "pre_tokenizer"), splitter))
+    if (member(member(tokenizer, "model"), "type") == "BPE" &&
+        (is_plain || (splitter.composes && member(normalizer, "type") == "NFC")) &&
+        splits_as(member(tokenizer, "pre_tokenizer"), splitter))
       return splitter.name;
   }
   fail(where,
-       "is not a byte-level BPE that splits text as o200k, DeepSeek or GPT-2 does, so llama.cpp "
-       "would tokenise differently");
+       "is not a BPE that splits text as o200k, DeepSeek, GPT-2, Llama, Qwen or SmolLM does, so "
+       "llama.cpp would tokenise differently");
+}
+
+/// For a tokenizer of SentencePiece's kind, whether it puts a space before the text.
+std::optional<bool> prefixes_pieces(const Json& tokenizer) {
+  const Json& splitter = member(tokenizer, "pre_tokenizer");
+  const Json& normalizer = member(tokenizer, "normalizer");
+  const Json& model = member(tokenizer, "model");
+  if (member(model, "type") != "BPE" || member(model, "byte_fallback") != true) return std::nullopt;
+  if (member(splitter, "type") == "Metaspace" && member(splitter, "split") == false &&
+      normalizer.is_null())
+    return member(splitter, "prepend_scheme") != "never";
+  const Json& steps = member(normalizer, "normalizers");
+  if (splitter.is_null() && steps.is_array() && steps.size() == 2 &&
+      member(steps[0], "prepend") == "\u2581" && member(steps[1], "content") == "\u2581")
+    return true;
+  return std::nullopt;
+}
+
+/// The texts of the tokens that are put before and after a text.
+std::array<std::vector<Json>, 2> tokens_around(const Json& processor) {
+  for (const Json& step : member(processor, "processors")) {
+    if (member(step, "type") != "ByteLevel") return tokens_around(step);
+  }
+  std::array<std::vector<Json>, 2> around;
+  size_t side = 0;
+  for (const Json& piece : member(processor, "single")) {
+    const Json& token = member(member(piece, "SpecialToken"), "id");
+    if (token.is_null()) side = 1;
+    if (!token.is_null()) around.at(side).push_back(token);
+  }
+  return around;
+}
+
+/// Unless the settings have said so, whether the first and the last token are added.
+void add_surroundings(const std::string& where, const Json& processor, const Vocabulary& vocabulary,
+                      const Reporter& reporter, Keys& keys) {
+  const auto around = tokens_around(processor);
+  for (const auto& [name, added] : {std::pair("bos", around[0]), std::pair("eos", around[1])}) {
+    const std::string key = "tokenizer.ggml.add_" + std::string(name) + "_token";
+    if (io::gguf::find(keys, key) != nullptr) continue;
+    const Value* id = io::gguf::find(keys, "tokenizer.ggml." + std::string(name) + "_token_id");
+    if (added.size() == 1 && id != nullptr && added[0].is_string() &&
+        vocabulary.find(added[0]) == id->integer()) {
+      keys.emplace_back(key, Value::boolean(true));
+    } else if (!added.empty()) {
+      reporter.warn(where + ": the tokens that its post_processor adds are not carried over");
+    } else if (const std::string pre = io::gguf::find(keys, kSplitterKey)->describe();
+               name == std::string_view("bos") && (pre == "default" || pre == "llama-bpe")) {
+      keys.emplace_back(key, Value::boolean(false));  // or llama.cpp would add it
+    }
+  }
 }
 
 void add_special_ids(const TokenizerFolder& folder, const Vocabulary& vocabulary,
@@ -171,18 +261,19 @@ Keys read_tokenizer(const TokenizerFolder& folder, const Config& config, const R
   const Json tokenizer =
       io::read_json(where, [&](auto keys, const Json& value) { return tokens.take(keys, value); });
   for (const Json& added : member(tokenizer, "added_tokens")) tokens.add(added);
-  const Json& after = member(tokenizer, "post_processor");
-  if (!after.is_null() && member(after, "type") != "ByteLevel" &&
-      member(after, "special_tokens") != Json::object()) {
-    reporter.warn(where +
-                  ": tokens that its post_processor adds are not carried over; set add_bos_token "
-                  "in tokenizer_config.json");
-  }
 
-  Keys keys{{"tokenizer.ggml.model", Value::text("gpt2")},
-            {"tokenizer.ggml.pre", Value::text(splitter_name(where, tokenizer))}};
-  tokens.write(keys);
+  const std::optional<bool> prefixes = prefixes_pieces(tokenizer);
+  Keys keys{{"tokenizer.ggml.model", Value::text(prefixes ? "llama" : "gpt2")},
+            {kSplitterKey, Value::text(prefixes ? "default" : splitter_name(where, tokenizer))}};
+  if (prefixes) {
+    tokens.write_as_pieces(member(member(tokenizer, "model"), "unk_token"), keys);
+  } else {
+    tokens.write(keys);
+  }
+  if (prefixes || member(folder.settings(), "add_prefix_space") == false)
+    keys.emplace_back("tokenizer.ggml.add_space_prefix", Value::boolean(prefixes.value_or(false)));
   add_special_ids(folder, tokens, config, keys);
+  add_surroundings(where, member(tokenizer, "post_processor"), tokens, reporter, keys);
   return keys;
 }
 
@@ -194,7 +285,10 @@ const std::vector<Splitter>& splitters() {
       {"gpt-4o", {kGpt4oPattern}, true},
       {"deepseek-v3",
        {"\\p{N}{1,3}", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+", kDeepSeekPattern},
-       false}};
+       false},
+      {"llama-bpe", {llama_pattern("\\p{N}{1,3}")}, true},
+      {"qwen2", {llama_pattern("\\p{N}")}, false, false, true},
+      {"smollm", {}, false, true}};
   return kAll;
 }
 

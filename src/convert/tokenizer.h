@@ -1,4 +1,4 @@
-// Byte-level BPE tokenizers and their chat templates, between a folder's files and a GGUF's keys.
+// BPE tokenizers and their chat templates, between a folder's files and a GGUF's keys.
 #pragma once
 
 #include "convert/tokenizer_folder.h"
@@ -7,13 +7,15 @@ namespace mxfour::convert {
 
 constexpr auto kChatTemplateKey = "tokenizer.chat_template";
 
-enum class TokenUse : uint8_t { kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5 };
+enum class TokenUse : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
 /// llama.cpp knows the ways of splitting text by name.
 struct Splitter {
   std::string_view name;
   std::vector<std::string> patterns;  // applied in turn; with none, ByteLevel's own is
   bool takes_whole_words;             // that are in the vocabulary, without merging
+  bool splits_digits = false;         // one by one, before all else
+  bool composes = false;              // the text to NFC, which llama.cpp leaves to its user
 };
 
 const std::vector<Splitter>& splitters();

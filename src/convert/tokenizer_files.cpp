@@ -72,6 +72,7 @@ std::vector<Token> read_tokens(const Reader& reader) {
 
 const Splitter& splitter_of(const Reader& reader) {
   for (const Splitter& splitter : splitters()) {
+    if (splitter.splits_digits || splitter.composes) continue;  // no GGUF that is read has these
     if (reader.text("model") == "gpt2" && reader.text("pre") == splitter.name) return splitter;
   }
   reader.refuse("its tokenizer is " + reader.text("model") + " split by " + reader.text("pre") +

@@ -38,6 +38,7 @@ std::optional<io::Type> keeping(const Model& model, const Adapter& updates, bool
 Typist::Typist(const Model& model, const Adapter* updates, const Options& options, Target target)
     : target_(target),
       is_from_gguf_(model.keys),
+      is_llamas_kin_(model.family->is_llamas_kin),
       asked_(options.type),
       dense_(usual(model)),
       updates_(updates) {
@@ -48,6 +49,8 @@ Typist::Typist(const Model& model, const Adapter* updates, const Options& option
   } else if (updates != nullptr) {
     experts_ = keeping(model, *updates, true);
     if (experts_ && asked_ == io::kF32) experts_ = asked_;
+    // BF16 holds packed values exactly, and transformers reads it without further packages.
+    unpacks_ = target == Target::kFolder && is_llamas_kin_;
   }
   if (updates != nullptr && !asked_) updated_ = keeping(model, *updates, false);
 }
@@ -55,7 +58,7 @@ Typist::Typist(const Model& model, const Adapter* updates, const Options& option
 io::Type Typist::choose(const Tensor& tensor) {
   const io::Type& own = tensor.view.type;
   const bool is_experts = tensor.spec.role == Role::kExperts;
-  if (is_experts && (experts_ || own == io::kMxfp4)) return experts_.value_or(own);
+  if (is_experts && (experts_ || (own == io::kMxfp4 && !unpacks_))) return experts_.value_or(own);
   io::Type type = target_ == Target::kGguf ? in_gguf(tensor) : in_folder(tensor);
   if (updates_ != nullptr && !asked_ && type != io::kF32) {
     if (updates_->loras.contains(tensor.spec.name)) return updated_.value_or(type);
@@ -66,7 +69,7 @@ io::Type Typist::choose(const Tensor& tensor) {
     notes_.insert(tensor.spec.name + " becomes F16, since its rows are not whole Q8_0 blocks");
     type = io::kF16;
   }
-  if (is_experts) {
+  if (is_experts && !is_llamas_kin_) {
     notes_.insert("the experts are not MXFP4 and become " + std::string(type.name) +
                   "; --experts mxfp4 packs them");
   }

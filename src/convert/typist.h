@@ -23,6 +23,8 @@ class Typist {
 
   Target target_;
   bool is_from_gguf_;
+  bool is_llamas_kin_;
+  bool unpacks_ = false;  // experts that get no update
   std::optional<io::Type> asked_;
   io::Type dense_;
   const Adapter* updates_;

@@ -2,6 +2,7 @@
 #include "cpu/dense.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/parallel.h"
 #include "cpu/kernels.h"
@@ -60,6 +61,31 @@ void run(const Kernels& kernels, const DenseProblem& problem, const float* x, co
   }
 }
 
+constexpr int kSquare = 8;
+
+/// Of BF16 values. Interleaving the two halves of the lines three times transposes them.
+void transpose_square(const TransposeProblem& problem, int group, int row, int column) {
+  using Line = uint16_t __attribute__((vector_size(2 * kSquare)));
+  Line lines[kSquare];
+  for (int i = 0; i < kSquare; ++i) {
+    memcpy(&lines[i], problem.weight.values.row<Bf16>(group, row + i) + problem.first + column,
+           sizeof(Line));
+  }
+  for (int round = 0; round < 3; ++round) {
+    Line mixed[kSquare];
+    for (size_t i = 0; i < kSquare / 2; ++i) {
+      const Line first = lines[i];
+      const Line second = lines[i + kSquare / 2];
+      mixed[2 * i] = __builtin_shufflevector(first, second, 0, 8, 1, 9, 2, 10, 3, 11);
+      mixed[2 * i + 1] = __builtin_shufflevector(first, second, 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+    memcpy(lines, mixed, sizeof lines);
+  }
+  for (int i = 0; i < kSquare; ++i)
+    memcpy(static_cast<void*>(problem.out.row<Bf16>(group, column + i) + row), &lines[i],
+           sizeof(Line));
+}
+
 }  // namespace
 
 int64_t dense_workspace_bytes(int64_t rows, int64_t columns) {
@@ -97,7 +123,14 @@ void transpose(const TransposeProblem& problem, Device /*device*/, const Context
   parallel_for(context.threads, problem.groups * bands, [&](int64_t index) {
     const auto group = static_cast<int>(index / bands);
     const auto first = static_cast<int>(index % bands * kSide);
-    for (int column = 0; column < problem.count; ++column) {
+    const bool only_moves =
+        problem.format == DenseFormat::kBf16 && !problem.out_is_f32 && first + kSide <= weight.rows;
+    int column = 0;
+    for (; only_moves && column + kSquare <= problem.count; column += kSquare) {
+      for (int row = first; row < first + kSide; row += kSquare)
+        transpose_square(problem, group, row, column);
+    }
+    for (; column < problem.count; ++column) {
       for (int row = first; row < std::min(first + kSide, weight.rows); ++row) {
         const float value = weight.at(problem.format, group, row, problem.first + column);
         if (problem.out_is_f32) {

@@ -148,6 +148,9 @@ class Loader {
 std::shared_ptr<const Model> load_model(const std::filesystem::path& source, Device device,
                                         const Threads& threads) {
   const convert::Model stored = convert::read_model(source, true, {});
+  if (stored.family != &convert::kGptOss)
+    fail(source.native(), "is a ", stored.family->model_type,
+         ", and load_model reads only gpt-oss");
   Architecture architecture = model::describe(*stored.config);
   return std::make_shared<const Model>(std::move(architecture),
                                        Loader(stored, device, threads).weights());

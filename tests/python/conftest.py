@@ -79,6 +79,12 @@ def ckpt():
 
 
 @pytest.fixture
+def llama_cpp():
+    if not shutil.which("llama-debug"):
+        missing("llama.cpp on the PATH")
+
+
+@pytest.fixture
 def out(tmp_path):
     (tmp_path / "out").mkdir()
     return tmp_path / "out" / "a.gguf"

@@ -1,9 +1,27 @@
 """Reading GGUFs with the `gguf` package alone."""
 
+import subprocess
+
+import numpy as np
 import pytest
 import torch
 
 gguf = pytest.importorskip("gguf")
+
+
+PROMPT = "Past the sliding window of 128 tokens, here of one byte each. " * 3
+
+
+def llama_logits(model, *flags):
+    """llama.cpp's, for the prompt's last token."""
+    words = ["llama-debug", "-m", model, "-p", PROMPT, "-c", "512", "-fa", "off", *flags]
+    words += ["--save-logits", "--logits-output-dir", model.parent]
+    subprocess.run(words, check=True, capture_output=True)
+    return torch.from_numpy(np.fromfile(model.parent / f"llamacpp-{model.stem}.bin", np.float32))
+
+
+def distance(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
 
 
 def keys_of(path):

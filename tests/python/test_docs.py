@@ -2,9 +2,12 @@
 
 import io
 import json
+import os
 import re
 import runpy
 import shlex
+import subprocess
+import sysconfig
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,10 +15,12 @@ import mxfour
 import pytest
 import torch
 from mxfour import cli
+from mxfour._hub import locate
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +47,7 @@ CHECKS = {
     "docs/data.md": lambda n: n["first"].where == "chats.jsonl, line 1" and len(n["rest"]) == 1,
     "docs/models.md": lambda n: n["model"].config.model_type == "gpt_oss",
     "docs/generating.md": lambda n: len(n["done"]) == 2 and n["ids"].shape[1] > 3,
+    "docs/evaluating.md": lambda n: n["figures"]["model"]["tokens"] == 2,
     "docs/engine.md": lambda n: n["handle"].completion.cached_tokens == 96,
     "docs/parallel.md": lambda n: n["y"].shape == (5, 96),
     "docs/finetuning.md": lambda n: n["model"].peft_config["default"].r == 8,
@@ -66,7 +72,9 @@ def commands_of(page):
             yield shlex.split(line), before.startswith("torchrun")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(commands_of(p))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if any(commands_of(p)) and p != TUTORIAL], ids=lambda p: p.name
+)
 def test_the_commands(page, small_gpt_oss, monkeypatch):
     """Benchmarks and jobs for eight GPUs are only parsed. Other tests run them at a small size."""
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
@@ -78,6 +86,26 @@ def test_the_commands(page, small_gpt_oss, monkeypatch):
             assert cli._parser().parse_args(words).run
         else:
             assert cli.main(words) == 0, words
+
+
+@pytest.mark.usefixtures("llama_cpp")
+def test_the_tutorial_ends_in_a_right_answer_from_llama_cpp():
+    try:
+        locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except FileNotFoundError:
+        pytest.skip("needs the Hub")
+    Path("examples").symlink_to(ROOT / "examples")
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    (block,) = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    options = {"stdin": subprocess.DEVNULL, "env": os.environ | {"PATH": path}, "text": True}
+    *_, judged, ours, _, theirs = (
+        subprocess.check_output(shlex.split(line), **options) for line in block.splitlines()
+    )
+    before, after = map(float, re.search(r"match +(\S+)% +(\S+)%", judged).groups())
+    assert before < 10 < 80 < after
+    assert "Stamp 9 March 1987" not in Path("train.jsonl").read_text()
+    assert ours.strip() == "1987/03/09"
+    assert "1987/03/09" in theirs
 
 
 def test_no_page_is_left_out():

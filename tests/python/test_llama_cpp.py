@@ -1,35 +1,12 @@
 """llama.cpp loads what we write, and predicts as transformers and mxfour do."""
 
-import shutil
-import subprocess
-
 import mxfour
-import numpy as np
 import pytest
-import torch
 from checkpoints import adapt, edit_config, logits_of, stock_gpt_oss
-from support import missing
+from ggufs import PROMPT, distance, llama_logits
 from transformers import AutoConfig, AutoTokenizer
 
-PROMPT = "Past the sliding window of 128 tokens, here of one byte each. " * 3
-
-
-@pytest.fixture(autouse=True)
-def llama_cpp():
-    if not shutil.which("llama-debug"):
-        missing("llama.cpp on the PATH")
-
-
-def llama_logits(model, *flags):
-    """For the prompt's last token."""
-    words = ["llama-debug", "-m", model, "-p", PROMPT, "-c", "512", "-fa", "off", *flags]
-    words += ["--save-logits", "--logits-output-dir", model.parent]
-    subprocess.run(words, check=True, capture_output=True)
-    return torch.from_numpy(np.fromfile(model.parent / f"llamacpp-{model.stem}.bin", np.float32))
-
-
-def distance(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
+pytestmark = pytest.mark.usefixtures("llama_cpp")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")

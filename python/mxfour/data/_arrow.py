@@ -36,7 +36,12 @@ def dataset_rows(source: str) -> Iterator[tuple[str, Any]]:
         raise FileNotFoundError(
             f"{source} is not a file, nor a data set that loads: {error.__cause__ or error}"
         ) from error
-    yield from _rows(source, found.with_format("arrow").iter(_BATCH_ROWS))
+    yield from rows_of(source, found)
+
+
+def rows_of(name: str, data_set: Any) -> Iterator[tuple[str, Any]]:
+    """Of an object of the `datasets` library."""
+    return _rows(name, data_set.with_format("arrow").iter(_BATCH_ROWS))
 
 
 def _rows(source: str, batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:

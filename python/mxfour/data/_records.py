@@ -7,7 +7,7 @@ from typing import Any
 
 from mxfour.data._json import checked, fields, is_empty, nested, one_of, text_of
 from mxfour.data._messages import Message, read_messages, read_tools, with_results_in_order
-from mxfour.data._tables import Source, read_rows
+from mxfour.data._tables import Source, name_of, read_rows
 
 _LISTS = ("messages", "conversations")
 
@@ -24,6 +24,7 @@ class Record:
     place: str
     content: str | Conversation
     unused: Collection[str]  # columns
+    id: Any = None  # the user's own
 
 
 def read_records(source: Source, ignored: Collection[str] = ()) -> Iterator[Record]:
@@ -33,7 +34,8 @@ def read_records(source: Source, ignored: Collection[str] = ()) -> Iterator[Reco
             if (found := fields(row, "a record")) and all(map(is_empty, found.values())):
                 found = {"text": ""}
             content = _conversation(found, ignored, needs_answer=True) or _text(found)
-        yield Record(place, content, [name for name, value in found.items() if not is_empty(value)])
+        unused = [name for name, value in found.items() if not is_empty(value)]
+        yield Record(place, content, unused, _id_of(found))
 
 
 def read_prompts(source: Source, ignored: Collection[str] = ()) -> list[Record]:
@@ -53,9 +55,9 @@ def read_prompts(source: Source, ignored: Collection[str] = ()) -> list[Record]:
                 asked.messages.pop()
             if not asked.messages:
                 raise ValueError("the conversation has nothing to answer")
-        prompts.append(Record(place, asked, ()))
+        prompts.append(Record(place, asked, (), _id_of(found)))
     if not prompts:
-        raise ValueError(f"{source} has no prompts")
+        raise ValueError(f"{name_of(source)} has no prompts")
     return prompts
 
 
@@ -74,6 +76,13 @@ def _at(place: str) -> Iterator[None]:
         yield
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{place}: {error}") from None
+
+
+def _id_of(found: dict[str, Any]) -> Any:
+    """As JSON can hold it; a table's column may be of any type."""
+    value = found.get("id")
+    is_plain = value is None or isinstance(value, str | int | float | list | dict)
+    return value if is_plain else str(value)
 
 
 def _text(found: dict[str, Any]) -> str:

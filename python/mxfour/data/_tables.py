@@ -2,11 +2,14 @@
 
 import codecs
 import csv
+import gzip
 import io
 import json
 import os
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ from mxfour.data._json import DECODER, plain_name
 MAX_FILE_BYTES = 2**31
 COLUMNS = ("messages", "conversations", "prompt", "completion", "instruction", "output", "text")
 
-Source = str | os.PathLike[str]  # a file, or a data set
+Source = Any  # the name of a file, a folder or a data set, or the records themselves
 Row = tuple[str, Any]  # such as ("a.csv, line 3", {"text": "..."})
 
 _MARKS = {
@@ -26,16 +29,36 @@ _MARKS = {
 }
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files keep each one's byte-order mark
 _DATA_SET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:.+)?")
+_SPLIT = re.compile(r"(^|[-._ /])(train(ing)?|test|valid(ation)?|val|dev|eval)[-._ /0-9]")
 _HEADER_WITHIN = 20  # lines
+
+
+def sources_of(data: Source) -> list[Source]:
+    """A list of names or of data sets is several sources. Any that is absent is refused."""
+    if isinstance(data, Iterator):
+        data = list(data)  # it is read more than once
+    are_sources = isinstance(data, list | tuple) and not any(isinstance(e, Mapping) for e in data)
+    sources = list(data) if are_sources and data else [data]
+    for source in sources:
+        read_rows(source)
+    return sources
+
+
+def name_of(source: Source) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else "the data"
 
 
 def read_rows(source: Source) -> Iterator[Row]:
     """Rows are read as they are asked for, but a source that is absent is refused at once."""
+    if not isinstance(source, str | os.PathLike):
+        return _given(source)
     path = Path(source).expanduser()
-    suffix = path.suffix.lower()
+    if path.is_dir() and (files := _plain_files(path)) is not None:
+        return chain.from_iterable([read_rows(file) for file in files])
+    suffix = _suffix(path)
     readers = dict.fromkeys((".jsonl", ".ndjson", ".json"), _json)
     readers |= dict.fromkeys((".csv", ".tsv"), _csv) | dict.fromkeys((".txt", ".md"), _paragraphs)
-    is_parquet = suffix in (".parquet", ".pq")
+    is_parquet = path.suffix.lower() in (".parquet", ".pq")
     if not path.is_file():
         is_named = _DATA_SET.fullmatch(str(source)) and suffix not in readers and not is_parquet
         if not is_named and not Path(str(path).partition(":")[0]).is_dir():
@@ -48,14 +71,51 @@ def read_rows(source: Source) -> Iterator[Row]:
 
         return parquet_rows(path)
     if suffix not in readers:
-        raise ValueError(f"{path} must end in {', '.join(readers)} or .parquet")
+        raise ValueError(
+            f"{path} must end in {', '.join(readers)}, with or without .gz, or in .parquet"
+        )
     return readers[suffix](path)
 
 
+def _given(rows: Any) -> Iterator[Row]:
+    if isinstance(rows, Mapping):
+        raise ValueError('the data must be a list of records or one split, such as data["train"]')
+    if hasattr(rows, "with_format"):
+        from mxfour.data._arrow import rows_of
+
+        return rows_of(name_of(rows), rows)
+    return ((f"record {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _plain_files(folder: Path) -> list[Path] | None:
+    """None if it is a data set with splits, which must not be mixed."""
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.name.upper().startswith(("README", "LICENSE"))
+    )
+    if not files:
+        raise FileNotFoundError(f"{folder} holds no data files")
+    has_splits = any(_SPLIT.search(str(path.relative_to(folder))) for path in files)
+    return None if has_splits else files
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_FILE_BYTES:
+    raw = b""
+    if path.stat().st_size <= MAX_FILE_BYTES:
+        try:
+            with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+                raw = file.read(MAX_FILE_BYTES + 1)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{path} cannot be unpacked: {error}") from None
+    if max(len(raw), path.stat().st_size) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-    raw = path.read_bytes()
     encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
     try:
         text = raw.decode(encoding)
@@ -155,7 +215,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         return list(map(plain_name, cells))
 
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    delimiters = "\t,;|" if _suffix(path) == ".tsv" else ",;\t|"
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
         known = {d: [name for name in names(line, d) if name in COLUMNS] for d in delimiters}
         delimiter = max(known, key=lambda d: len(known[d]))

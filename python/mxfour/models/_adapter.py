@@ -74,7 +74,7 @@ def load_adapter(
             for layer in packed_layers(model):
                 active_factors(layer)
             prepare_for_training(adapted)
-    model.mxfour_origin = dataclasses.replace(origin, end_tokens=ends)
+    model.mxfour_origin = dataclasses.replace(origin, end_tokens=ends, adapter=folder.absolute())
     return adapted
 
 

@@ -40,7 +40,7 @@ class Checkpoint:
         folder = path if path.is_dir() else path.parent
         self.files: dict[str, Path] = {name: folder / file for name, (file, _, _) in entries}
         self.types: dict[str, str] = {name: stored for name, (_, stored, _) in entries}
-        self._shapes = {name: shape for name, (_, _, shape) in entries}
+        self.shapes = {name: shape for name, (_, _, shape) in entries}
         self.unread = set(self.files)
         if path.is_dir():
             _check_single_experts(self.unread)
@@ -54,7 +54,7 @@ class Checkpoint:
                 f"the checkpoint has no {name}; expected {dtype} with shape {list(shape)}"
             )
         self.unread.discard(name)
-        stored, found = _TYPES[self.types[name]], self._shapes[name]
+        stored, found = _TYPES[self.types[name]], self.shapes[name]
         converts = all(t.is_floating_point and t.itemsize > 1 for t in (stored, dtype))
         if found != list(shape) or not (stored == dtype or converts):
             raise ValueError(

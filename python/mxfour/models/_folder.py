@@ -64,6 +64,14 @@ def readable(folder: Path, needs: str, adapter: Path | None = None) -> Iterator[
         yield Path(stand_in)
 
 
+def tokenizer_files(folder: Path) -> list[str]:
+    """Those that it has, by their paths within it."""
+    paths = (
+        path for name in _TOKENIZER_FILES for path in (folder / name, *(folder / name).glob("*"))
+    )
+    return [str(path.relative_to(folder)) for path in paths if path.is_file()]
+
+
 @contextmanager
 def blaming(files: str) -> Iterator[None]:
     """Names the files behind an error: a bad value can make their readers fail in any way."""

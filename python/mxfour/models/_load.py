@@ -1,21 +1,22 @@
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from mxfour._hub import opened
 from mxfour._ranks import Ranks, own_device
-from mxfour.models import _backbone, _gpt_oss, deepseek_v4
+from mxfour.models import _backbone, _compressed, _gpt_oss, deepseek_v4
 from mxfour.models._checkpoint import Checkpoint
-from mxfour.models._folder import ADAPTER_CONFIG, readable
+from mxfour.models._folder import readable
 from mxfour.models._modules import FrozenLinear, ModelExperts, install
 from mxfour.models._origin import Origin, identity_of
 from mxfour.models._quantizer import Config
 from mxfour.models._settings import read_config, read_generation_config
 from mxfour.models._sharded import as_share, own_experts
+from mxfour.models._source import Source, open_source
 from mxfour.models._tokenizer import added_tokens, end_tokens
 
 
@@ -39,34 +40,62 @@ def load(
     model goes. `qdq=False` leaves out DeepSeek-V4's quantisation of activations. With
     `expert_parallel`, each rank of torch.distributed holds a share of the experts, and all must
     give the model the same inputs. `revision` is a Hub model's. An adapter in the model's folder is
-    applied, which gives a PEFT model, unless `own_adapter` is false. Pickles are never read, and a
+    applied, which gives a PEFT model, unless `own_adapter` is false; an adapter's own folder stands
+    for the model that it names. Pickles are never read, and a
     model's own code is never run.
     """
+    with open_source(model, revision) as source:
+        loaded = from_source(
+            source if own_adapter else replace(source, adapter=None),
+            device,
+            quantize=quantize,
+            experts_device=experts_device,
+            attention=attn_implementation,
+            qdq=qdq,
+            expert_parallel=expert_parallel,
+        )
+    return with_adapter(loaded, source) if own_adapter else loaded
+
+
+def from_source(
+    source: Source,
+    device: str | torch.device | None,
+    *,
+    quantize: bool,
+    experts_device: str | torch.device | None,
+    attention: str | None = None,
+    qdq: bool = True,
+    expert_parallel: bool = False,
+) -> Any:
+    """The model without its adapter, but packed if that was trained so."""
     device = own_device(device)
     home = device if experts_device is None else own_device(experts_device)
     ranks = Ranks() if expert_parallel else None
-    with opened(model, revision) as source, readable(source, "config.json") as folder:
+    with readable(source.folder, "config.json") as folder:
         config, generation = read_config(folder), read_generation_config(folder)
         if config.model_type == deepseek_v4.MODEL_TYPE:
-            loaded = _load_v4(folder, config, (device, home), qdq, attn_implementation, ranks)
+            loaded = _load_v4(folder, config, (device, home), qdq, attention, ranks)
             loaded.generation_config = generation or loaded.generation_config
         else:
-            loaded = _load_by_transformers(
-                folder, config, home, quantize, attn_implementation, ranks
-            )
+            quantize = quantize or source.was_packed
+            loaded = _load_by_transformers(folder, config, home, quantize, attention, ranks)
         added = added_tokens(folder)
-        loaded.mxfour_origin = Origin(identity_of(folder), end_tokens(folder, added), added)
+        ends = end_tokens(folder, added)
+        loaded.mxfour_origin = Origin(identity_of(folder), ends, added, source.revision)
     for module in loaded.modules():
         if isinstance(module, ModelExperts):
             module.is_pinned = experts_device is not None
     loaded._ddp_params_and_buffers_to_ignore = _packed_names(loaded)
-    loaded.name_or_path = loaded.config.name_or_path = str(model)
-    loaded.to(device).eval()
-    if own_adapter and adapter_for(source, None):
-        from mxfour.models._adapter import load_adapter  # importing PEFT takes seconds
+    loaded.name_or_path = loaded.config.name_or_path = source.name
+    return loaded.to(device).eval()
 
-        return load_adapter(loaded, source)
-    return loaded
+
+def with_adapter(model: Any, source: Source, any_base: bool = False) -> Any:
+    if source.adapter is None:
+        return model
+    from mxfour.models._adapter import load_adapter  # importing PEFT takes seconds
+
+    return load_adapter(model, source.adapter, any_base=any_base)
 
 
 def _packed_names(model: Any) -> list[str]:
@@ -79,22 +108,6 @@ def _packed_names(model: Any) -> list[str]:
         for top in ("", "base_model.model.")
         for wrappers in range(3)
     ]
-
-
-def adapter_for(folder: Path, asked: Path | None) -> Path | None:
-    """The one that was asked for, or else the one in the model's folder."""
-    if not (folder / ADAPTER_CONFIG).exists():
-        return asked
-    if asked is not None and not asked.samefile(folder):
-        raise second_adapter(folder)
-    return folder
-
-
-def second_adapter(folder: Path) -> ValueError:
-    return ValueError(
-        f"{folder} holds an adapter of its own; fold that in first with `mxfour convert`, "
-        "or move it out"
-    )
 
 
 def _load_v4(
@@ -162,25 +175,20 @@ def _take_quantization(
 ) -> Config:
     """Removes the config's own entry, which would select another quantizer. The tensors decide."""
     declared = vars(config).pop("quantization_config", None)
-    if declared and (method := declared.get("quant_method")) != "mxfp4":
+    is_compressed = bool(declared) and declared.get("format") == _compressed.FORMAT
+    if declared and (method := declared.get("quant_method")) != "mxfp4" and not is_compressed:
         raise ValueError(
-            f"the model is quantised with {method}; "
-            "mxfour loads MXFP4 gpt-oss and DeepSeek-V4, and unquantised models"
+            f"the model is quantised with {method}; mxfour loads MXFP4 and unquantised models"
         )
     is_gpt_oss = config.model_type == _gpt_oss.MODEL_TYPE
-    is_packed = is_gpt_oss and any(
-        name.endswith(_gpt_oss.PACKED_SUFFIXES) for name in checkpoint.files
-    )
+    suffixes = _gpt_oss.PACKED_SUFFIXES if is_gpt_oss else _compressed.CODES
+    is_packed = any(name.endswith(suffixes) for name in checkpoint.files)
     if not is_packed and not quantize:
         raise ValueError(
             f"this {config.model_type} model has no MXFP4 experts; "
             "quantize=True (or --quantize) packs it while loading"
         )
-    return Config(
-        declared or (_gpt_oss.QUANTIZATION_CONFIG if is_gpt_oss else {"quant_method": "mxfour"}),
-        is_packed,
-        ranks,
-    )
+    return Config(declared or _gpt_oss.QUANTIZATION_CONFIG, is_packed, ranks)
 
 
 def _check_tensors(model: Any, checkpoint: Checkpoint, report: dict[str, Any]) -> None:
@@ -222,8 +230,7 @@ def _install_experts(model: Any, checkpoint: Checkpoint, device: torch.device) -
         ranks, count = quantizer.quantization_config.ranks, getattr(site.module, "num_experts", 1)
         experts: torch.nn.Module
         if quantizer.quantization_config.is_packed:
-            own = own_experts(ranks, count)
-            experts = _gpt_oss.read(checkpoint, site.name, model.config, own, device)
+            experts = site.read(checkpoint, model.config, own_experts(ranks, count), device)
         else:
             experts = site.build(device)
         install(model, site.name, as_share(experts, ranks, count))

@@ -2,7 +2,11 @@
 
 import math
 import re
+import shutil
 from collections.abc import Sequence
+from functools import wraps
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,7 +14,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from mxfour._lora_limits import USUAL_TARGETS, check_targets
 from mxfour.models import _attention, _head, deepseek_v4
+from mxfour.models._backbone import extended
+from mxfour.models._folder import ADAPTER_WEIGHTS
 from mxfour.models._modules import FrozenLinear, GatedMlp, RoutedExperts
+from mxfour.models._origin import mark, origin_of
 from mxfour.models._peft_layers import adopt_linears
 from mxfour.models._sharded_factors import keep_own_factors
 from mxfour.models._sites import attention_linears, check_attention
@@ -59,7 +66,7 @@ def add_lora(
         rank_pattern=dict.fromkeys(exceptions, rank),
         alpha_pattern=dict.fromkeys(exceptions, alpha),
     )
-    adapted = get_peft_model(model, config)
+    adapted = get_peft_model(model, config, revision=origin_of(model).revision)
     prepare_for_training(adapted)
     return adapted
 
@@ -67,11 +74,37 @@ def add_lora(
 def prepare_for_training(adapted: PeftModel) -> None:
     model = adapted.get_base_model()
     keep_own_factors(model)
+    adapted.__class__ = extended(adapted.__class__, _marking)
     if model.config.model_type == deepseek_v4.MODEL_TYPE:  # loading has done all this
         return
     _attention.install(model)
     _head.install(model)
     adopt_linears(model)
+
+
+def _marking(stock: Any) -> dict[str, Any]:
+    @wraps(stock.save_pretrained)
+    def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> None:
+        """Marks the file with the weights that it was trained on. Ranks may save at once."""
+        folder, origin = Path(save_directory), origin_of(self)
+        if not origin.identity or folder.is_file():
+            return stock.save_pretrained(self, save_directory, *arguments, **options)
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=folder) as name:
+            scratch = Path(name)
+            if (folder / "README.md").is_file():  # which PEFT adds to
+                shutil.copy(folder / "README.md", scratch)
+            stock.save_pretrained(self, name, *arguments, **options)
+            for path in sorted(scratch.rglob("*")):
+                if path.name == ADAPTER_WEIGHTS:
+                    mark(path.parent, origin.identity)
+                if path.is_dir():
+                    (folder / path.relative_to(scratch)).mkdir(exist_ok=True)
+                else:
+                    path.replace(folder / path.relative_to(scratch))
+        return None
+
+    return {"save_pretrained": save_pretrained}
 
 
 def _attention_names(model: Any) -> list[str]:

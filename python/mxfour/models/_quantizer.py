@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfour._ranks import Ranks
-from mxfour.models import _gpt_oss
+from mxfour.models import _compressed, _gpt_oss
 from mxfour.models._sharded import refuse_to_save
 from mxfour.models._sites import Site, find_sites
 
@@ -45,6 +45,10 @@ class Quantizer(HfQuantizer):
         self.sites = find_sites(model)
         for site in self.sites:
             site.share_among(self.quantization_config.ranks)
+        is_gpt_oss = model.config.model_type == _gpt_oss.MODEL_TYPE
+        if not is_gpt_oss:
+            names = [site.name for site in self.sites]
+            self.quantization_config.saved_as = _compressed.settings(model, names)
         if self.quantization_config.is_packed:
             for site in self.sites:
                 model.set_submodule(site.name, torch.nn.Identity())
@@ -53,6 +57,8 @@ class Quantizer(HfQuantizer):
                 for site in self.sites
                 for name in _gpt_oss.tensor_names(site.name)
             }
+            if not is_gpt_oss:  # whose sites check their own tensors
+                ours = {rf"^{re.escape(site.name)}\." for site in self.sites}
             model._keys_to_ignore_on_load_unexpected = {
                 *(model._keys_to_ignore_on_load_unexpected or ()),
                 *ours,
@@ -74,13 +80,9 @@ class Quantizer(HfQuantizer):
     ) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is being saved
             return None, {}
-        if model.config.model_type != _gpt_oss.MODEL_TYPE:
-            raise ValueError(
-                f"{model.config.model_type} has no published MXFP4 layout to save in; "
-                "save adapters alone, and load the original again with quantize=True"
-            )
         refuse_to_save(model)
-        return _gpt_oss.published_state(model), {}
+        layout = _gpt_oss if model.config.model_type == _gpt_oss.MODEL_TYPE else _compressed
+        return layout.published_state(model), {}
 
     def is_serializable(self) -> bool:
         return True

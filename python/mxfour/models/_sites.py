@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from mxfour._ranks import Ranks
-from mxfour.models import _gpt_oss
+from mxfour.models import _compressed, _gpt_oss
 from mxfour.models._attention import LAYER_TYPES
+from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._modules import GatedMlp, ModelExperts, RoutedExperts
 from mxfour.models._sharded import own_experts
 from mxfour.packed import Packed, quantize
@@ -45,6 +46,12 @@ class Site(ABC):
     @abstractmethod
     def build(self, device: torch.device) -> torch.nn.Module: ...
 
+    @abstractmethod
+    def read(
+        self, checkpoint: Checkpoint, config: Any, own: range, device: torch.device
+    ) -> torch.nn.Module:
+        """As `build`, from a checkpoint that is packed already."""
+
     def _refuse(self) -> ValueError:
         return ValueError(
             f"{self.name} ({type(self.module).__name__}) cannot be packed: "
@@ -64,6 +71,11 @@ class GptOssSite(Site):
         )
         return _gpt_oss.build(module.config, gate_up, gate_up_bias, down, down_bias, device)
 
+    def read(
+        self, checkpoint: Checkpoint, config: Any, own: range, device: torch.device
+    ) -> torch.nn.Module:
+        return _gpt_oss.read(checkpoint, self.name, config, own, device)
+
 
 class ExpertsSite(Site):
     """transformers' standard experts: gate's rows, then up's."""
@@ -82,6 +94,17 @@ class ExpertsSite(Site):
         gate_up, down = (self.packed[weight] for weight in self.weights)
         half = down.shape[-1]
         return RoutedExperts(gate_up[:, :half], gate_up[:, half:], down, "silu", device=device)
+
+    def read(
+        self, checkpoint: Checkpoint, config: Any, own: range, device: torch.device
+    ) -> torch.nn.Module:
+        count, hidden, width = self.module.down_proj.shape
+        layers = [_compressed.layer_names(config.model_type, self.name, e) for e in range(count)]
+        _compressed.check_others(checkpoint, layers, ())
+        gates, ups, downs = ([layers[expert][part] for expert in own] for part in range(3))
+        gate, up = (_compressed.read(checkpoint, each, width, hidden) for each in (gates, ups))
+        down = _compressed.read(checkpoint, downs, hidden, width)
+        return RoutedExperts(gate, up, down, "silu", device=device)
 
 
 class MlpSite(Site):
@@ -120,6 +143,22 @@ class MlpSite(Site):
                 device=device,
             )
         )
+
+    def read(
+        self, checkpoint: Checkpoint, config: Any, own: range, device: torch.device
+    ) -> torch.nn.Module:
+        names = _compressed.layer_names(config.model_type, self.name, None)
+        _compressed.check_others(
+            checkpoint, [names], () if self.module.up_proj.bias is None else (".bias",)
+        )
+        for name, layer, weight in zip(
+            names, map(self.module.get_submodule, self.layers), self.weights, strict=True
+        ):
+            self.packed[weight] = _compressed.read(checkpoint, [name], *layer.weight.shape)[0]
+            if layer.bias is not None:
+                bias = checkpoint.read(f"{name}.bias", layer.bias.shape, torch.bfloat16)
+                layer.bias = torch.nn.Parameter(bias)
+        return self.build(device)
 
 
 def find_sites(model: Any) -> list[Site]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from mxfour._hub import opened
 from mxfour.models._folder import blaming, readable
+from mxfour.models._origin import origin_of
 from mxfour.models._settings import read_config, read_generation_config
 
 _CALL = "<|call|>"  # which the published gpt-oss's settings leave out
@@ -26,6 +28,15 @@ def load_tokenizer(folder: Path, adapter: Path | None = None) -> Any:
             tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
             tokenizer("Some settings are not looked at before the first use.")
     return tokenizer
+
+
+def tokenizer_of(model: Any) -> Any:
+    """Of a model from `mxfour.load` and the adapter that it was given. It is read once."""
+    origin = origin_of(model)
+    if not origin.tokenizer:
+        with opened(model.name_or_path, origin.revision, weights=False) as folder:
+            origin.tokenizer.append(load_tokenizer(folder, origin.adapter))
+    return origin.tokenizer[0]
 
 
 def added_tokens(clean: Path) -> dict[str, int]:

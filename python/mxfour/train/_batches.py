@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from typing import NamedTuple
 
@@ -15,8 +15,10 @@ from mxfour.train._examples import Example
 from mxfour.train.settings import Settings
 
 MAX_HELD_OUT = 256
+MAX_ADDED_EPOCHS = 4
 
 Sequence = list[Example]
+Groups = list[list[Example]]  # each of one conversation's examples, which stay together
 
 
 class Batch(NamedTuple):
@@ -50,16 +52,23 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
-def hold_out(
-    groups: list[list[Example]], settings: Settings
-) -> tuple[list[Example], list[Example]]:
-    """(to train on, held out). The examples of one conversation are a group, and stay together."""
+def hold_out(sources: list[Groups], settings: Settings) -> tuple[list[Groups], list[Example]]:
+    """(each source's to train on, held out)."""
+    groups = [group for own in sources for group in own]
     order = _order(len(groups), settings.seed, "held out")
     chosen = set(order[: min(int(settings.holdout * len(groups)), MAX_HELD_OUT)])
-    kept = [
-        example for index, group in enumerate(groups) if index not in chosen for example in group
-    ]
+    numbers = count()
+    kept = [[group for group in own if next(numbers) not in chosen] for own in sources]
     return kept, [example for index in sorted(chosen) for example in groups[index]]
+
+
+def weighted(sources: list[Groups], weights: Iterable[float], seed: int) -> list[Example]:
+    """Each source as often as its weight says. A fraction is a sample of its groups."""
+    groups: Groups = []
+    for own, weight in zip(sources, weights, strict=True):
+        times, rest = divmod(max(1, round(weight * len(own))), len(own) or 1)
+        groups += own * times + [own[i] for i in sorted(_order(len(own), seed, "weight")[:rest])]
+    return [example for group in groups for example in group]
 
 
 def pack(examples: list[Example], max_length: int, packing: bool) -> list[Sequence]:
@@ -78,11 +87,18 @@ def pack(examples: list[Example], max_length: int, packing: bool) -> list[Sequen
 
 
 class Plan:
+    """Little data is packed less, and then gone through again, to reach `min_steps`."""
+
     def __init__(
         self, examples: list[Example], settings: Settings, max_length: int, packing: bool
     ) -> None:
         self.examples, self.settings = examples, settings
-        self.max_length, self.packing = max_length, packing
+        self.max_length, self.packing, self.epochs = max_length, packing, settings.epochs or 1
+        if wanted := 0 if settings.steps else settings.min_steps * settings.accumulate:
+            tokens = self.epochs * sum(len(example.tokens) for example in examples)
+            self.max_length = min(max_length, tokens // wanted)
+            if settings.epochs is None:
+                self.epochs = min(-(-wanted // len(self._epoch(0))), 1 + MAX_ADDED_EPOCHS)
         sequences = 0 if settings.steps else sum(1 for _ in self._sequences())
         self.steps = settings.steps or -(-sequences // settings.accumulate)
 
@@ -94,7 +110,7 @@ class Plan:
             yield [Batch.of(sequence) for sequence in islice(sequences, accumulate)]
 
     def _sequences(self) -> Iterator[Sequence]:
-        epochs = count() if self.settings.steps else range(self.settings.epochs or 1)
+        epochs = count() if self.settings.steps else range(self.epochs)
         return chain.from_iterable(map(self._epoch, epochs))
 
     def _epoch(self, number: int) -> list[Sequence]:

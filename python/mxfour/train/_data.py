@@ -1,20 +1,21 @@
 """A run's examples: read, fitted to a length, and some held out."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxfour._hub import opened
 from mxfour.data._records import read_records
-from mxfour.data._tables import Source
+from mxfour.data._tables import Source, name_of, sources_of
 from mxfour.models._folder import readable
+from mxfour.models._origin import origin_of
 from mxfour.models._settings import read_config
+from mxfour.models._source import Source as ModelSource
+from mxfour.models._source import open_source
 from mxfour.models._tokenizer import load_tokenizer, stop_tokens
-from mxfour.train._batches import hold_out
+from mxfour.train._batches import hold_out, weighted
 from mxfour.train._examples import Encoder, Example
 from mxfour.train._report import say
 from mxfour.train.settings import USUAL_LENGTH, Settings
@@ -28,9 +29,11 @@ def examples(
     `model` is a folder, a Hub id, a GGUF or a loaded model. No weights are read.
     """
     chosen = replace(Settings(**settings), holdout=0)
-    with opened(getattr(model, "name_or_path", model), revision, weights=False) as source:
+    origin, sources = origin_of(model), sources_of(data)
+    name = getattr(model, "name_or_path", model)
+    with open_source(name, revision or origin.revision, origin.adapter, weights=False) as source:
         found = Data(source, chosen, datetime.now())
-    found.read(data, None, say, lambda: None)
+    found.read(sources, None, say, lambda: None)
     return found.examples
 
 
@@ -45,9 +48,12 @@ class _Whole(NamedTuple):
 class Data:
     """`today` is what the chat template is shown."""
 
-    def __init__(self, source: Path, settings: Settings, today: datetime) -> None:
-        with readable(source, "config.json") as clean:
-            self.config, self.tokenizer = read_config(clean), load_tokenizer(source)
+    def __init__(self, source: ModelSource, settings: Settings, today: datetime) -> None:
+        with readable(source.folder, "config.json") as clean:
+            self.config, self.tokenizer = (
+                read_config(clean),
+                load_tokenizer(source.folder, source.adapter),
+            )
             stops = stop_tokens(clean, self.config, self.tokenizer)
         self.settings = settings
         self._context = getattr(self.config, "max_position_embeddings", 2**20)
@@ -55,13 +61,14 @@ class Data:
 
     def read(
         self,
-        data: Source,
-        eval_data: Source | None,
+        data: list[Source],
+        eval_data: list[Source] | None,
         say: Callable[[str], None],
         check: Callable[[], None],
+        weights: Sequence[float] | None = None,
     ) -> None:
         """Every record is checked, and whatever is left out or may surprise is counted aloud."""
-        sources = [data] if eval_data is None else [data, eval_data]
+        sources = data + (eval_data or [])
         remarks = [defaultdict[str, list[str]](list) for _ in sources]
         wholes = [
             self._encode(source, own, check) for source, own in zip(sources, remarks, strict=True)
@@ -72,9 +79,13 @@ class Data:
         self.length = min(self.settings.max_length or max([USUAL_LENGTH, *lengths]), self._context)
         groups = [self._fit(*each, say) for each in zip(sources, wholes, remarks, strict=True)]
         if eval_data is None:
-            self.examples, self.held_out = hold_out(groups[0], self.settings)
+            kept, self.held_out = hold_out(groups, self.settings)
         else:
-            self.examples, self.held_out = ([e for group in own for e in group] for own in groups)
+            kept, self.held_out = (
+                groups[: len(data)],
+                [e for own in groups[len(data) :] for g in own for e in g],
+            )
+        self.examples = weighted(kept, weights or [1] * len(data), self.settings.seed)
         if (
             largest := max(int(e.tokens.max()) for e in self.examples + self.held_out)
         ) >= self.config.vocab_size:
@@ -131,10 +142,11 @@ class Data:
         tokens = sum(len(example.tokens) for group in groups for example in group)
         trained = sum(int(example.trained.sum()) for group in groups for example in group)
         say(
-            f"{source}: {len(wholes):,} records, {tokens:,} tokens, {trained:,} of them with a loss"
+            f"{name_of(source)}: {len(wholes):,} records, {tokens:,} tokens, "
+            f"{trained:,} of them with a loss"
         )
         for text, places in remarks.items():
             say(f"{len(places):,} of {len(wholes):,} records {text}; the first is {places[0]}")
         if not groups:
-            raise ValueError(f"{source} has no example with a token to train on")
+            raise ValueError(f"{name_of(source)} has no example with a token to train on")
         return groups

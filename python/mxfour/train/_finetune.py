@@ -1,9 +1,9 @@
 """A whole run: check everything, then train, saving so that a stop loses nothing."""
 
 import math
-import os
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,24 +12,26 @@ from typing import Any
 
 import torch
 
-from mxfour._hub import opened
 from mxfour._ranks import Ranks, joined
-from mxfour.data._tables import read_rows
+from mxfour.data._tables import Source, sources_of
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
-from mxfour.models import _attention, _keeping, deepseek_v4, load
-from mxfour.models._folder import ADAPTER_CONFIG
-from mxfour.models._load import second_adapter
+from mxfour.models import _attention, _keeping, deepseek_v4
+from mxfour.models._load import from_source
+from mxfour.models._origin import origin_of
+from mxfour.models._source import Source as ModelSource
+from mxfour.models._source import Where, open_source
 from mxfour.train import _memory, _preview
 from mxfour.train._batches import Batch, Plan, pack
 from mxfour.train._data import Data
 from mxfour.train._examples import digest
 from mxfour.train._learner import Learner
-from mxfour.train._report import plot, progress, say
-from mxfour.train._state import FORMAT_1_KEPT, PLOT, Folder, Identity, State, model_digests
+from mxfour.train._report import BEFORE, conclude, is_best, plot, progress, say
+from mxfour.train._start import adopting, starting
+from mxfour.train._state import BEST, FORMAT_1_KEPT, PLOT, Folder, Identity, State, model_digests
 from mxfour.train._stopping import Stopped, Stopper
 from mxfour.train.settings import Settings
 
-Where = str | os.PathLike[str]
+MAX_WEIGHT = 100
 
 _LENGTHS = {"steps", "epochs"}
 
@@ -42,10 +44,13 @@ class Result:
 
 def finetune(
     model: Where,
-    data: Where,
+    data: Source,
     out: Where | None,
     *,
-    eval_data: Where | None = None,
+    data_weights: Sequence[float] | None = None,
+    eval_data: Source | None = None,
+    adapter: Where | None = None,
+    any_base: bool = False,
     device: str | torch.device | None = None,
     experts_device: str | torch.device | None = None,
     resume: bool = False,
@@ -57,20 +62,25 @@ def finetune(
 ) -> Result:
     """Trains a LoRA adapter for `model` on `data`, into the folder `out`.
 
-    `settings` are the command's other flags, with underscores. Setting `cancel` from any thread
+    `data` names a file, a folder or a data set, is a list of records or a `datasets` object, or is
+    a list of those. `settings` are the command's other flags, with underscores.
+
+    Setting `cancel` from any thread
     stops the run at the next op and saves the last whole step. SIGINT, SIGTERM and SIGHUP do the
     same, and then go to the handlers that they had before. Under torchrun, or in a process group,
     every rank calls this alike, and they stop together after the step in flight.
     """
     chosen = Settings(**settings)
-    for source in filter(None, (data, eval_data)):
-        read_rows(source)  # to refuse one that is absent
+    given = _Given(
+        sources_of(data), data_weights, None if eval_data is None else sources_of(eval_data)
+    )
     with joined(device) as (ranks, device), ExitStack() as stack:
         stopper = Stopper(cancel, ranks)
         home = device if experts_device is None else choose_device(experts_device)
         if dry_run:
-            with opened(model, revision, weights=False) as source:
-                job = _Job(source, data, eval_data, chosen, (device, home), datetime.now(), stopper)
+            with open_source(model, revision, adapter, weights=False) as source:
+                chosen = adopting(source.adapter, chosen, settings.keys())
+                job = _Job(source, given, chosen, (device, home), datetime.now(), stopper)
             _preview.show(job.data)
             job.plan_memory(ranks)
             return Result([], finished=False)
@@ -91,13 +101,11 @@ def finetune(
         cards = range(torch.cuda.device_count()) if ranks.size == 1 else [device.index or 0]
         stack.enter_context(torch.random.fork_rng(cards if device.type == "cuda" else ()))
         try:
-            with opened(model, revision) as source:
-                if (source / ADAPTER_CONFIG).exists() and not (
-                    folder.path.exists() and source.samefile(folder.path)
-                ):
-                    raise second_adapter(source)
-                job = _Job(source, data, eval_data, chosen, (device, home), started, stopper)
-                run = _Run(model, source, job, folder, saved, stopper)
+            with open_source(model, revision, adapter) as source:
+                source = starting(source, folder.path)
+                chosen = adopting(source.adapter, chosen, settings.keys())
+                job = _Job(source, given, chosen, (device, home), started, stopper)
+                run = _Run(source, job, folder, saved, stopper, any_base)
         except Stopped:
             return Result(saved.log if saved else [], finished=False)
         if resume:
@@ -107,14 +115,30 @@ def finetune(
         return Result(run.state.log, len(run.state.log) >= run.plan.steps)
 
 
+@dataclass(frozen=True)
+class _Given:
+    data: list[Source]
+    weights: Sequence[float] | None
+    held_out: list[Source] | None
+
+    def __post_init__(self) -> None:
+        if self.weights is not None and (
+            len(self.weights) != len(self.data)
+            or not all(0 < w <= MAX_WEIGHT for w in self.weights)
+        ):
+            raise ValueError(
+                f"--data-weights must be {len(self.data)} numbers, one for each of --data, above 0 "
+                f"and at most {MAX_WEIGHT}; got {list(self.weights)}"
+            )
+
+
 class _Job:
     """What can be known without the weights."""
 
     def __init__(
         self,
-        source: Path,
-        data: Where,
-        eval_data: Where | None,
+        source: ModelSource,
+        given: _Given,
         settings: Settings,
         devices: tuple[torch.device, torch.device],
         started: datetime,
@@ -127,11 +151,15 @@ class _Job:
         sizes = _memory.Sizes.of(config, settings.targets).among(
             ranks.size if settings.expert_parallel else 1
         )
-        self.data.read(data, eval_data, say, stopper.check)
+        self.data.read(given.data, given.held_out, say, stopper.check, given.weights)
         examples, held_out, length = self.data.examples, self.data.held_out, self.data.length
         self.packing = settings.packing and _attention.supports(config)
         self.plan = Plan(examples, settings, length, self.packing)
-        say(f"{self.plan.steps:,} steps on {len(examples):,} examples; {len(held_out):,} held out")
+        again = f", {self.plan.epochs} times over" if self.plan.epochs > 1 else ""
+        say(
+            f"{self.plan.steps:,} steps on {len(examples):,} examples{again}; "
+            f"{len(held_out):,} held out"
+        )
         if settings.accumulate % ranks.size:
             say(
                 f"A step's {settings.accumulate} sequences do not divide among {ranks.size} ranks, "
@@ -152,12 +180,12 @@ class _Job:
 class _Run:
     def __init__(
         self,
-        model: Where,
-        source: Path,
+        source: ModelSource,
         job: _Job,
         folder: Folder,
         saved: State | None,
         stopper: Stopper,
+        any_base: bool,
     ) -> None:
         """Writes nothing, and loads the weights only when all else has passed."""
         self.folder, self.stopper, self.plan = folder, stopper, job.plan
@@ -168,7 +196,7 @@ class _Run:
         keeping = job.plan_memory(ranks)
         identity = Identity(
             settings=settings.saved(),
-            model=ranks.from_first(lambda: model_digests(source)),
+            model=ranks.from_first(lambda: model_digests(source.folder, source.adapter)),
             data={"data": digest(job.data.examples), "held-out data": digest(job.data.held_out)},
             started=job.started.isoformat(),
             hardware=" and ".join(dict.fromkeys(map(_describe, job.devices)))
@@ -180,21 +208,23 @@ class _Run:
 
         stopper.check()
         experts_device = None if home == self.device else home
-        loaded = load(
+        loaded = from_source(
             source,
             self.device,
             quantize=settings.quantize,
             experts_device=experts_device,
             expert_parallel=settings.expert_parallel,
-            own_adapter=False,
         )
-        loaded.name_or_path = loaded.config.name_or_path = str(model)
-        self.learner = Learner(loaded, settings, stopper.check, ranks, keeping)
+        if source.adapter is not None and not any_base:
+            origin_of(loaded).check(source.adapter)
+        self.learner = Learner(loaded, settings, stopper.check, ranks, keeping, source.adapter)
+        self.start = source.adapter
         if job.packing and loaded.config._attn_implementation != _attention.NAME:
             raise ValueError("this model's attention cannot keep examples apart; use --no-packing")
         if saved:
             self.learner.restore(folder.read_tensors(), len(saved.log))
         stopper.watch(self.learner.model)
+        self.before = None if self.state.log else self._held_out_loss()
         self._evaluate_if_due()  # if a stop cut it short
         stopper.check()
 
@@ -205,6 +235,8 @@ class _Run:
         self.saved_steps = 0
         if not replaces:
             self._save()
+        if self.before is not None:
+            say(f"The held-out loss before training is {self.before:.4f}")
         in_step = False  # whether the ranks leave the loop together
         try:
             with progress(len(log), steps) as show:
@@ -212,11 +244,12 @@ class _Run:
                     self.stopper.check_together()
                     self._step(batches)
                     try:
-                        self._evaluate_if_due()
+                        improved = self._evaluate_if_due()
                     finally:
                         if self.ranks.rank == 0 and not self.folder.holds_another_run:
                             self.folder.append_log(log[-1])
-                    if len(log) % self.settings.save_every == 0 or (replaces and len(log) == 1):
+                    is_due = len(log) % self.settings.save_every == 0 or improved
+                    if is_due or (replaces and len(log) == 1):
                         self._save()
                     show(log[-1])
             in_step = True
@@ -238,6 +271,7 @@ class _Run:
             say(f"No step was trained, so {self.folder.path} is as it was")
         else:
             say(f"Saved step {len(log):,} of {steps:,} in {self.folder.path}")
+            conclude(log, self.folder.path / BEST)
 
     def _step(self, batches: list[Batch]) -> None:
         number, start = len(self.state.log) + 1, time.perf_counter()
@@ -254,18 +288,26 @@ class _Run:
                 "tokens_per_second": round(tokens / (time.perf_counter() - start), 1),
                 "peak_gib": round(_memory.peak_bytes(self.device) / _memory.GIB, 2),
             }
+            | ({BEFORE: self.before} if number == 1 and self.before is not None else {})
         )
 
-    def _evaluate_if_due(self) -> None:
-        log = self.state.log
-        is_due = log and (len(log) % self.settings.eval_every == 0 or len(log) == self.plan.steps)
-        if not (self.held_out and is_due) or "held_out_loss" in log[-1]:
-            return
-        loss = self.learner.evaluate(map(Batch.of, self.held_out))
-        if math.isfinite(loss):
+    def _evaluate_if_due(self) -> bool:
+        """Whether it found the best step so far."""
+        log, steps = self.state.log, self.plan.steps
+        every = self.settings.eval_every or min(-(-steps // 10), 100)
+        if not log or (len(log) % every and len(log) != steps) or "held_out_loss" in log[-1]:
+            return False
+        if (loss := self._held_out_loss()) is not None:
             log[-1]["held_out_loss"] = loss
-        else:
-            say(f"The held-out loss is {loss}.")
+        return is_best(log)
+
+    def _held_out_loss(self) -> float | None:
+        if not self.held_out:
+            return None
+        if math.isfinite(loss := self.learner.evaluate(map(Batch.of, self.held_out))):
+            return loss
+        say(f"The held-out loss is {loss}.")
+        return None
 
     def _save(self, together: bool = True) -> None:
         """Alone, rank 0 can save only if it holds all experts."""
@@ -277,7 +319,7 @@ class _Run:
             self._write(self.learner.tensors())
 
     def _write(self, tensors: dict[str, torch.Tensor]) -> None:
-        self.folder.save(self.state, tensors, self.learner.model)
+        self.folder.save(self.state, tensors, self.learner.model, self.start)
         self.folder.write_log(self.state.log)
         if self.state.log:
             self.folder.replace(PLOT, plot(self.state.log))

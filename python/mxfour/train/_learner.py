@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mxfour._ranks import Ranks
+from mxfour.models._adapter import load_adapter
 from mxfour.models._head import log_probs, select
 from mxfour.models._keeping import Plan
 from mxfour.models._lora import add_lora
+from mxfour.models._origin import origin_of
 from mxfour.models._sharded import sharded
 from mxfour.models._sharded_factors import Factor, factors
 from mxfour.models._training import Passes
@@ -29,7 +32,7 @@ def enable_checkpointing(model: Any) -> None:
 
 class Learner:
     """`check` is called between ops, and abandons a step by raising. All `ranks` are given all
-    batches, and each works on its own."""
+    batches, and each works on its own. The adapter is new, unless there is one to `start` from."""
 
     def __init__(
         self,
@@ -38,6 +41,7 @@ class Learner:
         check: Callable[[], None] = lambda: None,
         ranks: Ranks | None = None,
         plan: Plan | None = None,
+        start: Path | None = None,
     ) -> None:
         self.settings, self.check, self.device = settings, check, model.device
         self.ranks = ranks or Ranks(alone=True)
@@ -45,13 +49,19 @@ class Learner:
         for experts in self.sharded:
             experts.has_own_tokens = True
         torch.manual_seed(settings.seed)
-        self.model = add_lora(
-            model,
-            settings.rank,
-            settings.targets,
-            alpha=settings.alpha,
-            expert_rank=settings.chosen_expert_rank,
-        ).train()
+        if start is None:
+            self.model = add_lora(
+                model,
+                settings.rank,
+                settings.targets,
+                alpha=settings.alpha,
+                expert_rank=settings.chosen_expert_rank,
+            )
+        else:  # whose base the caller has checked
+            self.model = load_adapter(model, start, trainable=True, any_base=True)
+            self.model.peft_config["default"].base_model_name_or_path = model.name_or_path
+            self.model.peft_config["default"].revision = origin_of(model).revision
+        self.model.train()
         model.base_model.mxfour_passes = self.passes = Passes(plan, check, stays=True)
         if settings.checkpointing is not False:
             enable_checkpointing(model)

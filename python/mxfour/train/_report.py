@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -11,8 +12,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from mxfour._ranks import Ranks
 from mxfour._terminal import printable
+from mxfour.models._folder import ADAPTER_WEIGHTS
 
 Entry = dict[str, Any]
+
+BEFORE = "held_out_loss_before"  # in the first entry
+_LEARNED = 0.98  # of the loss before training
 
 
 def say(text: str) -> None:
@@ -48,6 +53,30 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Entry], None]]:
         yield show
 
 
+def best_of(log: list[Entry]) -> Entry | None:
+    """The first step with the lowest held-out loss."""
+    judged = (entry for entry in log if "held_out_loss" in entry)
+    return min(judged, key=lambda entry: entry["held_out_loss"], default=None)
+
+
+def is_best(log: list[Entry]) -> bool:
+    return bool(log) and best_of(log) is log[-1]
+
+
+def conclude(log: list[Entry], folder: Path) -> None:
+    """Says which adapter is which, and whether the run has helped."""
+    if (best := best_of(log)) is None:
+        return
+    lowest, before, last = best["held_out_loss"], log[0].get(BEFORE), log[-1].get("held_out_loss")
+    figures = {"before training": before, f"at step {best['step']:,}": lowest}
+    figures |= {} if best is log[-1] else {"at the last step": last}
+    say("Held-out loss: " + ", ".join(f"{v:.4f} {k}" for k, v in figures.items() if v is not None))
+    if (folder / ADAPTER_WEIGHTS).is_file():
+        say(f"The best adapter, of step {best['step']:,}, is in {folder}")
+    if before is not None and lowest > _LEARNED * before:
+        say("The held-out loss has hardly fallen: try more --epochs, or another --learning-rate.")
+
+
 def plot(log: list[Entry]) -> bytes:
     """A PNG."""
     from matplotlib.figure import Figure
@@ -58,6 +87,8 @@ def plot(log: list[Entry]) -> bytes:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     for key, label, marker in (("loss", "training", "."), ("held_out_loss", "held out", "o")):
         if points := [(entry["step"], entry[key]) for entry in log if key in entry]:
+            if key == "held_out_loss" and BEFORE in log[0]:
+                points.insert(0, (0, log[0][BEFORE]))
             axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=label)
             axes.legend()
     axes.grid(alpha=0.3)

@@ -18,8 +18,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mxfour.models._checkpoint import Checkpoint
-from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, readable
-from mxfour.models._origin import BASE_ENTRY, origin_of
+from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, readable, tokenizer_files
+from mxfour.train._report import is_best
 from mxfour.train.settings import FREE, Settings, flag
 
 FORMAT_VERSION = 2
@@ -27,6 +27,7 @@ ARITHMETIC = 3  # goes up whenever a release changes the bits of a training step
 
 # Not at the top, where SGLang takes every safetensors file for a part of the adapter.
 STATE, LOG, PLOT = "state/run.safetensors", "log.jsonl", "loss.png"
+BEST = "best"  # a folder with the adapter of the lowest held-out loss
 FORMAT_1_KEPT = "state/format-1.safetensors"
 _FORMAT_1 = "state.safetensors"
 
@@ -65,7 +66,9 @@ class State:
     version: int = FORMAT_VERSION  # of the file that it was read from
 
 
-def model_digests(folder: Path) -> dict[str, str]:
+def model_digests(folder: Path, start: Path | None) -> dict[str, str]:
+    """With those of the adapter that the run starts from."""
+
     def of_file(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -74,6 +77,8 @@ def model_digests(folder: Path) -> dict[str, str]:
         shards = sorted(set(Checkpoint(clean).files.values()))
         config = json.dumps(json.loads((clean / "config.json").read_bytes()), sort_keys=True)
         digests = dict(zip((path.name for path in shards), pool.map(of_file, shards), strict=True))
+    if start is not None:
+        digests["--adapter"] = of_file(start / ADAPTER_WEIGHTS)
     return digests | {"config.json": hashlib.sha256(config.encode()).hexdigest()}
 
 
@@ -111,8 +116,11 @@ class Folder:
         del tensors["log"]
         return tensors
 
-    def save(self, state: State, tensors: dict[str, Tensor], model: Any) -> None:
-        """The state and then the adapter, each file whole or as it was."""
+    def save(
+        self, state: State, tensors: dict[str, Tensor], model: Any, start: Path | None
+    ) -> None:
+        """The state and then the adapter, each file whole or as it was. The adapter has the
+        tokenizer's files of the one that it started from."""
         tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise FloatingPointError(
@@ -124,18 +132,22 @@ class Folder:
             k.removeprefix("adapter/"): v for k, v in tensors.items() if k.startswith("adapter/")
         }
         header = {"format_version": FORMAT_VERSION, **asdict(state.identity)}
-        (self.path / STATE).parent.mkdir(exist_ok=True)
-        with self._staging(STATE, ADAPTER_CONFIG, ADAPTER_WEIGHTS) as scratch:
-            (scratch / STATE).parent.mkdir()
+        inherited = tokenizer_files(start) if start else []
+        own = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *inherited]
+        best = [f"{BEST}/{name}" for name in own] if is_best(state.log) else []
+        with self._staging(STATE, *own, *best) as scratch:
             try:
                 save_file(tensors | {"log": log}, scratch / STATE, {_ENTRY: json.dumps(header)})
                 model.save_pretrained(scratch, state_dict=adapter, save_embedding_layers=False)
-                if origin_of(model).identity:
-                    _add_metadata(
-                        scratch / ADAPTER_WEIGHTS, {BASE_ENTRY: origin_of(model).identity}
-                    )
             except SafetensorError as error:
                 raise OSError(f"could not save to {self.path}: {error}") from error
+            for name in inherited:
+                shutil.copyfile(Path(start or "", name), scratch / name)
+            for name, copy in zip(own, best, strict=False):
+                shutil.copyfile(scratch / name, scratch / copy)
+            if self.holds_another_run:
+                for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+                    (self.path / BEST / name).unlink(missing_ok=True)
         if (self.path / _FORMAT_1).exists():
             (self.path / _FORMAT_1).replace(self.path / FORMAT_1_KEPT)
         if self.holds_another_run:
@@ -177,6 +189,7 @@ class Folder:
                 if (version := header.pop("format_version")) in (1, FORMAT_VERSION):
                     log = json.loads(file.get_tensor("log").numpy().tobytes())
                     identity = Identity(**{"arithmetic": 1} | header)
+                    identity.settings.setdefault("min_steps", 0)  # as format 1 planned its steps
                     Settings(**identity.settings)
                     return State(identity, log, version)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -189,7 +202,8 @@ class Folder:
     def _staging(self, *names: str) -> Iterator[Path]:
         scratch = self.path / _SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
+        for name in names:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
             for name in names:
@@ -200,21 +214,11 @@ class Folder:
                 (scratch / name).chmod(like.stat().st_mode & 0o666)
                 _sync(scratch / name)
             for name in names:
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).replace(self.path / name)
                 _sync((self.path / name).parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _add_metadata(path: Path, more: dict[str, str]) -> None:
-    """PEFT takes none, and safetensors would write several entries in a random order."""
-    with path.rename(path.with_suffix(".bare")).open("rb") as bare, path.open("wb") as marked:
-        header = json.loads(bare.read(int.from_bytes(bare.read(8), "little")))
-        header["__metadata__"] |= more
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        marked.write(len(text).to_bytes(8, "little") + text)
-        shutil.copyfileobj(bare, marked)
 
 
 def _sync(path: Path) -> None:

@@ -39,7 +39,16 @@ class Settings:
     quantize: bool = _setting(False, bool, "pack a BF16 model while loading it")
 
     steps: int | None = _setting(None, int, "how many updates (default: as --epochs needs)", 1)
-    epochs: int | None = _setting(None, int, "passes over the data (default: 1)", 1, 10_000)
+    epochs: int | None = _setting(
+        None, int, "passes over the data (default: 1, or as --min-steps needs)", 1, 10_000
+    )
+    min_steps: int = _setting(
+        300,
+        int,
+        "little data is packed less, and then repeated, to give this many; 0 for never",
+        0,
+        10**6,
+    )
     max_length: int | None = _setting(
         None,
         int,
@@ -84,7 +93,13 @@ class Settings:
         False, bool, "under torchrun, each rank holds a share of the experts", is_free=True
     )
     save_every: int = _setting(100, int, "steps between saves", 1, is_free=True)
-    eval_every: int = _setting(100, int, "steps between held-out losses", 1, is_free=True)
+    eval_every: int | None = _setting(
+        None,
+        int,
+        "steps between held-out losses (default: a tenth of all, at most 100)",
+        1,
+        is_free=True,
+    )
     max_memory: float | None = _setting(
         None, float, "GiB that the job may plan on (default: what is free)", is_free=True
     )
@@ -139,6 +154,13 @@ class Settings:
         return self.learning_rate * shares[self.decay]
 
 
+READING = (
+    "max_length",
+    "special_tokens",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "ignore_fields",
+)
 FREE = {each.name for each in fields(Settings) if each.metadata["is_free"]}
 _OF_A_MACHINE = ("checkpointing", "expert_parallel", "max_memory")
 
