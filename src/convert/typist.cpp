@@ -21,15 +21,26 @@ bool is_exact_in_bf16(const View& view) {
   return is_exact;
 }
 
-/// BF16 if that keeps the updates of the experts, or else of the others. None if there are none.
-std::optional<io::Type> keeping(const Model& model, const Adapter& updates, bool experts) {
-  std::optional<Tally> all;
-  for (const Tensor& tensor : model.tensors) {
-    const auto found = updates.loras.find(tensor.spec.name);
-    if (found == updates.loras.end() || experts != (tensor.spec.role == Role::kExperts)) continue;
-    all = all.value_or(Tally{}) += try_merge(tensor.view, found->second, updates.alpha, io::kBf16);
-  }
+/// The narrowest type that keeps the updates of the experts, or else of the others. None if there
+/// are none. A GGUF can have F16's three further bits for nothing; a folder is read as one type.
+std::optional<io::Type> keeping(const Model& model, const Adapter& updates, bool experts,
+                                Target target) {
+  constexpr double kNearlyAll = 0.98;
+  const auto tally_in = [&](const io::Type& type) {
+    std::optional<Tally> all;
+    for (const Tensor& tensor : model.tensors) {
+      const auto found = updates.loras.find(tensor.spec.name);
+      if (found == updates.loras.end() || experts != (tensor.spec.role == Role::kExperts)) continue;
+      all = all.value_or(Tally{}) += try_merge(tensor.view, found->second, updates.alpha, type);
+    }
+    return all;
+  };
+  const std::optional<Tally> all = tally_in(io::kBf16);
   if (!all) return std::nullopt;
+  if (target == Target::kGguf && all->survived() < kNearlyAll) {
+    const Tally finer = tally_in(io::kF16).value_or(*all);
+    if (finer.is_kept() && finer.survived() > all->survived()) return io::kF16;
+  }
   return all->is_kept() ? io::kBf16 : io::kF32;
 }
 
@@ -47,12 +58,12 @@ Typist::Typist(const Model& model, const Adapter* updates, const Options& option
   if (options.experts != ExpertStorage::kAsFound) {
     experts_ = options.experts == ExpertStorage::kPacked ? io::kMxfp4 : io::kBf16;
   } else if (updates != nullptr) {
-    experts_ = keeping(model, *updates, true);
+    experts_ = keeping(model, *updates, true, target);
     if (experts_ && asked_ == io::kF32) experts_ = asked_;
     // BF16 holds packed values exactly, and transformers reads it without further packages.
     unpacks_ = target == Target::kFolder && is_llamas_kin_;
   }
-  if (updates != nullptr && !asked_) updated_ = keeping(model, *updates, false);
+  if (updates != nullptr && !asked_) updated_ = keeping(model, *updates, false, target);
 }
 
 io::Type Typist::choose(const Tensor& tensor) {

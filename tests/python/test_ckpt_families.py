@@ -138,6 +138,16 @@ def test_another_trainers_adapter_merges_on_the_values_that_it_saw(ckpt, tmp_pat
     torch.testing.assert_close(stock_from(tmp_path / "merged").state_dict(), stock.state_dict())
 
 
+def test_a_small_update_gets_f16_in_a_gguf(ckpt, tmp_path, out):
+    """Packed values lie on BF16's grid, to which a small update would round back."""
+    stock = round_experts(write(tmp_path / "model", "llama"))
+    before = stock.model.layers[0].mlp.up_proj.weight.clone()
+    (update, _) = adapt(stock, tmp_path / "lora", 0.005, target_modules=["up_proj"]).values()
+    ckpt("merge", tmp_path / "model", tmp_path / "lora", "--quantize", "--outfile", out)
+    assert stored(out)["blk.0.ffn_up.weight"][0] == "F16"
+    assert distance(decoded(out)["blk.0.ffn_up.weight"] - before, update) < 0.25
+
+
 def test_an_update_of_a_tied_embedding_leaves_the_head_alone(ckpt, tmp_path, out):
     stock = write(tmp_path / "model", "llama", tie_word_embeddings=True)
     head = stock.lm_head.weight = torch.nn.Parameter(stock.lm_head.weight.clone())

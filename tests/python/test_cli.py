@@ -11,12 +11,12 @@ import mxfour
 import pytest
 import torch
 import transformers
-from checkpoints import edit_config, stock_gpt_oss
+from checkpoints import FAMILIES, SMALL, edit_config, stock_gpt_oss
 from mxfour._terminal import printable
-from mxfour.bench.shapes import DENSE, MODELS, SHAPES, Layer, Shape
+from mxfour.bench.shapes import DENSE, MODELS, QWEN3, SHAPES, Layer, Shape
 from mxfour.cli import main
 from peft import LoraConfig, get_peft_model
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 
 @pytest.fixture
@@ -395,6 +395,15 @@ def test_bench_model_times_both_decoders(device, tmp_path, monkeypatch):
     ours, peer = json.loads((tmp_path / "a").read_text())["rows"]
     assert (ours["runner"], peer["runner"]) == ("mxfour", "transformers")
     assert 0 < ours["log_prob_gaps"][0] < 0.05
+
+
+def test_bench_convert_packs_qwen(ckpt, tmp_path, monkeypatch):
+    small = AutoConfig.for_model("qwen3_moe", **SMALL | FAMILIES["qwen3_moe"] | {"vocab_size": 300})
+    small.norm_topk_prob = True
+    monkeypatch.setattr("mxfour.bench.convert.config_of", lambda _: small)
+    assert main(["bench", "convert", "--shapes", QWEN3, "--json", str(tmp_path / "a")]) == 0
+    _, plain, packing = json.loads((tmp_path / "a").read_text())["rows"]
+    assert plain["written"] > 2 * packing["written"]
 
 
 def test_bench_convert_goes_there_and_back(ckpt, tmp_path, monkeypatch):

@@ -83,6 +83,11 @@ def test_the_figures_before_and_after_are_transformers(tuned, device, capsys):
     assert main([*words, "--json", data]) == 1
 
 
+def test_reasoning_in_an_answers_text_is_not_compared(tuned):
+    data = [RECORDS[0] | {"completion": "<think>Louder.</think>\n\nONE!"}]
+    assert mxfour.evaluate(tuned[0], data, generate=True)["adapter"]["answers_matched"] == 1
+
+
 def test_calls_match_by_their_values(scratch_gpt_oss, monkeypatch):
     template = scratch_gpt_oss / "chat_template.jinja"
     shown = "{{ message.content }}{{ message.tool_calls | tojson if message.tool_calls }}"

@@ -35,7 +35,7 @@ SUITES = {
     "engine": Suite("engine", [*MODELS, QWEN3], ("device", "cases"), ENGINE_CASES),
     "train": Suite("train", [*MODELS, V4_LAYERS], (*_USUAL, "expert_ranks", "max_memory")),
     "trainers": Suite("trainers", MODELS, ("device", "cases"), TRAINER_CASES),
-    "convert": Suite("convert", MODELS, ()),
+    "convert": Suite("convert", [*MODELS, QWEN3], ()),
 }
 
 

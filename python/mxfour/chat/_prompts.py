@@ -14,11 +14,18 @@ class Prompter:
     """Puts conversations through the chat template, unless that is `raw` or there is none."""
 
     def __init__(
-        self, tokenizer: Any, system: str | None, raw: bool, options: dict[str, Any]
+        self,
+        tokenizer: Any,
+        system: str | None,
+        raw: bool,
+        options: dict[str, Any],
+        special_tokens: bool = False,
     ) -> None:
         self.tokenizer, self.system, self.tokens = tokenizer, system, Tokens(tokenizer)
         has_template = bool(tokenizer.chat_template) and not raw
-        self.template = Template(tokenizer, datetime.now(), options) if has_template else None
+        self.template = (
+            Template(tokenizer, datetime.now(), options, special_tokens) if has_template else None
+        )
         self.why_not = ", which --raw turns off" if raw else ", and this model has none"
         if system is not None:
             self.need_template("--system")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mxfour.chat._prompts import Prompter
-from mxfour.chat._replies import CONTENT
+from mxfour.chat._replies import CONTENT, parse_reply
 from mxfour.data._messages import Message
 from mxfour.data._records import Record, read_records, template_options
 from mxfour.data._tables import Source, sources_of
@@ -139,13 +139,22 @@ class _Questions:
                 *asked, last = whole.messages
                 if last["role"] == "assistant" and last.get("weight") != 0:
                     self.records.append(replace(record, content=replace(whole, messages=asked)))
-                    self.expected.append(last)
+                    self.expected.append(self._as_parsed(last))
         if not self.records:
             raise ValueError("--generate needs conversations that end in the assistant's answer")
         if left_out := len(records) - len(self.records):
             say(f"{left_out:,} of {len(records):,} records end in no answer, and are not asked")
         options = template_options(settings.reasoning_effort, settings.chat_template_kwargs)
-        self.prompts: Prompts = encode(Prompter(self.tokenizer, None, False, options), self.records)
+        prompter = Prompter(self.tokenizer, None, False, options, settings.special_tokens)
+        self.prompts: Prompts = encode(prompter, self.records)
+
+    def _as_parsed(self, answer: Message) -> Message:
+        """Its text may spell out reasoning or calls, which a reply has apart."""
+        if not any(tag in answer[CONTENT] for tag in ("<think>", "<tool_call>")):
+            return answer
+        ids = self.tokenizer(answer[CONTENT], add_special_tokens=False).input_ids
+        parsed = parse_reply(self.tokenizer, ids)
+        return parsed | {"tool_calls": [*parsed["tool_calls"], *answer.get("tool_calls", ())]}
 
     def ask(self, model: Any, max_new_tokens: int) -> Figures:
         """Greedily. An answer matches apart from the space around it, and a call by its values."""
