@@ -19,6 +19,7 @@ add_library(mxfour_convert STATIC ${reader_sources}
   src/convert/arrange.cpp
   src/convert/config.cpp
   src/convert/convert.cpp
+  src/convert/deepseek_chat.cpp
   src/convert/deepseek_v4.cpp
   src/convert/examine.cpp
   src/convert/factors.cpp

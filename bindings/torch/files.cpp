@@ -4,6 +4,7 @@
 
 #include "convert/adapter.h"
 #include "convert/adapter_settings.h"
+#include "convert/deepseek_chat.h"
 #include "convert/identity.h"
 #include "io/json.h"
 #include "mxfour/checkpoint.h"
@@ -88,6 +89,10 @@ std::string identity_op(const std::string& folder) {
 
 std::string base_identity_op(const std::string& folder) { return convert::base_identity(folder); }
 
+std::string deepseek_template_op(const std::string& folder) {
+  return convert::deepseek_chat_template(folder);
+}
+
 void check_base_op(const std::string& folder, const std::string& identity) {
   convert::check_base(folder, identity);
 }
@@ -100,6 +105,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("read_checkpoint(int checkpoint, str name, int offset, Tensor(a!) out) -> ()");
   m.def("identity(str folder) -> str");
   m.def("base_identity(str adapter) -> str");
+  m.def("deepseek_template(str folder) -> str");
   m.def("check_base(str adapter, str identity) -> ()");
   m.def("check_options(str adapter, str implemented) -> ()");
   m.def("swaps_experts(str folder, bool is_transposed) -> bool");
@@ -114,6 +120,7 @@ STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("read_checkpoint", TORCH_BOX(&read_op));
   m.impl("identity", TORCH_BOX(&identity_op));
   m.impl("base_identity", TORCH_BOX(&base_identity_op));
+  m.impl("deepseek_template", TORCH_BOX(&deepseek_template_op));
   m.impl("check_base", TORCH_BOX(&check_base_op));
   m.impl("check_options", TORCH_BOX(&check_options_op));
   m.impl("swaps_experts", TORCH_BOX(&swaps_experts_op));

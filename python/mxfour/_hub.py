@@ -13,6 +13,7 @@ from mxfour._ckpt import as_folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "README.md", "LICENSE*", "USAGE_POLICY*"]
+_SETTINGS += ["encoding/encoding_dsv4.py"]  # which is read as text
 _OTHER_FOLDERS = ["*/*/*", "original/*", "metal/*", "onnx/*", "*/*.json", "*/*.safetensors"]
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 

@@ -3,6 +3,7 @@
 #include "convert/about.h"
 #include "convert/arrange.h"
 #include "convert/config.h"
+#include "convert/deepseek_chat.h"
 #include "convert/retype.h"
 #include "convert/targets.h"
 #include "convert/tokenizer.h"
@@ -32,6 +33,14 @@ gguf::Keys keys_of_folder(const Model& model) {
   for (auto& [name, value] : model.family->keys(*model.config))
     keys.emplace_back(std::string(architecture).append(".").append(name), std::move(value));
   return keys;
+}
+
+bool has_token(const gguf::Keys& keys, std::string_view text) {
+  bool is_there = false;
+  gguf::find(keys, "tokenizer.ggml.tokens")->for_each_item([&](const Value& token) {
+    is_there |= token.string() == text;
+  });
+  return is_there;
 }
 
 Output lay_out(const io::Path& path, const gguf::Keys& keys, std::vector<Named> named) {
@@ -79,6 +88,9 @@ Plan plan_gguf(const Model& model, const io::Path& path, const io::Type& dense,
     return key.first.starts_with("split.") || key.first == "general.alignment";
   });
   update_tokenizer(TokenizerFolder(model, options), *model.config, reporter, keys);
+  if (gguf::find(keys, kChatTemplateKey) == nullptr && model.family == &kDeepSeekV4 &&
+      has_token(keys, kDeepSeekUser))
+    gguf::set(keys, kChatTemplateKey, Value::text(deepseek_chat_template(model.source)));
   if (gguf::find(keys, kChatTemplateKey) == nullptr)
     reporter.warn(model.source.native() + " has no chat template; --chat-template FILE adds one");
 

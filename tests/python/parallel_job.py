@@ -115,7 +115,6 @@ def under_ddp(root, device, rank):
 
 
 def main(root, device):
-    warnings.filterwarnings("ignore", "mtp")
     with joined(device) as (ranks, device):
         out = root / f"{device.type}-{ranks.size}"
         train(root, "gpt-oss", out / "data-parallel", device)

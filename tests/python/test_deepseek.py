@@ -19,8 +19,6 @@ from safetensors.torch import load_file, save_file
 from support import differ, relative_error, row_errors, same_bits, seeded, worst_row_error
 from transformers import AutoModelForCausalLM
 
-pytestmark = pytest.mark.filterwarnings("ignore:mtp")
-
 IDS = torch.randint(256, (1, 300), generator=seeded())
 HASHED = CONFIG["num_hash_layers"]
 
@@ -214,11 +212,15 @@ def test_decoding_follows_the_whole_sequence(device, small, implementation):
     assert worst_row_error(torch.cat(out.logits), whole) < 0.015
 
 
+def test_v4_1_is_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v41", "text_config": {}}')
+    with pytest.raises(ValueError, match=r"V4\.1, whose backbone is not supported"):
+        mxfour.load(tmp_path)
+
+
 def test_everything_stays_packed_and_is_saved_as_it_came(device, small, tmp_path):
-    with pytest.warns(UserWarning, match=r"mtp\.\* \(1 tensors\)"):
-        model = mxfour.load(small[0], device)
+    model = mxfour.load(small[0], device)
     stored = load_file(small[0] / "model.safetensors")
-    del stored["mtp.0.norm.weight"]
     held = sum(tensor.nbytes for tensor in model.state_dict().values())
     assert held < 1.2 * sum(tensor.nbytes for tensor in stored.values())  # tiles pad 96 to 128
     model.save_pretrained(tmp_path)

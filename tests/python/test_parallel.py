@@ -21,8 +21,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from support import relative_error, worst_row_error
 
-pytestmark = pytest.mark.filterwarnings("ignore:mtp")
-
 
 def torchrun(ranks, *words):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr"]

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from mxfour.chat import _harmony
+from mxfour.chat import _dsml, _harmony
 from mxfour.chat._template import OPENS_THOUGHT
 
 REASONING, CONTENT = "reasoning", "content"
@@ -20,10 +20,15 @@ _TAGGED = {
             "close": "</tool_call>",
             "content_args": {"strip": False},
         },
+        "dsml_calls": {
+            "open_pattern": rf"\s*{_dsml.OPEN}",
+            "close": _dsml.CLOSE,
+            "content_args": {"strip": False},
+        },
         "stray": {"content_args": {"strip": False}},
     },
 }
-_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", _dsml.MARK)
 
 
 def parse_reply(
@@ -95,6 +100,12 @@ class Reply:
                     )
                 except (ValueError, TypeError, KeyError, RecursionError):  # then it is no call
                     yield CONTENT, f"<tool_call>{event['value']}</tool_call>"
+            case "region_close", "dsml_calls":
+                try:
+                    for name, arguments in _dsml.calls_in(event["value"]):
+                        self._add_call(name, arguments)
+                except (ValueError, RecursionError):
+                    yield CONTENT, f"{_dsml.OPEN}{event['value']}{_dsml.CLOSE}"
 
     def _add_call(self, name: str, arguments: str) -> None:
         calls, function = self.message["tool_calls"], {"name": name, "arguments": arguments}

@@ -68,6 +68,9 @@ class Checkpoint:
             )
         return tensor.to(dtype)
 
+    def as_stored(self, name: str) -> Tensor:
+        return self.read(name, tuple(self.shapes.get(name, ())), _TYPES[self.types.get(name, "U8")])
+
 
 def _check_single_experts(names: Set[str]) -> None:
     """Experts stored one by one must all be there: once they are stacked, a gap has no name."""

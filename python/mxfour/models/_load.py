@@ -128,7 +128,8 @@ def _load_v4(
         )
     settings = json.loads((folder / "config.json").read_bytes())
     model = loading.build(config, settings, checkpoint, devices, qdq, attention, ranks)
-    loading.report_unused(checkpoint.unread, config)
+    names = loading.drafters(checkpoint.unread, config)
+    model.left_on_disk = {name: checkpoint.files[name].resolve() for name in sorted(names)}
     return model
 
 

@@ -46,6 +46,8 @@ _COUNTS = (
 
 def read_config(folder: Path) -> Any:
     given = json.loads((folder / "config.json").read_bytes())
+    if str(given.get("model_type")).startswith("deepseek_v41"):
+        raise ValueError("config.json: this is DeepSeek-V4.1, whose backbone is not supported")
     limits = {"num_hidden_layers": MAX_LAYERS} | dict.fromkeys(_SIDES, MAX_SIDE)
     if given.get("use_sliding_window", True):
         limits["sliding_window"] = 2**31 - 1

@@ -8,11 +8,13 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from mxfour._hub import opened
+from mxfour._native import native, refusals
 from mxfour.models._folder import blaming, readable
 from mxfour.models._origin import origin_of
 from mxfour.models._settings import read_config, read_generation_config
 
 _CALL = "<|call|>"  # which the published gpt-oss's settings leave out
+_V4_USER = "<\uff5cUser\uff5c>"
 
 
 def load_tokenizer(folder: Path, adapter: Path | None = None) -> Any:
@@ -27,6 +29,10 @@ def load_tokenizer(folder: Path, adapter: Path | None = None) -> Any:
         with blaming("tokenizer.json or tokenizer_config.json"):
             tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
             tokenizer("Some settings are not looked at before the first use.")
+        is_v4 = config.model_type == "deepseek_v4" and _V4_USER in tokenizer.get_added_vocab()
+        if is_v4 and not tokenizer.chat_template:
+            with refusals():
+                tokenizer.chat_template = native.deepseek_template(str(folder))
     return tokenizer
 
 

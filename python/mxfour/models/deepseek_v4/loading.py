@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 from typing import Any, Protocol
 
 import torch
@@ -57,8 +56,8 @@ def check(config: Any) -> None:
         )
 
 
-def report_unused(names: set[str], config: Any) -> None:
-    """Of those that were not read, which other ranks' experts are too."""
+def drafters(names: set[str], config: Any) -> set[str]:
+    """Among those that were not read. Any but these and other ranks' experts is refused."""
     pattern = re.compile(r"layers\.(\d+)\.ffn\.experts\.(\d+)\.w[123]\.(weight|scale)")
     names = names - {
         found[0]
@@ -68,11 +67,7 @@ def report_unused(names: set[str], config: Any) -> None:
     if stray := sorted(name for name in names if not name.startswith("mtp.")):
         more = f", and {len(stray) - 1} more" if stray[1:] else ""
         raise ValueError(f"the checkpoint has {stray[0]}{more}, for which the model has no place")
-    if names:
-        warnings.warn(
-            f"mtp.* ({len(names)} tensors), which drafts further tokens, is not loaded or saved",
-            stacklevel=4,
-        )
+    return names
 
 
 def build(

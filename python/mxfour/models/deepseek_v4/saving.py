@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
+from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._modules import FrozenLinear, RoutedExperts
 from mxfour.models._sharded import refuse_to_save
 from mxfour.models.deepseek_v4.names import fp8_block, published
@@ -23,6 +24,7 @@ _INDEX = "model.safetensors.index.json"
 
 class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):  # PEFT records the class by its name
     published_config: dict[str, Any]  # as it was read: transformers would rename its keys
+    left_on_disk: Mapping[str, Path] = {}  # the drafter's tensors, which only saving reads
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Only one layer passes through host memory at a time."""
@@ -50,14 +52,8 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):  # PEFT records the cl
 
 def _write(model: Any, folder: Path) -> None:
     files: dict[str, str] = {}
-    size, block = 0, fp8_block(model.published_config)
-    modules = groupby(model.named_modules(), lambda pair: re.findall(r"layers\.\d+", pair[0]))
-    for number, (_, group) in enumerate(modules):
-        tensors = {
-            name: tensor.detach().cpu().contiguous()
-            for prefix, module in group
-            for name, tensor in _tensors(prefix, module, block)
-        }
+    size = 0
+    for number, tensors in enumerate(_shards(model)):
         shard = f"model-{number:05}.safetensors"
         save_file(tensors, folder / shard, {"format": "pt"})
         files |= dict.fromkeys(tensors, shard)
@@ -66,6 +62,20 @@ def _write(model: Any, folder: Path) -> None:
     (folder / _INDEX).write_text(json.dumps(index, indent=2))
     (folder / "config.json").write_text(json.dumps(model.published_config, indent=2))
     model.generation_config.save_pretrained(folder)
+
+
+def _shards(model: Any) -> Iterator[dict[str, Tensor]]:
+    block, left = fp8_block(model.published_config), model.left_on_disk
+    sources = {file: Checkpoint(file) for file in sorted(set(left.values()))}
+    modules = groupby(model.named_modules(), lambda pair: re.findall(r"layers\.\d+", pair[0]))
+    for _, group in modules:
+        yield {
+            name: tensor.detach().cpu().contiguous()
+            for prefix, module in group
+            for name, tensor in _tensors(prefix, module, block)
+        }
+    for file, source in sources.items():
+        yield {name: source.as_stored(name) for name in left if left[name] == file}
 
 
 def _tensors(prefix: str, module: Any, block: int) -> Iterator[tuple[str, Tensor]]:
