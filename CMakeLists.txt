@@ -39,6 +39,7 @@ add_library(mxfour STATIC
   src/cpu/portable.cpp
   src/cpu/rows.cpp
   src/cpu/sample.cpp
+  src/cpu/sparse.cpp
   src/cuda/plan/dense.cpp
   src/cuda/plan/plan.cpp
   src/engine/choices.cpp
@@ -48,9 +49,13 @@ add_library(mxfour STATIC
   src/engine/scheduler.cpp
   src/model/batch.cpp
   src/model/buffers.cpp
+  src/model/checks.cpp
+  src/model/connection.cpp
   src/model/layer.cpp
   src/model/model.cpp
+  src/model/steps.cpp
   src/model/training.cpp
+  src/model/v4_layer.cpp
   src/ops/arguments.cpp
   src/ops/attend.cpp
   src/ops/attend_backward.cpp
@@ -68,6 +73,9 @@ add_library(mxfour STATIC
   src/ops/route.cpp
   src/ops/sample.cpp
   src/ops/score.cpp
+  src/ops/sparse.cpp
+  src/ops/sparse_backward.cpp
+  src/ops/sparse_plan.cpp
   src/ops/tensor.cpp
   src/ops/weights.cpp)
 target_include_directories(mxfour PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)

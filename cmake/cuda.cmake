@@ -37,19 +37,24 @@ set(common_kernels
   src/cuda/rows/norm.cu
   src/cuda/rows/rope.cu
   src/cuda/rows/route.cu
+  src/cuda/rows/tasks.cu
   src/cuda/sampling/sample.cu
   src/cuda/sampling/score.cu
+  src/cuda/sparse/choose.cu
+  src/cuda/sparse/store.cu
   src/cuda/staged_copy.cu)
 set(sm90_kernels
   src/cuda/attention/chunks_sm90.cu
   src/cuda/attention/gradient_sm90.cu
   src/cuda/dense/tiles.cu
   src/cuda/experts/product_sm90.cu
-  src/cuda/rows/norm_and_route.cu)
+  src/cuda/rows/norm_and_route.cu
+  src/cuda/sparse/attend_sm90.cu)
 set(sm80_kernels
   src/cuda/attention/chunks_sm80.cu
   src/cuda/attention/gradient_sm80.cu
-  src/cuda/experts/product_sm80.cu)
+  src/cuda/experts/product_sm80.cu
+  src/cuda/sparse/attend_sm80.cu)
 set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
 set_source_files_properties(${sm80_kernels} PROPERTIES COMPILE_OPTIONS "${others};${others_on_hopper}")

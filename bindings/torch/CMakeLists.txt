@@ -6,7 +6,7 @@ execute_process(
 
 add_library(mxfour_torch MODULE
   attention.cpp convert.cpp dense.cpp engine.cpp experts.cpp files.cpp library.cpp mhc.cpp model.cpp
-  rows.cpp sampling.cpp training.cpp weights.cpp)
+  rows.cpp sampling.cpp sparse.cpp training.cpp weights.cpp)
 target_include_directories(mxfour_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(mxfour_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(mxfour_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

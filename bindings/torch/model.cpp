@@ -2,7 +2,9 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <map>
 #include <numeric>
+#include <sstream>
 
 #include "mxfour/loading.h"
 #include "objects.h"
@@ -12,14 +14,75 @@ namespace {
 
 int64_t new_layers_op() { return keep(std::make_shared<std::vector<LayerWeights>>()); }
 
-void add_layer_op(int64_t layers, In attention_gain, In qkv, Maybe qkv_bias, Maybe query_gain,
-                  Maybe key_gain, Maybe sinks, In out, Maybe out_bias, In experts_gain,
-                  Maybe router, Maybe router_bias) {
-  LayerWeights layer{view("gain", attention_gain), {view("qkv", qkv), view("qkv", qkv_bias)},
-                     view("gain", query_gain),     view("gain", key_gain),
-                     view("sinks", sinks),         {view("out", out), view("out", out_bias)},
-                     view("gain", experts_gain)};
-  if (router) layer.router = {view("router", *router), view("router", router_bias)};
+/// Tensors under the names of their fields, which `names` lists with spaces between them.
+class Named {
+ public:
+  Named(const std::string& names, const std::vector<TorchTensor>& tensors) {
+    std::istringstream words(names);
+    for (const TorchTensor& tensor : tensors) {
+      std::string name;
+      words >> name;
+      all_[name] = view(name, tensor);
+    }
+  }
+
+  [[nodiscard]] std::optional<Tensor> maybe(const std::string& name) const {
+    return all_.contains(name) ? std::optional(all_.at(name)) : std::nullopt;
+  }
+
+  Tensor operator[](const std::string& name) const { return all_.at(name); }
+
+  [[nodiscard]] Linear linear(const std::string& name) const {
+    Linear found{all_.at(name), maybe(name + ".bias"), maybe(name + ".scales")};
+    const auto has_side = [&](int axis) {
+      return found.scales && found.scales->shape[axis] == (found.weight.shape[axis] + 127) / 128;
+    };
+    if (found.scales)
+      found.block = has_side(found.weight.rank - 2) && has_side(found.weight.rank - 1) ? 128 : 32;
+    return found;
+  }
+
+  [[nodiscard]] Connection connection(const std::string& name) const {
+    return {all_.at(name + ".fn"), all_.at(name + ".scale"), all_.at(name + ".base")};
+  }
+
+  [[nodiscard]] Compressor compressor(const std::string& name) const {
+    return {all_.at(name), all_.at(name + ".gain")};
+  }
+
+  template <class T>
+  [[nodiscard]] std::optional<T> maybe(T (Named::*make)(const std::string&) const,
+                                       const std::string& name) const {
+    return all_.contains(name) ? std::optional((this->*make)(name)) : std::nullopt;
+  }
+
+ private:
+  std::map<std::string, Tensor> all_;
+};
+
+V4Weights v4_weights(const Named& own) {
+  const Linear narrow = own.linear("narrow");
+  return {{own.connection("attention"), own.connection("experts")},
+          own.linear("query"),
+          {narrow.weight, narrow.scales, narrow.block},
+          own.maybe(&Named::linear, "compressing"),
+          own.maybe(&Named::compressor, "compressor"),
+          own.maybe(&Named::compressor, "indexer"),
+          own.maybe(&Named::linear, "index_query"),
+          own.maybe("router_bias"),
+          own.maybe("choices"),
+          own.linear("shared_up"),
+          own.linear("shared_down")};
+}
+
+void add_layer_op(int64_t layers, const std::string& names,
+                  const std::vector<TorchTensor>& tensors) {
+  const Named own(names, tensors);
+  LayerWeights layer{own["attention_gain"],   own.linear("qkv"),
+                     own.maybe("query_gain"), own.maybe("key_gain"),
+                     own.maybe("sinks"),      own.linear("out"),
+                     own["experts_gain"],     own.maybe(&Named::linear, "router")};
+  if (own.maybe("narrow")) layer.v4 = v4_weights(own);
   find<std::vector<LayerWeights>>(layers)->push_back(layer);
 }
 
@@ -42,11 +105,13 @@ std::vector<int64_t> describe_op(const std::string& config) {
   return {windowed.begin(), windowed.end()};
 }
 
-int64_t new_model_op(const std::string& config, In embedding, int64_t layers, In gain, In head) {
-  return keep(std::make_shared<const Model>(
-      describe(config),
-      ModelWeights{view("embedding", embedding), *find<std::vector<LayerWeights>>(layers),
-                   view("gain", gain), view("head", head)}));
+int64_t new_model_op(const std::string& config, int64_t layers, const std::string& names,
+                     const std::vector<TorchTensor>& tensors) {
+  const Named own(names, tensors);
+  ModelWeights weights{own["embedding"], *find<std::vector<LayerWeights>>(layers), own["gain"],
+                       own["head"]};
+  if (own.maybe("last.fn")) weights.connection = own.connection("last");
+  return keep(std::make_shared<const Model>(describe(config), std::move(weights)));
 }
 
 /// `factors` has a pair for each of `places`, which count LayerAdapter's fields through the layers.
@@ -55,13 +120,13 @@ std::vector<int64_t> new_adapter_op(int64_t count, const std::vector<int64_t>& p
                                     const std::vector<TorchTensor>& factors) {
   std::vector<LayerAdapter> layers(count);
   for (size_t i = 0; i < places.size(); ++i) {
-    LayerAdapter& layer = layers.at(places[i] / 4);
+    LayerAdapter& layer = layers.at(places[i] / kAdapterFields);
     const Tensor a = view("A", factors.at(2 * i));
     const Tensor b = view("B", factors.at(2 * i + 1));
-    if (const int64_t field = places[i] % 4; field < 2) {
-      (field == 0 ? layer.qkv : layer.out) = {a, b};
+    if (const int64_t field = places[i] % kAdapterFields; field < kSites) {
+      layer.dense.at(field) = {a, b};
     } else {
-      (field == 2 ? layer.gate_up : layer.down) = {a, b};
+      (field == kSites ? layer.gate_up : layer.down) = {a, b};
     }
   }
   const auto adapter = std::make_shared<const Adapter>(
@@ -69,9 +134,9 @@ std::vector<int64_t> new_adapter_op(int64_t count, const std::vector<int64_t>& p
   return {keep(adapter), adapter->id()};
 }
 
-/// Whole texts of these `lengths`. If there is a cache, each text fills an equal share of it.
+/// Whole texts of these `lengths`. If the cache has `pages`, each text fills an equal share.
 void forward_op(int64_t number, int64_t adapter_number, In tokens,
-                const std::vector<int64_t>& lengths, In full, In windowed,
+                const std::vector<int64_t>& lengths, int64_t count, In full, In windowed,
                 const std::string& kernels, In hidden) {
   const auto model = find<const Model>(number);
   const auto adapter = find<const Adapter>(adapter_number);
@@ -80,7 +145,7 @@ void forward_op(int64_t number, int64_t adapter_number, In tokens,
             .cache = {view("cache", full), view("cache", windowed)},
             .hidden = view("hidden", hidden),
             .outside = run_experts_in_python};
-  const auto pages = static_cast<int>(pass.cache[kFull].shape[1]);
+  const int pages = saturated(count);
   std::vector<int32_t> numbers(pages);
   std::iota(numbers.begin(), numbers.end(), 0);
   std::vector<Sequence> batch;
@@ -149,19 +214,15 @@ void differentiate_experts_in_python(const Tensor& x, const Routing& routing,
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("describe(str config) -> int[]");
   m.def("new_layers() -> int");
-  m.def(
-      "add_layer(int layers, Tensor attention_gain, Tensor qkv, Tensor? qkv_bias, Tensor? "
-      "query_gain, "
-      "Tensor? key_gain, Tensor? sinks, Tensor out, Tensor? out_bias, Tensor experts_gain, "
-      "Tensor? router, Tensor? router_bias) -> ()");
+  m.def("add_layer(int layers, str names, Tensor[] tensors) -> ()");
   m.def(
       "add_experts(int layers, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? "
       "down_bias, "
       "int hidden, int intermediate, int recipe, float limit) -> ()");
-  m.def("new_model(str config, Tensor embedding, int layers, Tensor gain, Tensor head) -> int");
+  m.def("new_model(str config, int layers, str names, Tensor[] tensors) -> int");
   m.def("new_adapter(int layers, int[] places, Tensor[] factors) -> int[]");
   m.def(
-      "forward(int model, int adapter, Tensor tokens, int[] lengths, Tensor(a!) full, "
+      "forward(int model, int adapter, Tensor tokens, int[] lengths, int pages, Tensor(a!) full, "
       "Tensor(b!) windowed, str kernels, Tensor(c!) hidden) -> ()");
   m.def("join_factors(Tensor[] factors, Tensor(a!) a, Tensor(b!) b, Tensor(c!)? spread_b) -> ()");
   m.def("checksum(Tensor[] tensors, Tensor(a!) sum) -> ()");

@@ -9,6 +9,9 @@
 
 namespace mxfour::binding {
 
+/// Python counts a LayerAdapter's: its dense sites, and then the experts' two.
+constexpr int kAdapterFields = kSites + 2;
+
 int64_t keep_object(std::any object);
 std::any find_object(int64_t number);
 

@@ -1,7 +1,8 @@
 // A decoder-only transformer with packed experts, over tensors that the caller owns.
 //
-// gpt-oss, Qwen3-MoE, Mixtral, Granite MoE and Llama are this one model with other settings. A
-// token's result has the same bits in any batch, however its sequence is cut into chunks.
+// gpt-oss, Qwen3-MoE, Mixtral, Granite MoE and Llama are one kind of layer with other settings, and
+// DeepSeek-V4 is a second. A token's result has the same bits in any batch, however its sequence is
+// cut into chunks.
 #pragma once
 
 #include <array>
@@ -12,11 +13,25 @@
 #include <vector>
 
 #include "mxfour/attention.h"
+#include "mxfour/dense.h"
 #include "mxfour/experts.h"
 #include "mxfour/rows.h"
+#include "mxfour/sparse.h"
 
 // NOLINTBEGIN(readability-redundant-member-init): `{}` lets a caller omit a field with no warning
 namespace mxfour {
+
+/// What DeepSeek-V4 adds. All its layers have a window.
+struct V4Architecture {
+  SparseShape attention{};    ///< If that is quantised, so are the inputs of the FP8 projections.
+  std::vector<int> ratios{};  ///< For each layer
+  std::vector<float> compressed_frequencies{};  ///< Of the layers that have a ratio
+  int streams = 4;
+  int iterations = 20;  ///< Sinkhorn's
+  float gate_eps = 1e-6F;
+  float route_scale = 1;
+  float limit = 10;  ///< Of the shared expert
+};
 
 /// What a model's tensors do not show. describe() in loading.h reads it from a config.
 struct Architecture {
@@ -29,7 +44,7 @@ struct Architecture {
   float eps = 1e-6F;
   bool norms_round_first = false;
 
-  std::vector<float> frequencies{};  ///< Of the rotation: head_size / 2
+  std::vector<float> frequencies{};  ///< Of the rotation: head_size / 2, or V4's kTurnedPairs
   float amplitude = 1;
 
   int top_k = 1;
@@ -40,18 +55,45 @@ struct Architecture {
   float attention_scale = 0;
   float branch_scale = 1;
   float logit_scale = 1;
+
+  std::optional<V4Architecture> v4{};
 };
 
-/// BF16 [N, K] and [N], contiguous.
+/// BF16 [N, K] and [N], contiguous. With `scales` [N', K'] the weight is FP8, as in DenseWeight.
 struct Linear {
   Tensor weight;
   std::optional<Tensor> bias{};
+  std::optional<Tensor> scales{};
+  int block = 0;
 };
 
-/// Gains and sinks are BF16.
+/// A hyper-connection's FP32 parameters, as in mxfour/mhc.h.
+struct Connection {
+  Tensor fn;
+  Tensor scale;
+  Tensor base;
+};
+
+/// What a layer of DeepSeek-V4 adds.
+struct V4Weights {
+  std::array<Connection, 2> connections;  ///< Around the attention, and around the experts
+  Linear query;                           ///< From the normed low-rank queries to the heads
+  DenseWeight narrow;                     ///< From each group of heads to its inputs of `out`
+  std::optional<Linear> compressing{};    ///< To SparseRows::projected
+  std::optional<Compressor> compressor{};
+  std::optional<Compressor> indexer{};
+  std::optional<Linear> index_query{};
+
+  std::optional<Tensor> router_bias{};  ///< FP32 [E]
+  std::optional<Tensor> choices{};      ///< int64 [V, k]: each token's experts, if they are fixed
+  Linear shared_up;                     ///< The gate's rows, and then up's
+  Linear shared_down;
+};
+
+/// Gains and sinks are BF16, and FP32 in DeepSeek-V4.
 struct LayerWeights {
   Tensor attention_gain;
-  Linear qkv;  ///< The three projections' rows, one after another
+  Linear qkv;  ///< The three projections' rows in turn, or V4's low-rank queries' and its key's
   std::optional<Tensor> query_gain{};
   std::optional<Tensor> key_gain{};
   std::optional<Tensor> sinks{};
@@ -59,6 +101,7 @@ struct LayerWeights {
   Tensor experts_gain;
   std::optional<Linear> router{};    ///< Without one, a single expert takes every token.
   std::optional<Experts> experts{};  ///< Without them, the caller runs this layer's.
+  std::optional<V4Weights> v4{};
 };
 
 struct ModelWeights {
@@ -67,9 +110,16 @@ struct ModelWeights {
   Tensor gain;
   Tensor head;                          ///< BF16 [V, H]; it may be the embedding
   std::shared_ptr<const void> owner{};  ///< Whatever keeps the tensors alive, if the model should
+  std::optional<Connection> connection{};  ///< V4's, from its streams to the last norm
 };
 
-/// A low-rank update of P projections that lie side by side: 3 for `qkv`, and 1 for `out`.
+/// The projections that take an adapter. Only DeepSeek-V4 has the last three.
+enum Site { kQkv, kOut, kQuery, kSharedUp, kSharedDown, kSites };
+
+template <class T>
+using BySite = std::array<T, kSites>;
+
+/// A low-rank update of the P projections that lie side by side at a site.
 struct DenseLora {
   Tensor a;  ///< BF16 [2 P rank, K]: every A's nearest BF16, and then the nearest to the remainders
   Tensor b;  ///< FP32 [rank, N]: the transposes of the Bs side by side, with any scale folded in
@@ -88,8 +138,7 @@ struct Factors {
 void join_factors(std::span<const Factors> parts, const DenseLora& out, const Context& context);
 
 struct LayerAdapter {
-  std::optional<DenseLora> qkv{};
-  std::optional<DenseLora> out{};
+  BySite<std::optional<DenseLora>> dense{};
   std::optional<Lora> gate_up{};
   std::optional<Lora> down{};
 };
@@ -109,7 +158,7 @@ class Adapter {
   int64_t id_;
 };
 
-/// Layers with and without a window have pages of their own.
+/// Layers with and without a window have pages of their own. DeepSeek-V4's have both kinds.
 enum LayerKind { kFull, kWindowed };
 
 template <class T>
@@ -142,7 +191,9 @@ struct BatchSizes {
   int tokens = 0;
   int outputs = 0;
   std::vector<Range> ranges{};
+  ByKind<int> pages{};
   ByKind<AttentionSizes> attention{};
+  SparseSizes sparse{};           ///< V4's one plan, which counts as the windowed layers'
   ByKind<int> attention_words{};  ///< Where each plan begins
   int words = 0;
 
@@ -154,14 +205,15 @@ struct BatchPlan {
   std::vector<int32_t> words;  ///< For the caller to copy to the device
 };
 
-/// Writes a layer's experts' result for BF16 `x` [T, H] to `out`, in the order of the stream.
+/// Writes a layer's experts' result for BF16 `x` [T, H] to `out`, in the order of the stream. In
+/// DeepSeek-V4, `out` comes with the shared expert's result, which is the sum's addend.
 using OutsideExperts = std::function<void(int layer, const Adapter* adapter, const Tensor& x,
                                           const Routing& routing, const Tensor& out)>;
 
 /// Where one forward pass reads and writes.
 struct Pass {
   Tensor words;                   ///< int32: the plan's
-  ByKind<Tensor> cache{};         ///< BF16 [layers of the kind, pages, 2 KV heads, kPageTokens * D]
+  ByKind<Tensor> cache{};         ///< uint8 [pages * page_bytes()]: each layer's pages in turn
   std::optional<Tensor> drawn{};  ///< What sample() wrote
   Tensor hidden;                  ///< BF16 [outputs, H], after the last norm
   OutsideExperts outside{};
@@ -178,11 +230,12 @@ class Model {
   [[nodiscard]] Device device() const { return weights_.embedding.device; }
   [[nodiscard]] int64_t vocabulary() const { return weights_.head.shape[0]; }
   [[nodiscard]] int64_t hidden_size() const { return weights_.head.shape[1]; }
+  [[nodiscard]] int streams() const { return architecture_.v4 ? architecture_.v4->streams : 1; }
   [[nodiscard]] int layers_of(LayerKind kind) const;
   [[nodiscard]] bool has_all_experts() const;
 
-  /// Of one page in all layers of a kind.
-  [[nodiscard]] int64_t page_bytes(LayerKind kind) const;
+  /// Of one page of a kind, in all layers or in those before `end`.
+  [[nodiscard]] int64_t page_bytes(LayerKind kind, int end = INT32_MAX) const;
 
   /// Throws unless the adapter fits.
   void check(const Adapter& adapter) const;

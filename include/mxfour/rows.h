@@ -57,7 +57,7 @@ struct Router {
 void route(const Tensor& logits, const Router& router, const Tensor& ids, const Tensor& weights,
            const Context& context);
 
-/// `grad_weights` may be FP32 in any case, and the rows of `grad_logits` may lie apart.
+/// In any case `grad_weights` may be FP32, and `grad_logits` BF16, with rows that lie apart.
 void route_backward(const Tensor& logits, const Router& router, const Tensor& ids,
                     const Tensor& grad_weights, const Tensor& grad_logits, const Context& context);
 

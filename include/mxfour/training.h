@@ -30,7 +30,7 @@ struct LayerPass {
   Keep keep = Keep::kAll;
   Tensor words{};  ///< int32: Training::words()
   Tensor turns{};  ///< From Training::begin()
-  Tensor x{};      ///< BF16 [T, H]. The first layer's is the embeddings, times their scale.
+  Tensor x{};      ///< BF16 [T, streams * H]. The first layer's is the scaled embeddings in each.
   Tensor kept{};   ///< uint8 [kept_bytes()], 128-byte aligned on a GPU
   OutsideExperts outside{};
   OutsideGradients outside_gradients{};
@@ -42,19 +42,27 @@ struct DenseLoraGradients {
   Tensor b;  ///< [P rank, N]
 };
 
+/// FP32, for a Connection of M mixes.
+struct ConnectionGradients {
+  Tensor fn;
+  Tensor terms;  ///< [T, M + scales]: each token's share of the gradients of base and scale
+};
+
 /// Where a backward pass writes. Those left empty are not computed.
 struct LayerGradients {
-  Tensor x;  ///< BF16 [T, H]
-  std::optional<DenseLoraGradients> qkv{};
-  std::optional<DenseLoraGradients> out{};
+  Tensor x;
+  BySite<std::optional<DenseLoraGradients>> dense{};
   std::optional<Lora> gate_up{};
   std::optional<Lora> down{};
+  std::array<std::optional<ConnectionGradients>, 2> connections{};
 };
 
 /// For texts of given lengths, laid end to end. It never allocates device memory or synchronises.
 class Training {
  public:
-  Training(std::shared_ptr<const Model> model, std::span<const int> lengths);
+  /// Only layers that route by token need the `tokens`.
+  Training(std::shared_ptr<const Model> model, std::span<const int> lengths,
+           std::span<const int32_t> tokens = {});
 
   /// For the caller to copy to the device.
   [[nodiscard]] const std::vector<int32_t>& words() const { return plan_.words; }
@@ -63,7 +71,8 @@ class Training {
   [[nodiscard]] int64_t kept_bytes(const LayerPass& pass) const;
   [[nodiscard]] int64_t workspace_bytes(const LayerPass& pass, bool backward) const;
 
-  /// Fills BF16 `turns` [T, head size].
+  /// Fills BF16 `turns` [T, turn_columns()].
+  [[nodiscard]] int64_t turn_columns() const;
   void begin(const Tensor& words, const Tensor& turns, const Context& context) const;
 
   /// `out` is the next layer's `x`.
@@ -73,15 +82,19 @@ class Training {
   void backward(const LayerPass& pass, const Tensor& grad_out, const LayerGradients& gradients,
                 const Context& context) const;
 
-  /// The norm after the last layer.
+  /// From the last layer's result to BF16 `hidden` [T, H], and back.
+  [[nodiscard]] int64_t finish_workspace_bytes(bool backward) const;
   void finish(const Tensor& x, const Tensor& hidden, const Context& context) const;
   void finish_backward(const Tensor& x, const Tensor& grad_hidden, const Tensor& grad_x,
+                       const std::optional<ConnectionGradients>& connection,
                        const Context& context) const;
 
  private:
   struct Setup;
+  struct Ending;
 
   std::shared_ptr<const Model> model_;
+  std::vector<int> lengths_;
   BatchPlan plan_;
   ByKind<AttentionBackwardSizes> attention_{};
   ByKind<std::array<int64_t, 2>> attention_words_{};  // where each plan begins, and its size

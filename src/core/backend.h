@@ -8,6 +8,7 @@
 #include "core/model_problems.h"
 #include "core/problem.h"
 #include "core/runtime.h"
+#include "core/tasks.h"
 #include "mxfour/context.h"
 
 namespace mxfour {
@@ -42,6 +43,10 @@ struct Backend {
 
   Launcher<AttentionProblem> attend;
   Launcher<AttentionGradientProblem> attend_backward;
+  Launcher<sparse::Problem> sparse_store;
+  Launcher<sparse::Choice> sparse_choose;
+  Launcher<sparse::Problem> sparse_attend;
+  Launcher<Tasks> run;
   Launcher<SampleProblem> sample;
   Launcher<ScoreProblem> score;
   Launcher<LookUpProblem> look_up;

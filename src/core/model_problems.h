@@ -10,10 +10,11 @@
 
 namespace mxfour {
 
-/// out[i] = multiplier * table[indices[i]], and each row's turns if they are wanted.
+/// out[i] = multiplier * table[indices[i / copies]], and each row's turns if they are wanted.
 struct LookUpProblem {
   int rows;
   int columns;  // a multiple of 8, or 0 for the turns alone
+  int copies = 1;
   float multiplier;
   const Bf16* table;
   const int32_t* indices;  // the complement of a row of `drawn` stands for its token
@@ -27,7 +28,7 @@ struct LookUpProblem {
   float frequencies[kMaxHeadSize / 2];
 
   [[nodiscard]] MXFOUR_INLINE const Bf16* source(int64_t row) const {
-    const int index = indices[row];
+    const int index = indices[row / copies];
     return table +
            int64_t{columns} * (index < 0 ? drawn[int64_t{~index} * kScoredARow].token : index);
   }

@@ -27,17 +27,19 @@ class TokenRouter {
                             ? total_of_all()
                             : sum([&](int i) { return share(i); }) + 1e-20F;
     if (p_.grad_logits != nullptr) return differentiate(total);
-    for (int i = team_.lane; i < p_.top_k; i += Team::kLanes) {
-      const float weight = p_.scale * (share(i) / total);
-      if (p_.weights_are_f32) {
-        static_cast<float*>(p_.weights)[token_ * p_.top_k + i] = weight;
-      } else {
-        static_cast<Bf16*>(p_.weights)[token_ * p_.top_k + i] = to_bf16(weight);
-      }
-    }
+    for (int i = team_.lane; i < p_.top_k; i += Team::kLanes)
+      put(p_.weights, p_.weights_are_f32, token_ * p_.top_k + i, p_.scale * (share(i) / total));
   }
 
  private:
+  static MXFOUR_INLINE void put(void* array, bool is_f32, int64_t at, float value) {
+    if (is_f32) {
+      static_cast<float*>(array)[at] = value;
+    } else {
+      static_cast<Bf16*>(array)[at] = to_bf16(value);
+    }
+  }
+
   [[nodiscard]] MXFOUR_INLINE bool is_softmax() const {
     return p_.scoring != Scoring::kSqrtSoftplus;
   }
@@ -122,13 +124,13 @@ class TokenRouter {
   MXFOUR_INLINE void differentiate(float total) const {
     const float along = sum([&](int i) { return grad_of_weight(i) * share(i); }) / total;
     const bool is_of_all = p_.scoring == Scoring::kSoftmaxOfAll;
-    T* out = static_cast<T*>(p_.grad_logits) + token_ * p_.grad_stride;
     for (int expert = team_.lane; expert < p_.experts; expert += Team::kLanes) {
       float grad = is_of_all ? -along * expf(to_float(logits_[expert]) - largest_) : 0;
       for (int i = 0; i < p_.top_k; ++i) {
         if (ids_[i] == expert) grad += (grad_of_weight(i) - (is_of_all ? 0 : along)) * slope(i);
       }
-      assign(out[expert], p_.scale * grad / total);
+      put(p_.grad_logits, p_.grad_is_f32, token_ * p_.grad_stride + expert,
+          p_.scale * grad / total);
     }
   }
 

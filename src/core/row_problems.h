@@ -103,6 +103,7 @@ struct RouteProblem {
   void* weights;      // in the backward pass their gradient, which is read
   void* grad_logits;  // null in the forward pass
   int64_t grad_stride;
+  bool grad_is_f32 = false;
 };
 
 /// A norm of BF16 with a branch in place, the router's product, and the choice from its rounded

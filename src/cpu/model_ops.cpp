@@ -3,8 +3,20 @@
 #include <algorithm>
 
 #include "core/parallel.h"
+#include "cpu/alone.h"
 
 namespace mxfour::cpu {
+
+void run_tasks(const Tasks& tasks, Device /*device*/, const Context& context) {
+  static constexpr int64_t kTogether = 8;
+  const auto run = [&](const auto& step) {
+    parallel_for(context.threads, ceil_div(step.tasks(), kTogether), [&](int64_t some) {
+      for (int64_t i = some * kTogether; i < std::min(step.tasks(), (some + 1) * kTogether); ++i)
+        step.run(Alone{}, i);
+    });
+  };
+  std::visit(run, tasks);
+}
 
 void look_up(const LookUpProblem& p, Device /*device*/, const Context& context) {
   parallel_for(context.threads, p.rows, [&](int64_t row) {

@@ -2,6 +2,7 @@
 
 #include "core/parallel.h"
 #include "core/router.h"
+#include "cpu/alone.h"
 #include "cpu/row_math.h"
 
 namespace mxfour::cpu {
@@ -49,15 +50,6 @@ void rope_token(const RopeProblem& p, int64_t token) {
     for (int i = 0; i < p.size; ++i) assign(out[i], p.turned(x, turns, i));
   }
 }
-
-struct Alone {
-  static constexpr int kLanes = 1;
-  int lane = 0;
-
-  static void sync() {}
-  static auto max(auto value) { return value; }
-  static float sum(float value) { return value; }
-};
 
 }  // namespace
 

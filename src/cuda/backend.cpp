@@ -8,6 +8,7 @@
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
 #include "cuda/sampling/sample.h"
+#include "cuda/sparse/sparse.h"
 
 namespace mxfour::cuda {
 
@@ -30,6 +31,10 @@ const Backend& backend() {
                                     input_gradient,
                                     attend,
                                     attend_backward,
+                                    sparse_store,
+                                    sparse_choose,
+                                    sparse_attend,
+                                    run_tasks,
                                     sample,
                                     score,
                                     look_up,

@@ -32,6 +32,10 @@ struct Warp {
   static __device__ __forceinline__ void sync() { __syncwarp(); }
   static __device__ __forceinline__ float sum(float value) { return sum_over_warp(value); }
 
+  static __device__ __forceinline__ float exchange(float value, int distance) {
+    return __shfl_xor_sync(~0U, value, distance);
+  }
+
   static __device__ __forceinline__ float max(float value) {
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2)

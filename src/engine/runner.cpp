@@ -49,7 +49,12 @@ int64_t workspace_bytes(const Model& model, const BatchSizes& sizes) {
 int64_t usual_workspace_bytes(const Model& model, const Limits& limits) {
   const int outputs = graph_rows(limits.sequences);
   const int tokens = std::max(limits.tokens, outputs);
-  return workspace_bytes(model, {tokens, outputs, {{0, tokens, nullptr, 0}}});
+  BatchSizes sizes{tokens, outputs, {{0, tokens, nullptr, 0}}};
+  if (model.architecture().v4) {
+    sizes.sparse.tokens = tokens;
+    sizes.sparse.scored = limits.pages[kFull] * (kPageTokens / kFineRatio);
+  }
+  return workspace_bytes(model, sizes);
 }
 
 int64_t head_bytes(const Model& model, const EngineOptions& options) {
@@ -73,9 +78,13 @@ Limits limits_of(const Model& model, const EngineOptions& options) {
     fail(kWhere, "batch_tokens must be from 1 to ", 1 << 20, ", got ", options.batch_tokens);
   const int window = model.layers_of(kWindowed) == 0 ? 0 : model.architecture().window;
   const int64_t pages = ceil_div(options.cache_tokens, kPageTokens);
-  // Every sequence's window, one batch, and an eighth of the cache for the ends of prefixes.
+  // Every sequence's window, one batch, and for the ends of prefixes an eighth of the cache's
+  // pages, or of its bytes where a windowed page is the larger.
+  const int64_t full_bytes = model.page_bytes(kFull);
+  const int64_t larger =
+      full_bytes == 0 ? 1 : std::max<int64_t>(1, model.page_bytes(kWindowed) / full_bytes);
   const int64_t windowed = (ceil_div(int64_t{window}, kPageTokens) + 2) * options.sequences +
-                           ceil_div(options.batch_tokens, kPageTokens) + pages / 8;
+                           ceil_div(options.batch_tokens, kPageTokens) + pages / 8 / larger;
   return {{static_cast<int>(pages), window == 0 ? 0 : static_cast<int>(std::min(pages, windowed))},
           window,
           options.batch_tokens,
@@ -242,10 +251,7 @@ void Runner::run(const Step& step, Context context) const {
                          model.device());
   };
   const auto cache = [&](LayerKind kind) {
-    const Architecture& architecture = model.architecture();
-    return view(cache_[kind], DType::kBFloat16,
-                {model.layers_of(kind), limits_.pages[kind], int64_t{2} * architecture.kv_heads,
-                 int64_t{kPageTokens} * architecture.head_size});
+    return view(cache_[kind], DType::kUInt8, {limits_.pages[kind] * model.page_bytes(kind)});
   };
   Arena arena(workspace_.memory.get());
   const Outputs outputs(arena, model, sizes);

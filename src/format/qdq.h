@@ -27,6 +27,13 @@ class QdqScale {
     return pack_bf16((*this)(low_bf16(pair)), (*this)(high_bf16(pair)));
   }
 
+  /// The two parts of that, as they are stored: E4M3, and E8M0.
+  [[nodiscard]] MXFOUR_INLINE uint32_t code(float value) const {
+    return e4m3::encode(value * inverse_);
+  }
+
+  [[nodiscard]] MXFOUR_INLINE uint32_t byte() const { return to_bits(scale_) >> 23 & 255; }
+
  private:
   static constexpr int kMinExponent = -22;  // what 1e-4 gives
 

@@ -33,11 +33,37 @@ void add_rows(std::vector<BatchSizes::Range>& ranges, int count, const Adapter* 
   }
 }
 
+/// These two fill in the attention's sizes, and return its words.
+std::vector<int32_t> plan_kind(const Model& model, Batch batch, LayerKind kind, BatchSizes& sizes) {
+  const Architecture& a = model.architecture();
+  std::vector<Extent> extents;
+  extents.reserve(batch.size());
+  for (const Sequence& each : batch)
+    extents.push_back({each.start, static_cast<int>(each.tokens.size()), each.pages[kind]});
+  AttentionPlan plan =
+      plan_attention({a.heads, a.kv_heads, a.head_size, kind == kWindowed ? a.window : 0},
+                     model.device(), extents, sizes.pages[kind], sizes.tokens);
+  sizes.attention[kind] = plan.sizes;
+  return std::move(plan.words);
+}
+
+std::vector<int32_t> plan_v4(const Model& model, Batch batch, BatchSizes& sizes) {
+  std::vector<SparseExtent> extents;
+  extents.reserve(batch.size());
+  for (const auto& [tokens, start, pages, adapter, outputs] : batch)
+    extents.push_back({start, static_cast<int>(tokens.size()), pages[kFull], pages[kWindowed]});
+  SparsePlan plan = plan_sparse(model.architecture().v4.value().attention, model.device(), extents,
+                                sizes.pages, sizes.tokens);
+  sizes.sparse = plan.sizes;
+  return std::move(plan.words);
+}
+
 }  // namespace
 
 BatchPlan Model::plan(Batch batch, ByKind<int> pages, int rows) const {
   BatchPlan plan;
   BatchSizes& sizes = plan.sizes;
+  sizes.pages = pages;
   for (const Sequence& sequence : batch) {
     check_sequence(*this, sequence);
     Arguments(kWhere).at_most("the tokens of a batch", sizes.tokens + std::ssize(sequence.tokens),
@@ -69,18 +95,12 @@ BatchPlan Model::plan(Batch batch, ByKind<int> pages, int rows) const {
 
   for (const LayerKind kind : {kFull, kWindowed}) {
     if (layers_of(kind) == 0) continue;
-    std::vector<Extent> extents;
-    extents.reserve(batch.size());
-    for (const Sequence& each : batch)
-      extents.push_back({each.start, static_cast<int>(each.tokens.size()), each.pages[kind]});
-    const AttentionShape shape{architecture_.heads, architecture_.kv_heads, architecture_.head_size,
-                               kind == kWindowed ? architecture_.window : 0};
-    AttentionPlan attention = plan_attention(shape, device(), extents, pages[kind], sizes.tokens);
+    std::vector<int32_t> words =
+        architecture_.v4 ? plan_v4(*this, batch, sizes) : plan_kind(*this, batch, kind, sizes);
     // Padded, so that what follows seldom moves as the sequences grow.
-    attention.words.resize(std::max<size_t>(256, std::bit_ceil(attention.words.size())));
-    sizes.attention[kind] = attention.sizes;
+    words.resize(std::max<size_t>(256, std::bit_ceil(words.size())));
     sizes.attention_words[kind] = static_cast<int>(plan.words.size());
-    plan.words.insert(plan.words.end(), attention.words.begin(), attention.words.end());
+    plan.words.insert(plan.words.end(), words.begin(), words.end());
   }
   sizes.words = static_cast<int>(plan.words.size());
   return plan;

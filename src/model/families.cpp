@@ -71,16 +71,67 @@ void granite_moe(const Config& config, Architecture& a) {
       static_cast<float>(1 / config["logits_scaling"].get<double>());  // as Python would
 }
 
+std::vector<int> ratios_of(const Config& config) {
+  const io::Json& types = config["layer_types"];
+  if (!types.is_array() || std::ssize(types) != config.layers())
+    fail(config.where, "layer_types is not a list of ", config.layers());
+  std::vector<int> ratios;
+  for (const io::Json& type : types) {
+    const bool is_fine = type == "compressed_sparse_attention";
+    ratios.push_back(is_fine ? kFineRatio : type == "sliding_attention" ? 0 : kCoarseRatio);
+    if (ratios.back() != 0 &&
+        (!type.is_string() ||
+         io::member(config["compress_rates"], type.get<std::string>()) != ratios.back()))
+      fail(config.where, "compress_rates is ", io::brief(config["compress_rates"]));
+  }
+  return ratios;
+}
+
+void deepseek_v4(const Config& config, Architecture& a) {
+  llama(config, a);
+  require(config, "scoring_func", "sqrtsoftplus");
+  require(config, "index_head_dim", kIndexSize);
+  const auto having = [&](const std::string& key, const auto& is_allowed) {
+    if (!is_allowed(count(config, key))) fail(config.where, key, " is ", count(config, key));
+    return count(config, key);
+  };
+  for (const char* key : {"q_lora_rank", "moe_intermediate_size"})
+    having(key, [](int value) { return value % 32 == 0; });
+  const auto frequencies = [&](const std::string& kind) {
+    Config own = config;
+    own.json["rope_parameters"] = io::member(config["rope_parameters"], kind);
+    const Turning turning = describe_rotation(own, a, 2 * kTurnedPairs);
+    if (turning.amplitude != 1) fail(config.where, "attention_factor is not 1");
+    return turning.frequencies;
+  };
+  a.norms_round_first = false;
+  a.top_k = count(config, "num_experts_per_tok");
+  a.scoring = Scoring::kSqrtSoftplus;
+  a.wide_routing = true;
+  window_every_layer(config, a);
+  a.frequencies = frequencies("main");
+  a.v4 = {{having("num_attention_heads", [](int heads) { return heads % 4 == 0; }),
+           having("head_dim", [](int size) { return size == 128 || size == 512; }),
+           having("sliding_window", [](int window) { return window >= kCoarseRatio; }),
+           having("index_n_heads", [](int heads) { return heads <= 64; }),
+           count(config, "index_topk"), config["qdq"] != false},
+          ratios_of(config),
+          frequencies("compress"),
+          count(config, "hc_mult"),
+          count(config, "hc_sinkhorn_iters"),
+          config.positive("hc_eps"),
+          config.positive("routed_scaling_factor"),
+          config.positive("swiglu_limit")};
+}
+
 struct Family {
   const char* model_type;
   void (*describe)(const Config&, Architecture&);
 };
 
-constexpr Family kFamilies[] = {{"gpt_oss", gpt_oss},
-                                {"granitemoe", granite_moe},
-                                {"llama", llama},
-                                {"mixtral", mixtral},
-                                {"qwen3_moe", qwen3_moe}};
+constexpr Family kFamilies[] = {{"deepseek_v4", deepseek_v4}, {"gpt_oss", gpt_oss},
+                                {"granitemoe", granite_moe},  {"llama", llama},
+                                {"mixtral", mixtral},         {"qwen3_moe", qwen3_moe}};
 
 }  // namespace
 
@@ -97,15 +148,18 @@ Architecture describe(const Config& config) {
       config["num_key_value_heads"].is_null() ? a.heads : count(config, "num_key_value_heads");
   a.head_size = config["head_dim"].is_null() ? count(config, "hidden_size") / a.heads
                                              : count(config, "head_dim");
-  if (a.head_size != 32 && a.head_size != 64 && a.head_size != 128)
-    fail(config.where, "head_dim is ", a.head_size);
   a.context = std::min(count(config, "max_position_embeddings"), kMaxPosition);
   a.windowed.resize(config.layers());
   a.eps = config.positive("rms_norm_eps");
   a.norms_round_first = true;
   a.attention_scale = 1 / std::sqrt(static_cast<float>(a.head_size));
-  describe_rotation(config, a);
   family->describe(config, a);
+  if (a.v4) return a;
+  if (a.head_size != 32 && a.head_size != 64 && a.head_size != 128)
+    fail(config.where, "head_dim is ", a.head_size);
+  const Turning turning = describe_rotation(config, a, a.head_size);
+  a.frequencies = turning.frequencies;
+  a.amplitude = turning.amplitude;
   return a;
 }
 

@@ -79,18 +79,21 @@ Ramp llama3_ramp(const Settings& settings) {
 
 }  // namespace
 
-void describe_rotation(const convert::Config& config, Architecture& architecture) {
+Turning describe_rotation(const convert::Config& config, const Architecture& architecture,
+                          int size) {
   const Settings settings(config);
   const Json& type = settings[settings["rope_type"].is_null() ? "type" : "rope_type"];
-  const int size = architecture.head_size;
-  if (settings.number("partial_rotary_factor", 1) != 1)
-    fail(config.where, "partial_rotary_factor is not 1");
+  if (const double share = 1.0 * size / architecture.head_size;
+      settings.number("partial_rotary_factor", 1) != share) {
+    fail(config.where, "partial_rotary_factor is not ", share);
+  }
+  Turning turning;
   Ramp ramp = [](int, double) { return 1; };
   double factor = 1;
   if (type == "yarn") {
     factor = settings.number("factor", architecture.context / settings.original_context());
     ramp = yarn_ramp(settings, size);
-    architecture.amplitude = static_cast<float>(yarn_amplitude(settings, factor));
+    turning.amplitude = static_cast<float>(yarn_amplitude(settings, factor));
   } else if (type == "llama3") {
     factor = settings.number("factor");
     ramp = llama3_ramp(settings);
@@ -102,9 +105,9 @@ void describe_rotation(const convert::Config& config, Architecture& architecture
   for (int pair = 0; pair < size / 2; ++pair) {
     const double frequency = std::pow(settings.number("rope_theta"), -2.0 * pair / size);
     const double share = std::clamp(ramp(pair, frequency), 0.0, 1.0);
-    architecture.frequencies.push_back(
-        static_cast<float>(frequency * (1 - share + share / factor)));
+    turning.frequencies.push_back(static_cast<float>(frequency * (1 - share + share / factor)));
   }
+  return turning;
 }
 
 }  // namespace mxfour::model

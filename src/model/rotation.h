@@ -5,7 +5,13 @@
 
 namespace mxfour::model {
 
-/// Sets the frequencies and the amplitude of a plain, linear, YaRN or llama3 rotation.
-void describe_rotation(const convert::Config& config, Architecture& architecture);
+struct Turning {
+  std::vector<float> frequencies;
+  float amplitude = 1;
+};
+
+/// A plain, linear, YaRN or llama3 rotation, which must be of `size` among a head's values.
+Turning describe_rotation(const convert::Config& config, const Architecture& architecture,
+                          int size);
 
 }  // namespace mxfour::model

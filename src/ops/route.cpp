@@ -19,7 +19,8 @@ void run(const Tensor& logits, const Router& router, const Tensor& ids, const Te
     return arguments.dense(name, tensor, {logits.dtype}, {tokens, columns});
   };
   if (grad_logits != nullptr) {
-    arguments.expect("grad_logits", *grad_logits, {logits.dtype}, {tokens, experts});
+    arguments.expect("grad_logits", *grad_logits, {logits.dtype, DType::kBFloat16},
+                     {tokens, experts});
     if (!grad_logits->is_contiguous() && !grad_logits->has_aligned_rows())
       fail("route", "grad_logits must be contiguous, or have aligned rows that are");
   }
@@ -39,7 +40,8 @@ void run(const Tensor& logits, const Router& router, const Tensor& ids, const Te
       .weights = widens ? arguments.floats("weights", weights, {tokens, top_k})
                         : values("weights", weights, top_k),
       .grad_logits = grad_logits == nullptr ? nullptr : grad_logits->data,
-      .grad_stride = grad_logits == nullptr ? 0 : grad_logits->strides[0]};
+      .grad_stride = grad_logits == nullptr ? 0 : grad_logits->strides[0],
+      .grad_is_f32 = grad_logits != nullptr && grad_logits->dtype == DType::kFloat32};
   arguments.run(arguments.backend().route, problem, tokens, context);
 }
 

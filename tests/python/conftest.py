@@ -9,6 +9,9 @@ import torch
 from mxfour._ckpt import find_program
 from support import missing
 
+# On a GPU, transformers would fetch kernels for the models that the tests hold ours against.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
+
 DATA = Path(os.environ.get("MXFOUR_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
 
 

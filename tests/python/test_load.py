@@ -207,3 +207,8 @@ def test_a_wrong_path_or_device(small_gpt_oss):
         mxfour.load(small_gpt_oss / "config.json")
     with pytest.raises(ValueError, match="cuda:99 is not available"):
         mxfour.load(small_gpt_oss, "cuda:99")
+
+
+def test_no_kernels_are_fetched_from_the_hub(device, small_gpt_oss, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    assert not mxfour.load(small_gpt_oss, device).use_kernels

@@ -122,7 +122,7 @@ def test_a_bare_loop_keeps_what_fits(small_gpt_oss, monkeypatch, free, checkpoin
     monkeypatch.setattr(_training, "free_bytes", lambda *_: free)
     with mock.patch.object(_training, "_Pass", wraps=_training._Pass) as made:
         mxfour.add_lora(model, 4).train()(torch.tensor([prompt(20)]))
-    assert made.call_args.args[3] == Plan((keep, keep))
+    assert made.call_args.args[2] == Plan((keep, keep))
 
 
 def test_more_tokens_than_the_experts_take_at_once(device, tmp_path):

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -20,6 +21,7 @@ from mxfour.bench.shapes import ENGINE_CASES
 from mxfour.bench.timing import measure
 from mxfour.bench.whole import config_of, packed_model
 from mxfour.generated import random_normal
+from mxfour.models import deepseek_v4
 
 _ROUNDS, _ENOUGH_SECONDS = 5, 2
 
@@ -41,26 +43,29 @@ def bench(arguments: Namespace) -> None:
     with set_up(arguments) as (device, _, results):
         for name in arguments.shapes or ["gpt-oss-20b"]:
             gc.collect()
-            cases = Cases(packed_model(config_of(name), torch.Generator(device).manual_seed(0)))
+            model = packed_model(config_of(name), torch.Generator(device).manual_seed(0))
+            cases = Cases(model, arguments.tokens, arguments.batches)
             for case in ENGINE_CASES:  # the adapter comes last, as it changes the model
                 for figure in getattr(cases, case)() if case in (arguments.cases or [case]) else ():
                     results.add(row := Row(name, *figure))
                     print(f"{name}, {row.case}: {row.value:,.1f} {row.unit}", flush=True)
-            del cases
+            del cases, model
 
 
 class Cases:
-    """Every round has new prompts, so that only `cached` finds a prefix. Replies are sampled, so
+    """Every round has new prompts, unless it starts its clock after them. Replies are sampled, so
     that the routing varies, and never stop early."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, tokens: list[int] | None, batches: list[int] | None) -> None:
         self.model, self.engine = model, mxfour.Engine(model)
+        self.tokens, self.batches = tokens, batches or [256]
 
     def stream(self, name: str = "") -> Figures:
         yield f"1 x (512 + 256){name}", self._rate([(512, 256)]), "tokens/s"
 
     def many(self) -> Figures:
-        yield "256 x (512 + 256)", self._rate([(512, 256)] * 256), "tokens/s"
+        for count in self.batches:
+            yield f"{count} x (512 + 256)", self._rate([(512, 256)] * count), "tokens/s"
 
     def ragged(self) -> Figures:
         draw = random.Random(0)
@@ -69,17 +74,18 @@ class Cases:
         yield "256 x (100 to 1,024 + 100 to 1,024)", self._rate(work), "tokens/s"
 
     def prompt(self) -> Figures:
-        for length in (4096, 32768):
+        for length in self.tokens or (4096, 32768):
             yield f"a prompt of {length:,}", length * self._rate([(length, 1)]), "tokens/s"
 
     def context(self) -> Figures:
-        def after_the_first() -> float:
-            times = list[float]()
-            request = self._request(self._ids(32768), 257)
+        def after_the_first(ids: list[int]) -> float:
+            times, request = list[float](), self._request(ids, 257)
             self.engine.generate([request], lambda *_: times.append(time.perf_counter()))
             return times[-1] - times[0]
 
-        yield "one stream at a context of 32,768", 256 / _typical(after_the_first), "tokens/s"
+        for length in self.tokens or [32768]:
+            seconds = _typical(partial(after_the_first, self._ids(length)))
+            yield f"one stream at a context of {length:,}", 256 / seconds, "tokens/s"
 
     def cached(self) -> Figures:
         history = self._ids(16384)
@@ -89,12 +95,15 @@ class Cases:
     def attention(self) -> Figures:
         """One layer's, with the rotation and the writing of the cache."""
         config = self.model.config
-        for window in sorted({0, getattr(config, "sliding_window", None) or 0}):
-            for length in (4096, 16384, 32768):
-                seconds = measure(
-                    [_attention(config, self.model.device, length, window)], self.model.device
-                )[0]
-                yield f"attention for {length:,}, window {window or 'none'}", 1e6 * seconds, "us"
+        windows = sorted({0, getattr(config, "sliding_window", None) or 0})
+        kinds = {f"window {each or 'none'}": partial(_attention, window=each) for each in windows}
+        if config.model_type == deepseek_v4.MODEL_TYPE:
+            kinds = {
+                f"ratio {each}": partial(_sparse_attention, ratio=each) for each in (0, 4, 128)
+            }
+        for (kind, make), length in product(kinds.items(), self.tokens or (4096, 16384, 32768)):
+            seconds = measure([make(config, self.model.device, length)], self.model.device)[0]
+            yield f"attention for {length:,}, {kind}", 1e6 * seconds, "us"
 
     def adapter(self) -> Figures:
         for name, parameter in mxfour.add_lora(self.model, 32, expert_rank=8).named_parameters():
@@ -147,6 +156,36 @@ def _attention(config: Any, device: torch.device, length: int, window: int) -> C
 
     def call() -> Tensor:
         native.attend(plan.number, qkv, cache, turns, size**-0.5, sinks, None, None, "", out)
+        return out
+
+    return call
+
+
+def _sparse_attention(
+    config: Any, device: torch.device, length: int, ratio: int
+) -> Callable[[], Tensor]:
+    """With its norms, its compressors' pooling and its indexer."""
+    normal = partial(random_normal, generator=torch.Generator(device).manual_seed(0))
+    heads, size, index_heads = config.num_attention_heads, config.head_dim, config.index_n_heads
+    shape = [heads, size, config.sliding_window, index_heads, config.index_topk, 1]
+    sides = {0: [], 4: [size, config.index_head_dim], 128: [size]}[ratio]
+    compressors = [each for side in sides for each in ((ratio, len(sides) * side), (side,))]
+    weights = [normal(each).float() for each in [(size,), (heads,), *compressors, *[(0,)] * 4][:6]]
+    pages = -(-length // PAGE_TOKENS)
+    weights += (normal((pages, each)).byte() for each in native.sparse_page_bytes(shape, ratio))
+    queries, columns = normal((length, heads, size)), 2 * len(sides) * sum(sides)
+    rows = [queries, normal((length, size)), out := torch.empty_like(queries)]
+    rows += (
+        normal((length, columns + index_heads * (ratio == 4))).float(),
+        normal((length, index_heads, 128)),
+    )
+    rows += out.new_empty((length, config.index_topk), dtype=torch.int32), *[out[:0]] * 3
+    none = torch.empty(0, dtype=torch.int32, device="cpu")
+    plan = Owned(native.plan_sparse(out, shape, [0], [length], none, 0))
+    frequencies = normal((32,)).tolist()
+
+    def call() -> Tensor:
+        native.sparse_attend(plan.number, ratio, frequencies, weights, rows, [], "")
         return out
 
     return call

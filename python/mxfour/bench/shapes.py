@@ -31,7 +31,11 @@ ENGINE_CASES = ("stream", "many", "ragged", "prompt", "context", "cached", "atte
 TRAINER_CASES = ("loops", "score", "grpo", "attention")
 
 QWEN3 = "qwen3-30b-a3b"
-V4_LAYERS = "deepseek-v4-flash-4-layers"  # the whole model fits no card
+V4_MODELS = {  # layers and experts
+    "deepseek-v4-flash-4-layers": (4, 256),
+    "deepseek-v4-flash-160-experts": (43, 160),  # as many as an H200 has room for
+    "deepseek-v4-flash": (43, 256),
+}
 
 
 class Layer(NamedTuple):

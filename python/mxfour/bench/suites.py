@@ -13,7 +13,7 @@ from mxfour.bench.shapes import (
     QWEN3,
     SHAPES,
     TRAINER_CASES,
-    V4_LAYERS,
+    V4_MODELS,
 )
 from mxfour.train.settings import flag
 
@@ -31,9 +31,14 @@ SUITES = {
     "moe": Suite("moe_report", SHAPES, (*_USUAL, "kernels", "skew", "backward")),
     "dense": Suite("dense_report", DENSE, ("device", "tokens", "kernels")),
     "mhc": Suite("mhc", HIDDEN, _USUAL),
-    "model": Suite("model", [*MODELS, V4_LAYERS], (*_USUAL, "batches", "new_tokens")),
-    "engine": Suite("engine", [*MODELS, QWEN3], ("device", "cases"), ENGINE_CASES),
-    "train": Suite("train", [*MODELS, V4_LAYERS], (*_USUAL, "expert_ranks", "max_memory")),
+    "model": Suite("model", [*MODELS, *V4_MODELS], (*_USUAL, "batches", "new_tokens")),
+    "engine": Suite(
+        "engine",
+        [*MODELS, QWEN3, *V4_MODELS],
+        ("device", "cases", "tokens", "batches"),
+        ENGINE_CASES,
+    ),
+    "train": Suite("train", [*MODELS, *V4_MODELS], (*_USUAL, "expert_ranks", "max_memory")),
     "trainers": Suite("trainers", MODELS, ("device", "cases"), TRAINER_CASES),
     "convert": Suite("convert", [*MODELS, QWEN3], ()),
 }

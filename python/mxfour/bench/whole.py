@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, DeepseekV4Config, GptOssConfig, Qwen3MoeConfig
 
-from mxfour.bench.shapes import MODELS, QWEN3, V4_LAYERS
+from mxfour.bench.shapes import MODELS, QWEN3, V4_MODELS
 from mxfour.models import deepseek_v4
 from mxfour.models.deepseek_v4 import generated
 from mxfour.models.generated import bf16_gpt_oss, packed_moe
@@ -21,11 +21,15 @@ def config_of(name: str) -> Any:
             max_position_embeddings=40960,
             rope_parameters={"rope_type": "default", "rope_theta": 1e6},
         )
-    if name != V4_LAYERS:
+    if name not in V4_MODELS:
         return GptOssConfig(**MODELS[name])
     yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536}
+    layers, experts = V4_MODELS[name]
     return DeepseekV4Config(
-        num_hidden_layers=4, compress_ratios=[0, 0, 4, 128], rope_parameters=yarn
+        num_hidden_layers=layers,
+        n_routed_experts=experts,
+        compress_ratios=[0, 0, *[4, 128] * 21][:layers],
+        rope_parameters=yarn,
     )
 
 

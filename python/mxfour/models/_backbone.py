@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,13 +18,13 @@ from mxfour._native import Owned, native
 from mxfour.kernels import forced_kernels
 from mxfour.models import _attention
 from mxfour.models._cache import CacheOnDemand, empty_pages, from_pages
-from mxfour.models._stock import FROZEN, Unsupported, joined_projections, parts_of
+from mxfour.models._stock import FROZEN, Unsupported
 from mxfour.models._training import Passes, is_checkpointing, run_layers
-from mxfour.models._view import View
+from mxfour.models._view import View, family_of
 from mxfour.models._view_adapters import active_adapter, copy_of_active, lending_experts
 from mxfour.ops._common import is_recording
 
-FAMILIES = ("gpt_oss", "granitemoe", "llama", "mixtral", "qwen3_moe")
+FAMILIES = ("deepseek_v4", "gpt_oss", "granitemoe", "llama", "mixtral", "qwen3_moe")
 
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _HANDLED = ("input_ids", "attention_mask", "position_ids", "use_cache", "return_dict")
@@ -31,6 +32,8 @@ _FOR_OTHERS = (  # for the loss, or for FlashAttention, to which they repeat the
     *("num_items_in_batch", "shift_labels", "cache_position", "seq_lengths", "seq_idx"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
 )
+
+_TRAINABLE = re.compile("lora_|embed_tokens|_hc[.]|hc_head")
 
 _quiet = threading.local()
 
@@ -72,9 +75,10 @@ def install(model: Any) -> None:
 
 def _join(backbone: Any) -> None:
     """Now, and not at the first pass: by then a CUDA graph may have the projections' addresses."""
+    family = family_of(backbone.config)
     for layer in backbone.layers:
-        with suppress(Unsupported, KeyError, ValueError):  # a view reports these
-            joined_projections(parts_of(layer))
+        with suppress(Unsupported, AttributeError, KeyError, ValueError):  # a view reports these
+            family.of_layer(family.parts_of(layer))
 
 
 def _methods(stock: Any) -> dict[str, Any]:
@@ -97,6 +101,15 @@ def _methods(stock: Any) -> dict[str, Any]:
         return self
 
     return {"forward": forward, "_apply": apply}
+
+
+def is_native(model: Any) -> bool:
+    """Whether the native model has all of it, with its adapter."""
+    try:
+        active_adapter(View(model.base_model))
+    except Unsupported:
+        return False
+    return True
 
 
 def hidden_states(backbone: Any, ids: Tensor, positions: Tensor) -> Tensor:
@@ -126,12 +139,15 @@ class _Call:
 
         self.passes = getattr(backbone, "mxfour_passes", None) or Passes()
         self.view = self.passes.seen[0] if self.passes.seen else self._checked_view()
+        if self.view.is_v4 and "input_ids" not in given:
+            raise Unsupported("inputs_embeds for a model that routes by token")
         self.kept = (torch.ones(self.shape, device="cpu") if mask is None else mask.cpu()) != 0
         self.places = self.kept.flatten().nonzero()[:, 0]
         if not len(self.places):
             raise Unsupported("a call without tokens")
         self.lengths, self.offsets = self._texts()
-        self.has_pages = given["use_cache"] and self.lengths == self.kept.sum(1).tolist()
+        is_unpacked = self.lengths == self.kept.sum(1).tolist()
+        self.has_pages = given["use_cache"] and is_unpacked and not self.view.is_v4
 
     def _shape(self) -> torch.Size:
         ids, embeddings = self.given.get("input_ids"), self.given.get("inputs_embeds")
@@ -147,7 +163,7 @@ class _Call:
         active_adapter(view)
         if torch.is_grad_enabled() and not view.is_frozen():
             trained = (name for name, p in self.backbone.named_parameters() if p.requires_grad)
-            own = (name for name in trained if "lora_" not in name and "embed_tokens" not in name)
+            own = (name for name in trained if not _TRAINABLE.search(name))
             raise Unsupported(FROZEN.format(next(own)))
         return view
 
@@ -163,7 +179,7 @@ class _Call:
             raise Unsupported("gaps in the attention_mask")
         begins = begins_row | (positions.diff(prepend=positions[:1]) != 1)
         # Positions mark packed texts only without a mask, and in transformers without a cache.
-        is_ours = self.backbone.config._attn_implementation == _attention.NAME
+        is_ours = self.view.is_v4 or self.backbone.config._attn_implementation == _attention.NAME
         is_packable = "attention_mask" not in self.given and (
             is_ours or not self.given["use_cache"]
         )
@@ -179,7 +195,7 @@ class _Call:
         if self.passes.stays and torch.is_grad_enabled():
             self.passes.seen = view, model
         if (x := self._embeddings()) is not None:
-            hidden = run_layers(self.backbone, view, model, x, self.lengths, self.passes)
+            hidden = run_layers(self.backbone, view, model, x, self.lengths, tokens, self.passes)
         else:
             hidden, cache = self._infer(model, tokens)
         if cache is None and self.given["use_cache"]:
@@ -196,14 +212,14 @@ class _Call:
         output = kind(**dict(zip(names, (hidden.view(*self.shape, -1), cache), strict=False)))
         return output if self.given["return_dict"] else output.to_tuple()
 
-    def _tokens(self) -> Any:
-        """On the host. Padding may be anything."""
+    def _tokens(self) -> Tensor:
+        """On the host, or none. Padding may be anything."""
         if "input_ids" not in self.given:
-            return None
-        tokens = self.given["input_ids"].cpu()[self.kept]
+            return torch.empty(0, dtype=torch.int32, device="cpu")
+        tokens: Tensor = self.given["input_ids"].cpu()[self.kept]
         if not 0 <= tokens.min() <= tokens.max() < len(self.view.embedding):
             raise IndexError(f"input_ids must be from 0 to {len(self.view.embedding) - 1}")
-        return tokens
+        return tokens.int()
 
     def _embeddings(self) -> Tensor | None:
         """The first layer's input, if the pass needs a graph for autograd."""
@@ -213,21 +229,23 @@ class _Call:
         if x is None:
             ids = self.given["input_ids"].to(self.view.device)
             x = self.backbone.embed_tokens(ids.clamp(0, len(self.view.embedding) - 1))
-            is_trained = (p.requires_grad for p in self.backbone.layers.parameters())
+            is_trained = (p.requires_grad for p in self.backbone.parameters())
             if not x.requires_grad and not any(is_trained):
                 return None
         x = x.flatten(0, 1).index_select(0, self.places.to(self.view.device)).bfloat16()
         scale = getattr(self.backbone, "embedding_multiplier", 1)
-        return x if scale == 1 else x * scale
+        x = x if scale == 1 else x * scale
+        return x.repeat(1, self.view.config.hc_mult) if self.view.is_v4 else x
 
     def _infer(self, model: Owned, tokens: Tensor) -> tuple[Tensor, Any]:
         view = self.view
         pages = empty_pages(view, self.lengths if self.has_pages else [])
+        cache = pages[0].shape[1], *(each.view(-1).view(torch.uint8) for each in pages)
         adapter, kernels = copy_of_active(view), forced_kernels(view.device)
         hidden = view.embedding.new_empty((len(tokens), view.embedding.shape[1]))
         with lending_experts(view, {adapter.id: adapter}):
             numbers = model.number, adapter.native.number
-            native.forward(*numbers, tokens.int(), self.lengths, *pages, kernels, hidden)
+            native.forward(*numbers, tokens, self.lengths, *cache, kernels, hidden)
         if not self.has_pages:
             return hidden, None
         frequencies = self.backbone.rotary_emb.inv_freq
@@ -235,6 +253,6 @@ class _Call:
 
 
 def _stock_cache(backbone: Any, given: dict[str, Any], has_grad: bool) -> Any:
-    notify(Unsupported("a cache for a pass with gradients, or of packed or empty rows"))
+    notify(Unsupported("a cache for DeepSeek-V4, a pass with gradients, or packed or empty rows"))
     with on_stock_layers(), torch.set_grad_enabled(has_grad):
         return backbone(**given | {"return_dict": False})[1]

@@ -18,6 +18,7 @@ from mxfour.models._settings import read_config, read_generation_config
 from mxfour.models._sharded import as_share, own_experts
 from mxfour.models._source import Source, open_source
 from mxfour.models._tokenizer import added_tokens, end_tokens
+from mxfour.models.deepseek_v4 import placement
 
 
 def load(
@@ -26,6 +27,7 @@ def load(
     *,
     quantize: bool = False,
     experts_device: str | torch.device | None = None,
+    host_layers: int | None = None,
     attn_implementation: str | None = None,
     qdq: bool = True,
     expert_parallel: bool = False,
@@ -37,7 +39,8 @@ def load(
     `device` defaults to a GPU if there is one, the local rank's under torchrun. With `quantize`,
     the experts of an unquantised model, or else its gated MLPs, are packed on the way in.
     `experts_device="cpu"` keeps them in host memory and runs them there, wherever the rest of the
-    model goes. `qdq=False` leaves out DeepSeek-V4's quantisation of activations. With
+    model goes. `host_layers` does so for the first so many of DeepSeek-V4's layers: by default,
+    as few as make it fit. `qdq=False` leaves out DeepSeek-V4's quantisation of activations. With
     `expert_parallel`, each rank of torch.distributed holds a share of the experts, and all must
     give the model the same inputs. `revision` is a Hub model's. An adapter in the model's folder is
     applied, which gives a PEFT model, unless `own_adapter` is false; an adapter's own folder stands
@@ -50,6 +53,7 @@ def load(
             device,
             quantize=quantize,
             experts_device=experts_device,
+            host_layers=host_layers,
             attention=attn_implementation,
             qdq=qdq,
             expert_parallel=expert_parallel,
@@ -63,6 +67,7 @@ def from_source(
     *,
     quantize: bool,
     experts_device: str | torch.device | None,
+    host_layers: int | None = None,
     attention: str | None = None,
     qdq: bool = True,
     expert_parallel: bool = False,
@@ -74,8 +79,11 @@ def from_source(
     with readable(source.folder, "config.json") as folder:
         config, generation = read_config(folder), read_generation_config(folder)
         if config.model_type == deepseek_v4.MODEL_TYPE:
-            loaded = _load_v4(folder, config, (device, home), qdq, attention, ranks)
+            homes = placement.homes_of(config, home, host_layers, ranks, experts_device is None)
+            loaded = _load_v4(folder, config, device, homes, qdq, attention, ranks)
             loaded.generation_config = generation or loaded.generation_config
+        elif host_layers:
+            raise ValueError("host_layers is for DeepSeek-V4; experts_device moves all the experts")
         else:
             quantize = quantize or source.was_packed
             loaded = _load_by_transformers(folder, config, home, quantize, attention, ranks)
@@ -84,7 +92,7 @@ def from_source(
         loaded.mxfour_origin = Origin(identity_of(folder), ends, added, source.revision)
     for module in loaded.modules():
         if isinstance(module, ModelExperts):
-            module.is_pinned = experts_device is not None
+            module.is_pinned = experts_device is not None or module.device != device
     loaded._ddp_params_and_buffers_to_ignore = _packed_names(loaded)
     loaded.name_or_path = loaded.config.name_or_path = source.name
     return loaded.to(device).eval()
@@ -113,7 +121,8 @@ def _packed_names(model: Any) -> list[str]:
 def _load_v4(
     folder: Path,
     config: Any,
-    devices: tuple[torch.device, torch.device],
+    device: torch.device,
+    homes: list[torch.device],
     qdq: bool,
     attention: str | None,
     ranks: Ranks | None,
@@ -127,9 +136,10 @@ def _load_v4(
             + (stored or "named otherwise")
         )
     settings = json.loads((folder / "config.json").read_bytes())
-    model = loading.build(config, settings, checkpoint, devices, qdq, attention, ranks)
+    model = loading.build(config, settings, checkpoint, device, homes, qdq, attention, ranks)
     names = loading.drafters(checkpoint.unread, config)
     model.left_on_disk = {name: checkpoint.files[name].resolve() for name in sorted(names)}
+    install_native(model)
     return model
 
 
@@ -150,6 +160,7 @@ def _load_by_transformers(
         attn_implementation=attention,
         use_safetensors=True,
         trust_remote_code=False,
+        use_kernels=False,  # which on a GPU would fetch code, and put it in place of the layers'
         ignore_mismatched_sizes=True,  # to name them in an error of our own
         output_loading_info=True,
     )

@@ -26,11 +26,11 @@ class Parts(NamedTuple):
     """One layer's modules. PEFT may have wrapped the projections and `mlp`."""
 
     attention: Any
-    projections: list[Any]  # q, k and v
-    out: Any
+    sites: list[list[Any]]  # the projections that lie side by side at each mxfour::Site
     norms: list[Any]
     router: Any  # None for a dense MLP
     mlp: Any  # the experts, or a GatedMlp
+    connections: Sequence[Tensor] = ()  # DeepSeek-V4's two, each as its fn, scale and base
 
 
 def parts_of(layer: Any) -> Parts:
@@ -43,8 +43,36 @@ def parts_of(layer: Any) -> Parts:
     if not isinstance(mlp, GatedMlp):
         (router,) = (child for name, child in mlp._modules.items() if name != "experts")
         mlp = mlp._modules["experts"]
-    *projections, out = (attention._modules[f"{name}_proj"] for name in "qkvo")
-    return Parts(attention, projections, out, norms, router, mlp)
+    *qkv, out = (attention._modules[f"{name}_proj"] for name in "qkvo")
+    return Parts(attention, [qkv, [out]], norms, router, mlp)
+
+
+def of_layer(parts: Parts) -> dict[str, Any]:
+    """Its tensors under the native model's names for them, with None for those that it lacks."""
+    attention, router, out = parts.attention, parts.router, base_of(parts.sites[1][0])
+    gains = {
+        "attention_gain": parts.norms[0],
+        "experts_gain": parts.norms[1],
+        "query_gain": attention._modules.get("q_norm"),
+        "key_gain": attention._modules.get("k_norm"),
+    }
+    return {name: norm and norm._parameters["weight"] for name, norm in gains.items()} | {
+        **_joined_projections(parts.sites[0]),
+        "sinks": attention._parameters.get("sinks"),
+        "out": out._parameters["weight"],
+        "out.bias": out._parameters["bias"],
+        "router": router and router._parameters["weight"],
+        "router.bias": router and router._parameters.get("bias"),
+    }
+
+
+def in_use(module: Any) -> Any:
+    """Of the copies that PEFT keeps of a module that is trained whole."""
+    if "original_module" not in module._modules:
+        return module
+    active = [] if module.disable_adapters else module.active_adapters
+    copies = (module.modules_to_save[name] for name in active if name in module.modules_to_save)
+    return next(copies, module.original_module)
 
 
 def base_of(module: Any) -> Any:
@@ -54,7 +82,8 @@ def base_of(module: Any) -> Any:
 
 
 def check_modules(module: Any, name: str) -> None:
-    """Refuses a user's hooks and classes, and adapters anywhere but on attention and experts."""
+    """Refuses a user's hooks and classes, and adapters anywhere but on attention, experts and
+    hyper-connections."""
     has_hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
     if (
         module._backward_hooks
@@ -69,7 +98,8 @@ def check_modules(module: Any, name: str) -> None:
         return
     if not children.keys().isdisjoint(_WRAPPED):
         takes_lora = name.endswith(("_proj", ".experts", ".experts.base_layer"))
-        if not takes_lora or "lora_A" not in children:
+        is_connection = name.endswith(("_hc", "hc_head")) and "modules_to_save" in children
+        if not is_connection and (not takes_lora or "lora_A" not in children):
             raise Unsupported(f"the adapter on {name}")
     for own, child in children.items():
         if child is not None:
@@ -107,6 +137,8 @@ def has_global_hooks() -> bool:
 def joined(parameters: Sequence[Tensor]) -> Tensor:
     """Their rows as one tensor. They are first moved side by side, unless they lie so already."""
     first, lengths = parameters[0], [each.shape[0] for each in parameters]
+    if len(parameters) == 1:
+        return first
     start = int(first.storage_offset()) * first.element_size()
     room, at = first.untyped_storage().nbytes() - start, 0
     for each in parameters:
@@ -120,11 +152,11 @@ def joined(parameters: Sequence[Tensor]) -> Tensor:
     return first.detach().as_strided((sum(lengths), *first.shape[1:]), first.stride())
 
 
-def joined_projections(parts: Parts) -> tuple[Tensor, Tensor | None]:
+def _joined_projections(qkv: Sequence[Any]) -> dict[str, Tensor | None]:
     """The weight and the bias of q, k and v as one projection."""
-    bases = [base_of(each)._parameters for each in parts.projections]
+    bases = [base_of(each)._parameters for each in qkv]
     weights, biases = ([base[name] for base in bases] for name in ("weight", "bias"))
     for tensors in (weights, biases):
         if len({each if each is None else (each.dtype, each.device) for each in tensors}) > 1:
             raise Unsupported("projections that differ in type, device or bias")
-    return joined(weights), None if biases[0] is None else joined(biases)
+    return {"qkv": joined(weights), "qkv.bias": None if biases[0] is None else joined(biases)}

@@ -1,7 +1,7 @@
 """The native model's layers in autograd. Each is a node of its own, so its memory goes and its
 adapter's gradient comes as soon as its backward pass ends."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -14,12 +14,13 @@ from torch.autograd.function import once_differentiable
 from mxfour._memory import free_bytes
 from mxfour._native import Owned, native
 from mxfour.kernels import forced_kernels
-from mxfour.models._keeping import Footprint, Keep, Plan
+from mxfour.models._gradients import Gradients
+from mxfour.models._keeping import Keep, Plan, footprint_of
 from mxfour.models._outside import answering
 from mxfour.models._sharded import ShardedExperts
+from mxfour.models._stock import Parts
 from mxfour.models._view import View
-from mxfour.models._view_adapters import EXPERT_SITES, LayerFactors, for_experts, joined_factors
-from mxfour.ops._lora import Lora
+from mxfour.models._view_adapters import DENSE_FIELDS, EXPERT_SITES, FIELDS, LayerFactors
 
 _GPU_SLACK = 2**30
 
@@ -35,35 +36,35 @@ class Passes:
 
 
 def run_layers(
-    backbone: Any, view: View, model: Owned, x: Tensor, lengths: list[int], passes: Passes
+    backbone: Any,
+    view: View,
+    model: Owned,
+    x: Tensor,
+    lengths: list[int],
+    tokens: Tensor,
+    passes: Passes,
 ) -> Tensor:
     """From the embeddings [T, H] of texts of these `lengths` to the last norm's result."""
     plan = passes.plan or _usual_plan(backbone, view, len(x))
-    own = _Pass(view, model, lengths, plan, passes.check)
+    own = _Pass(
+        view, native.begin_training(model.number, lengths, tokens, x.detach()), plan, passes.check
+    )
     for index, parts in enumerate(view.parts):
         loras = LayerFactors.of(parts).in_order()
-        x = _Layer.apply(x, own, index, *chain(*(lora or (None, None) for lora in loras)))
-    return _LastNorm.apply(x, own)
+        factors = chain(*(lora or (None, None) for lora in loras))
+        x = _Layer.apply(x, own, index, *factors, *parts.connections)
+    return _LastNorm.apply(x, own, *view.last_connection)
 
 
 def _usual_plan(backbone: Any, view: View, tokens: int) -> Plan:
-    first, last = view.parts[0], LayerFactors.of(view.parts[-1]).in_order()
+    last = LayerFactors.of(view.parts[-1]).in_order()
     rank, expert_rank = (
-        max((lora[0].shape[1] for lora in own if lora), default=0) for own in (last[:4], last[4:])
+        max((lora[0].shape[1] for lora in own if lora), default=0) for own in (last[:-2], last[-2:])
     )
-    footprint = Footprint(
-        tokens,
-        view.windowed,
-        view.embedding.shape[1],
-        first.projections[0].out_features,
-        first.projections[1].out_features,
-        max(experts.intermediate_size for experts in view.experts),
-        getattr(view.config, "num_experts_per_tok", 1),
-        len(view.embedding),
-        rank,
-        expert_rank,
-        view.device,
-        view.experts[0].device,
+    intermediate = max(experts.intermediate_size for experts in view.experts)
+    devices = view.device, view.experts[0].device
+    footprint = footprint_of(
+        view.config, view.windowed, intermediate, tokens, rank, expert_rank, *devices
     )
     recomputes_all = backbone.training and is_checkpointing(backbone)
     fastest, *others = footprint.plans(recomputes_all)
@@ -88,38 +89,20 @@ class _Pass:
     """What the layers of one pass share."""
 
     def __init__(
-        self, view: View, model: Owned, lengths: list[int], plan: Plan, check: Callable[[], None]
+        self, view: View, begun: tuple[int, Tensor, Tensor], plan: Plan, check: Callable[[], None]
     ) -> None:
         self.view, self.plan, self.check = view, plan, check
         self.kernels = forced_kernels(view.device)
-        self.turns = view.embedding.new_empty((sum(lengths), view.parts[0].attention.head_dim))
-        number, self.words = native.begin_training(model.number, lengths, self.turns)
+        number, self.words, self.turns = begun
         self.native = Owned(number)
         self.stream = torch.cuda.Stream(view.device) if plan.inputs_on_host else None
         self.inputs: dict[int, Tensor] = {}  # by layer: on the host, or on their way back
 
-    def arguments(self, index: int, x: Tensor, loras: Sequence[Lora | None]) -> tuple[Any, ...]:
-        parts = self.view.parts[index]
-        joined = [
-            joined_factors(loras[:3], parts.projections, self.view.device, True),
-            joined_factors(loras[3:4], [parts.out], self.view.device, True),
-        ]
-        if self.view.is_inside(index):
-            joined += [[*for_experts(each, self.view.device)] if each else [] for each in loras[4:]]
-        fields = [field for field, own in enumerate(joined) if own]
-        factors = [*chain(*joined)]
-        keep = self.plan.keeps[index]
-        return (
-            self.native.number,
-            index,
-            keep,
-            fields,
-            factors,
-            self.words,
-            self.turns,
-            x,
-            self.kernels,
-        )
+    def arguments(self, index: int, x: Tensor, loras: LayerFactors) -> tuple[Any, ...]:
+        fields = loras.for_native(self.view, index, trains=True)
+        adapter = list(fields), [*chain(*fields.values())]
+        rest = self.words, self.turns, x, self.kernels
+        return self.native.number, index, self.plan.keeps[index], *adapter, *rest
 
     @contextmanager
     def moving(self, index: int, source: Tensor | None) -> Iterator[None]:
@@ -146,14 +129,21 @@ class _OutsideExperts:
         self.experts, self.keeps = experts, keeps
         self.graph: tuple[Tensor, list[Tensor]] | None = None
 
-    def forward(self, loras: dict[str, Lora], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        loras: Mapping[str, Any],
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        addend: Tensor | None,
+    ) -> Tensor:
         if not self.keeps:
-            return self.experts(x, ids, weights, **loras)
-        self.graph = self._record(loras, x, ids, weights)
+            return self.experts(x, ids, weights, addend, **loras)
+        self.graph = self._record(loras, x, ids, weights, addend)
         return self.graph[0].detach()
 
     def backward(
-        self, loras: dict[str, Lora], x: Tensor, ids: Tensor, weights: Tensor, grad: Tensor
+        self, loras: Mapping[str, Any], x: Tensor, ids: Tensor, weights: Tensor, grad: Tensor
     ) -> Sequence[Tensor]:
         """The gradients of x, of the weights, and of each factor."""
         (out, leaves), self.graph = self.graph or self._record(loras, x, ids, weights), None
@@ -161,55 +151,70 @@ class _OutsideExperts:
 
     @torch.enable_grad()
     def _record(
-        self, loras: dict[str, Lora], x: Tensor, ids: Tensor, weights: Tensor
+        self,
+        loras: Mapping[str, Any],
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        addend: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         given = x.clone(), weights.clone(), *chain(*loras.values())
         x, weights, *factors = leaves = [each.detach().requires_grad_() for each in given]
         pairs = dict(zip(loras, _pairs(factors), strict=True))
-        return self.experts(x, ids.clone(), weights, **pairs), leaves
+        return self.experts(x, ids.clone(), weights, addend, **pairs), leaves
 
 
 def _pairs(factors: Sequence[Any]) -> list[Any]:
     return [None if a is None else (a, b) for a, b in zip(factors[::2], factors[1::2], strict=True)]
 
 
-def _of_experts(loras: Sequence[Lora | None]) -> dict[str, Lora]:
-    return {name: lora for name, lora in zip(EXPERT_SITES, loras[4:], strict=True) if lora}
-
-
 class _Layer(torch.autograd.Function):
-    """`factors` are A and B of q, k, v, out, the experts' gate and up, and their down."""
+    """`given` are A and B of each of `LayerFactors.in_order`, and then `Parts.connections`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, own: _Pass, index: int, *factors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, own: _Pass, index: int, *given: Tensor | None) -> Tensor:
         own.check()
-        loras, out = _pairs(factors), torch.empty_like(x)
+        loras, out = _factors_in(own.view.parts[index], given), torch.empty_like(x)
         outside = _OutsideExperts(own.view.experts[index], own.plan.keeps[index] == Keep.ALL)
 
         def answer(_layer: int, _adapter: int, *tensors: Tensor) -> None:
-            tensors[3].copy_(outside.forward(_of_experts(loras), *tensors[:3]))
+            rows, ids, weights, result = tensors
+            addend = result if own.view.is_v4 else None
+            result.copy_(outside.forward(loras.experts, rows, ids, weights, addend))
 
         with answering(answer), own.moving(index, x):
             kept = native.layer(*own.arguments(index, x, loras), out)
-        ctx.save_for_backward(own.inputs.get(index, x), kept, *factors)
+        ctx.save_for_backward(own.inputs.get(index, x), kept, *given)
         ctx.own, ctx.index, ctx.outside = own, index, outside
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        own, index, (x, kept, *factors) = ctx.own, ctx.index, ctx.saved_tensors
+        own, index, (x, kept, *given) = ctx.own, ctx.index, ctx.saved_tensors
         own.check()
-        x, loras = own.inputs.pop(index, x).to(grad.device, non_blocking=True), _pairs(factors)
-        gradients = _Gradients(own, index, loras, ctx.needs_input_grad[3:])
+        x, parts = (
+            own.inputs.pop(index, x).to(grad.device, non_blocking=True),
+            own.view.parts[index],
+        )
+        loras, gradients = _factors_in(parts, given), Gradients(x, ctx.needs_input_grad[3:])
+        for field, (site, layers) in enumerate(zip(loras.dense, parts.sites, strict=True)):
+            gradients.add_dense(field, site, layers)
+        outside = {}  # where the gradients of its factors go
+        for field, name in enumerate(EXPERT_SITES, DENSE_FIELDS):
+            outside[name] = len(gradients.found)
+            gradients.add_experts(
+                field, loras.experts.get(name) if own.view.is_inside(index) else None
+            )
+        for first in range(0, len(parts.connections), 3):
+            gradients.add_connection(FIELDS + first // 3, parts.connections[first : first + 3])
 
         def answer(*tensors: Tensor) -> None:
-            found = iter(ctx.outside.backward(_of_experts(loras), *tensors[:4]))
+            found = iter(ctx.outside.backward(loras.experts, *tensors[:4]))
             tensors[4].copy_(next(found))
             tensors[5].copy_(next(found))
-            gradients.of_factors[8:] = [
-                None if each is None else next(found) for each in factors[8:]
-            ]
+            for name in loras.experts:
+                gradients.found[outside[name] : outside[name] + 2] = next(found), next(found)
 
         grad_x = torch.empty_like(x)
         with answering(answer), own.moving(index - 1, own.inputs.get(index - 1)):
@@ -217,60 +222,30 @@ class _Layer(torch.autograd.Function):
             native.layer_backward(
                 *arguments, kept, grad.contiguous(), grad_x, gradients.fields, gradients.tensors
             )
-        return grad_x, None, None, *gradients.of_factors
+        return grad_x, None, None, *gradients.finish()
 
 
-class _Gradients:
-    """Memory for those of a layer's that are wanted, as the native model and as autograd see it."""
-
-    def __init__(
-        self, own: _Pass, index: int, loras: Sequence[Lora | None], wanted: Sequence[bool]
-    ) -> None:
-        self.fields, self.tensors = list[int](), list[Tensor]()
-        self.of_factors: list[Tensor | None] = [None] * len(wanted)
-        self.like, parts = own.turns, own.view.parts[index]
-        if any(wanted[:6]):
-            self._add_dense(0, 0, loras[:3], parts.projections)
-        if any(wanted[6:8]):
-            self._add_dense(1, 6, loras[3:4], [parts.out])
-        for field, first, lora in ((2, 8, loras[4]), (3, 10, loras[5])):
-            if lora and any(wanted[first : first + 2]) and own.view.is_inside(index):
-                a, b = self._add(field, lora[0].shape, lora[1].mT.shape)
-                self.of_factors[first : first + 2] = a, b.mT
-
-    def _add(self, field: int, *shapes: Sequence[int]) -> list[Tensor]:
-        pair = [self.like.new_empty(shape, dtype=torch.float32) for shape in shapes]
-        self.fields.append(field)
-        self.tensors += pair
-        return pair
-
-    def _add_dense(
-        self, field: int, first: int, loras: Sequence[Lora | None], layers: Sequence[Any]
-    ) -> None:
-        rank, widths = (
-            max(lora[0].shape[1] for lora in loras if lora),
-            [e.out_features for e in layers],
-        )
-        rows = len(layers) * rank
-        a, b = self._add(field, (rows, layers[0].in_features), (rows, sum(widths)))
-        for part, (lora, own_b) in enumerate(zip(loras, b.split(widths, 1), strict=True)):
-            if lora:
-                own = None, slice(part * rank, part * rank + lora[0].shape[1])
-                self.of_factors[first + 2 * part : first + 2 * part + 2] = a[own], own_b[own].mT
+def _factors_in(parts: Parts, given: Sequence[Tensor | None]) -> LayerFactors:
+    return LayerFactors.from_order(parts, _pairs(given[: len(given) - len(parts.connections)]))
 
 
 class _LastNorm(torch.autograd.Function):
+    """With DeepSeek-V4's last `connection` before it."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, own: _Pass) -> Tensor:
-        native.finish(own.native.number, x, hidden := torch.empty_like(x))
-        ctx.save_for_backward(x)
+    def forward(ctx: Any, x: Tensor, own: _Pass, *connection: Tensor) -> Tensor:
+        hidden = x.new_empty((len(x), own.view.embedding.shape[1]))
+        native.finish(own.native.number, x, hidden)
+        ctx.save_for_backward(x, *connection)
         ctx.own = own
         return hidden
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,), own = ctx.saved_tensors, ctx.own
-        grad_x = torch.empty_like(x)
-        native.finish_backward(own.native.number, x, grad.contiguous(), grad_x)
-        return grad_x, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *connection), own = ctx.saved_tensors, ctx.own
+        grad_x, gradients = torch.empty_like(x), Gradients(x, ctx.needs_input_grad[2:])
+        if connection:
+            gradients.add_connection(0, connection)
+        native.finish_backward(own.native.number, x, grad.contiguous(), grad_x, gradients.tensors)
+        return grad_x, None, *gradients.finish()

@@ -13,17 +13,11 @@ from torch import Tensor
 
 from mxfour._native import Owned, native
 from mxfour._recipes import LIMITS
+from mxfour.models import _stock, deepseek_v4
 from mxfour.models._modules import GatedMlp, ModelExperts
 from mxfour.models._sharded import ShardedExperts
-from mxfour.models._stock import (
-    Parts,
-    Unsupported,
-    base_of,
-    check_modules,
-    has_global_hooks,
-    joined_projections,
-    parts_of,
-)
+from mxfour.models._stock import Parts, Unsupported, base_of, check_modules, has_global_hooks
+from mxfour.models.deepseek_v4 import tensors as v4
 
 NOISES = ("attention_dropout", "router_jitter_noise")  # of training, which the native model lacks
 
@@ -37,7 +31,8 @@ class View:
     def __init__(self, model: Any) -> None:
         backbone = model.base_model
         self.config = model.config
-        self.settings = _settings_of(self.config)
+        self.is_v4 = self.config.model_type == deepseek_v4.MODEL_TYPE
+        self.settings = _settings_of(self.config, not self.is_v4 or v4.quantises(backbone))
         self.windowed = describe(self.settings)
         if has_global_hooks():
             raise Unsupported("a hook on all modules")
@@ -49,13 +44,20 @@ class View:
         self._given: list[Tensor] = []  # those with their gradients, from the embedding on
         try:
             self.device = backbone.embed_tokens.weight.device
-            self.embedding = self._own(backbone.embed_tokens)
-            self.gain = self._own(backbone.norm)
-            self.head = self.embedding if model is backbone else self._own(model.lm_head)
-            if model is not backbone and model.lm_head.bias is not None:
+            head = backbone.embed_tokens if model is backbone else model.lm_head
+            if getattr(head, "bias", None) is not None:
                 raise Unsupported("a head with a bias")
-            self.parts = [parts_of(layer) for layer in backbone.layers[: len(self.windowed)]]
-            self.layers = [self._layer(parts) for parts in self.parts]
+            self.embedding = self._checked(backbone.embed_tokens._parameters["weight"])
+            self.last_connection = v4.last_connection(backbone) if self.is_v4 else []
+            ends = {"gain": backbone.norm._parameters["weight"]}
+            ends |= v4.of_connection("last", self.last_connection) if self.is_v4 else {}
+            self.ends = self._all_checked(ends) | {
+                "embedding": self.embedding,
+                "head": self.embedding if model is backbone else self._checked(head.weight),
+            }
+            family = family_of(self.config)
+            self.parts = [family.parts_of(each) for each in backbone.layers[: len(self.windowed)]]
+            self.layers = [self._all_checked(family.of_layer(parts)) for parts in self.parts]
             self.experts = [_experts_of(parts) for parts in self.parts]
         except (AttributeError, KeyError, ValueError) as error:
             raise Unsupported(f"layers that were rearranged ({error})") from error
@@ -71,13 +73,15 @@ class View:
         return self.packed[layer][0].device == self.device and type(experts) is not ShardedExperts
 
     def is_frozen(self) -> bool:
-        """Whether the layers' own weights and the last norm's all are."""
-        projections = (base_of(each) for parts in self.parts for each in parts.projections)
+        """Whether all is, but for the embedding and hyper-connections."""
+        projections = (base_of(each) for parts in self.parts for each in parts.sites[0])
         own = (each for module in projections for each in module._parameters.values())
-        trained = [
-            each for each in chain(self._given, own) if each is not None and each.requires_grad
-        ]
-        return all(each is self._given[0] for each in trained)
+        connections = (parts.connections for parts in self.parts)
+        allowed = {*map(id, chain(self._given[:1], self.last_connection, *connections))}
+        return not any(
+            each is not None and each.requires_grad and id(each) not in allowed
+            for each in chain(self._given, own)
+        )
 
     def fingerprint(self) -> Hashable:
         """Equal for two views that one native model can serve."""
@@ -92,36 +96,22 @@ class View:
         """The native model, which is good for as long as these tensors are."""
         layers = Owned(native.new_layers())
         for index, experts in enumerate(self.experts):
-            native.add_layer(layers.number, *self.layers[index])
+            native.add_layer(layers.number, *_named(self.layers[index]))
             if self.is_inside(index):
                 sizes = experts.hidden_size, experts.intermediate_size
                 recipe = list(LIMITS).index(experts.recipe), experts.limit
                 native.add_experts(layers.number, *self.packed[index], *sizes, *recipe)
-        given = self.embedding, layers.number, self.gain, self.head
-        return Owned(native.new_model(self.settings, *given))
+        return Owned(native.new_model(self.settings, layers.number, *_named(self.ends)))
 
-    def _layer(self, parts: Parts) -> list[Any]:
-        attention, out = parts.attention, base_of(parts.out)
-        return [
-            self._own(parts.norms[0]),
-            *map(self._checked, joined_projections(parts)),
-            self._own(attention._modules.get("q_norm")),
-            self._own(attention._modules.get("k_norm")),
-            self._checked(attention._parameters.get("sinks")),
-            self._own(out),
-            self._checked(out._parameters["bias"]),
-            self._own(parts.norms[1]),
-            self._own(parts.router),
-            self._checked(parts.router and parts.router._parameters.get("bias")),
-        ]
+    def _all_checked(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
+        return {
+            name: self._checked(tensor, v4.type_of(name) if self.is_v4 else torch.bfloat16)
+            for name, tensor in tensors.items()
+            if tensor is not None
+        }
 
-    def _own(self, module: Any) -> Any:
-        return None if module is None else self._checked(module._parameters["weight"])
-
-    def _checked(self, tensor: Tensor | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        if tensor.dtype != torch.bfloat16:
+    def _checked(self, tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        if tensor.dtype != dtype:
             raise Unsupported(f"weights in {tensor.dtype}")
         if tensor.device != self.device:
             raise Unsupported(f"weights on both {self.device} and {tensor.device}")
@@ -133,6 +123,11 @@ class View:
         self._given.append(tensor)
         self.dense.append(tensor.detach())  # which outlasts an assignment to `data`
         return self.dense[-1]
+
+
+def family_of(config: Any) -> Any:
+    """The module whose `parts_of` and `of_layer` read its layers."""
+    return v4 if config.model_type == deepseek_v4.MODEL_TYPE else _stock
 
 
 @lru_cache(16)
@@ -164,9 +159,13 @@ def checksums(tensors: Iterable[Tensor]) -> list[Tensor]:
     return sums
 
 
-def _settings_of(config: Any) -> str:
+def _named(tensors: dict[str, Tensor]) -> tuple[str, list[Tensor]]:
+    return " ".join(tensors), list(tensors.values())
+
+
+def _settings_of(config: Any, qdq: bool = True) -> str:
     own = {name: value for name, value in vars(config).items() if not name.startswith("_")}
-    own |= {"model_type": config.model_type, "use_cache": None}
+    own |= {"model_type": config.model_type, "use_cache": None, "qdq": qdq}
     return json.dumps(own, skipkeys=True, default=lambda _: None)
 
 

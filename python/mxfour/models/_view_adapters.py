@@ -1,9 +1,10 @@
 """Adapters as the native model takes them: a copy of PEFT's active ones, or those in a folder."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,14 @@ from mxfour.models._view import View
 from mxfour.ops._lora import KERNELS_MAX_RANK, Lora, join_gate_and_up
 
 EXPERT_SITES = ("gate_up_lora", "down_lora")  # the experts' keywords
+DENSE_FIELDS, FIELDS = 5, 7  # of mxfour::LayerAdapter, whose last two are the experts'
 
 
 @dataclass
 class LayerFactors:
     """Pairs [1 or E, rank, K] and [1 or E, N, rank], with their scales folded in."""
 
-    qkv: Sequence[Lora | None]
-    out: Lora | None
+    dense: Sequence[Sequence[Lora | None]]  # as Parts.sites
     experts: Mapping[str, Lora | None]
 
     @classmethod
@@ -40,10 +41,29 @@ class LayerFactors:
 
         mlp = parts.mlp
         experts = mlp.loras() if isinstance(mlp, GatedMlp) else expert_factors(mlp)[1]
-        return cls([*map(plain, parts.projections)], plain(parts.out), experts)
+        return cls([[*map(plain, site)] for site in parts.sites], experts)
+
+    @classmethod
+    def from_order(cls, parts: Parts, loras: Iterable[Any]) -> "LayerFactors":
+        left = iter(loras)
+        dense = [[next(left) for _ in site] for site in parts.sites]
+        return cls(dense, {name: lora for name in EXPERT_SITES if (lora := next(left))})
 
     def in_order(self) -> list[Lora | None]:
-        return [*self.qkv, self.out, *map(self.experts.get, EXPERT_SITES)]
+        return [*chain(*self.dense), *map(self.experts.get, EXPERT_SITES)]
+
+    def for_native(self, view: View, index: int, trains: bool) -> dict[int, Sequence[Tensor]]:
+        """By their fields. Unless it `trains`, they are copies."""
+        sites = zip(self.dense, view.parts[index].sites, strict=True)
+        fields: dict[int, Sequence[Tensor]] = {
+            field: _joined_factors(loras, layers, view.device, trains)
+            for field, (loras, layers) in enumerate(sites)
+            if any(loras)
+        }
+        for field, name in enumerate(EXPERT_SITES, DENSE_FIELDS):
+            if view.is_inside(index) and (lora := self.experts.get(name)):
+                fields[field] = _for_experts(lora, view.device, copy=not trains)
+        return fields
 
 
 class NativeAdapter:
@@ -53,24 +73,15 @@ class NativeAdapter:
         places, factors = list[int](), list[Tensor]()
         self.outside: dict[int, dict[str, Lora]] = {}  # by layer
         for index, layer in enumerate(layers):
-            parts, home = view.parts[index], view.experts[index].device
-            loras = {
-                name: for_experts(lora, home, copy=True)
-                for name, lora in layer.experts.items()
-                if lora
-            }
-            pairs: list[Sequence[Tensor] | None] = [
-                joined_factors(layer.qkv, parts.projections, view.device),
-                joined_factors([layer.out], [parts.out], view.device),
-            ]
-            if view.is_inside(index):
-                pairs += map(loras.get, EXPERT_SITES)
-            else:
-                self.outside[index] = {name: (a, b.mT) for name, (a, b) in loras.items()}
-            for field, pair in enumerate(pairs):
-                if pair:
-                    places.append(4 * index + field)
-                    factors += pair
+            for field, pair in layer.for_native(view, index, trains=False).items():
+                places.append(FIELDS * index + field)
+                factors += pair
+            if not view.is_inside(index):
+                home = view.experts[index].device
+                copies = {
+                    n: _for_experts(f, home, copy=True) for n, f in layer.experts.items() if f
+                }
+                self.outside[index] = {name: (a, b.mT) for name, (a, b) in copies.items()}
         number, self.id = native.new_adapter(len(layers), places, factors)
         self.native = Owned(number)
 
@@ -110,19 +121,21 @@ def read_adapter(view: View, model: Any, folder: Path) -> NativeAdapter:
     if (rank := max(lora[0].shape[1] for lora in loras if lora)) > KERNELS_MAX_RANK:
         raise ValueError(f"{folder} has a rank of {rank}, and the most is {KERNELS_MAX_RANK}")
     layers = []
-    for index, experts in enumerate(view.experts):
-        *qkv, out, gate, up, down = loras[7 * index : 7 * index + 7]
+    left = iter(loras)
+    for parts, experts in zip(view.parts, view.experts, strict=True):
+        dense = [[next(left) for _ in site] for site in parts.sites]
+        gate, up, down = next(left), next(left), next(left)
         gate_up = (
             as_one(gate, up) if isinstance(experts, RoutedExperts) else join_gate_and_up(gate, up)
         )
         own = {"gate_up_lora": _own_share(experts, gate_up), "down_lora": _own_share(experts, down)}
-        layers.append(LayerFactors(qkv, out, own))
+        layers.append(LayerFactors(dense, own))
     return NativeAdapter(view, layers)
 
 
 def _sites(parts: Parts, names: Mapping[Any, str]) -> list[Site]:
-    """q, k, v, out, gate, up and down, as the converter's reader wants them."""
-    linears = [*parts.projections, parts.out]
+    """The dense ones, and then gate, up and down, as the converter's reader wants them."""
+    linears = [*chain(*parts.sites)]
     if isinstance(mlp := parts.mlp, GatedMlp):
         linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     sites = [
@@ -143,13 +156,13 @@ def _own_share(experts: Any, lora: Lora | None) -> Lora | None:
 def _wrappers(parts: Parts) -> Iterator[Any]:
     mlp = parts.mlp
     rest = [mlp.gate_proj, mlp.up_proj, mlp.down_proj] if isinstance(mlp, GatedMlp) else [mlp]
-    for module in (*parts.projections, parts.out, *rest):
+    for module in chain(*parts.sites, rest):
         while "base_layer" in module._modules:
             yield module
             module = module._modules["base_layer"]
 
 
-def for_experts(lora: Lora, device: torch.device, copy: bool = False) -> Lora:
+def _for_experts(lora: Lora, device: torch.device, copy: bool = False) -> Lora:
     """A and the transpose of B, as the experts' kernels read them."""
     a, b = (
         each.to(
@@ -160,12 +173,10 @@ def for_experts(lora: Lora, device: torch.device, copy: bool = False) -> Lora:
     return a, b
 
 
-def joined_factors(
-    loras: Sequence[Lora | None], layers: Sequence[Any], device: torch.device, spreads: bool = False
+def _joined_factors(
+    loras: Sequence[Lora | None], layers: Sequence[Any], device: torch.device, spreads: bool
 ) -> list[Tensor]:
-    """As mxfour::DenseLora, or nothing if there are none."""
-    if not any(loras):
-        return []
+    """As mxfour::DenseLora."""
     empty = partial(torch.empty, dtype=torch.float32, device=device)
     inputs, factors = layers[0].in_features, list[Tensor]()
     for lora, layer in zip(loras, layers, strict=True):
@@ -190,6 +201,6 @@ def lending_experts(
         layer: int, adapter: int, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor
     ) -> None:
         loras = adapters[adapter].outside[layer] if adapter else {}
-        out.copy_(view.experts[layer](x, ids, weights, **loras))
+        out.copy_(view.experts[layer](x, ids, weights, out if view.is_v4 else None, **loras))
 
     return answering(answer)

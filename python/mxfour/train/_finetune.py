@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ import torch
 from mxfour._ranks import Ranks, joined
 from mxfour.data._tables import Source, sources_of
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
-from mxfour.models import _attention, _keeping, deepseek_v4
+from mxfour.models import _attention, deepseek_v4
+from mxfour.models._backbone import is_native
 from mxfour.models._load import from_source
 from mxfour.models._origin import origin_of
 from mxfour.models._source import Source as ModelSource
@@ -104,7 +105,7 @@ def finetune(
             with open_source(model, revision, adapter) as source:
                 source = starting(source, folder.path)
                 chosen = adopting(source.adapter, chosen, settings.keys())
-                job = _Job(source, given, chosen, (device, home), started, stopper)
+                job = _Job(source, given, chosen, (device, home), started, stopper, saved)
                 run = _Run(source, job, folder, saved, stopper, any_base)
         except Stopped:
             return Result(saved.log if saved else [], finished=False)
@@ -143,6 +144,7 @@ class _Job:
         devices: tuple[torch.device, torch.device],
         started: datetime,
         stopper: Stopper,
+        saved: State | None = None,
     ) -> None:
         self.settings, self.devices, self.started = settings, devices, started
         self.data = Data(source, settings, started)
@@ -153,7 +155,12 @@ class _Job:
         )
         self.data.read(given.data, given.held_out, say, stopper.check, given.weights)
         examples, held_out, length = self.data.examples, self.data.held_out, self.data.length
-        self.packing = settings.packing and _attention.supports(config)
+        self.is_v4 = config.model_type == deepseek_v4.MODEL_TYPE
+        if self.is_v4 and saved and saved.version == 1:  # which packed none of its examples
+            self.settings = settings = replace(settings, packing=False)
+            saved.identity.settings["packing"] = False
+        can_pack = sizes.windowed is not None if self.is_v4 else _attention.supports(config)
+        self.packing = settings.packing and can_pack
         self.plan = Plan(examples, settings, length, self.packing)
         again = f", {self.plan.epochs} times over" if self.plan.epochs > 1 else ""
         say(
@@ -169,12 +176,12 @@ class _Job:
         longest = min(length, sum(lengths)) if self.packing else max(lengths)
         self.memory = _memory.Job(sizes, settings, longest, *devices)
 
-    def plan_memory(self, ranks: Ranks) -> _keeping.Plan | None:
+    def plan_memory(self, ranks: Ranks) -> _memory.Job:
         job, summary = self.memory.check(ranks)
         say(f"Memory: {summary}")
         if job.plan:
             say(f"The forward pass keeps {job.plan}.")
-        return job.plan
+        return job
 
 
 class _Run:
@@ -193,7 +200,7 @@ class _Run:
         self.device, home = job.devices
         self.ranks = ranks = stopper.ranks
         self.held_out = pack(job.data.held_out, job.data.length, job.packing)
-        keeping = job.plan_memory(ranks)
+        memory = job.plan_memory(ranks)
         identity = Identity(
             settings=settings.saved(),
             model=ranks.from_first(lambda: model_digests(source.folder, source.adapter)),
@@ -213,13 +220,15 @@ class _Run:
             self.device,
             quantize=settings.quantize,
             experts_device=experts_device,
+            host_layers=None if experts_device else memory.host_layers,
             expert_parallel=settings.expert_parallel,
         )
         if source.adapter is not None and not any_base:
             origin_of(loaded).check(source.adapter)
-        self.learner = Learner(loaded, settings, stopper.check, ranks, keeping, source.adapter)
+        self.learner = Learner(loaded, settings, stopper.check, ranks, memory.plan, source.adapter)
         self.start = source.adapter
-        if job.packing and loaded.config._attn_implementation != _attention.NAME:
+        is_ours = loaded.config._attn_implementation == _attention.NAME
+        if job.packing and not (is_native(loaded) if job.is_v4 else is_ours):
             raise ValueError("this model's attention cannot keep examples apart; use --no-packing")
         if saved:
             self.learner.restore(folder.read_tensors(), len(saved.log))

@@ -15,9 +15,10 @@ from transformers import AutoModelForCausalLM
 from mxfour._memory import free_bytes
 from mxfour._ranks import Ranks
 from mxfour.models import deepseek_v4
-from mxfour.models._keeping import HOST, Footprint, Keep, Plan
+from mxfour.models._keeping import HOST, Footprint, Keep, Plan, footprint_of
 from mxfour.models._sites import attention_linears, check_attention, find_sites
 from mxfour.models._view import native_windows
+from mxfour.models.deepseek_v4.placement import dense_bytes
 from mxfour.ops import _shared_kv
 from mxfour.ops._attention import CHUNK_SCORES
 from mxfour.ops._head import chunk_rows
@@ -43,10 +44,9 @@ class Sizes:
     intermediate: int
     top_k: int
     heads: int
+    config: Any
+    windowed: Sequence[int] | None  # for each layer, if the native model trains them
     streams: int = 1
-    windowed: Sequence[int] | None = None  # for each layer, if the native model trains them
-    head_size: int = 0
-    kv_heads: int = 0
 
     @classmethod
     def of(cls, config: Any, targets: Sequence[str]) -> "Sizes":
@@ -74,9 +74,7 @@ class Sizes:
             top_k=getattr(config, "num_experts_per_tok", 1) if experts > 1 else 1,
             heads=config.num_attention_heads,
             windowed=native_windows(config),
-            head_size=getattr(config, "head_dim", None)
-            or config.hidden_size // config.num_attention_heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
+            config=config,
         )
 
     def among(self, ranks: int) -> "Sizes":
@@ -85,15 +83,11 @@ class Sizes:
 
     @classmethod
     def _of_v4(cls, config: Any, model: Any) -> "Sizes":
-        def width(name: str) -> int:
-            is_fp8 = name.endswith("_proj.weight") and ".compressor." not in name
-            return 0 if ".experts." in name else 1 if is_fp8 else 4 if "hc" in name else 2
-
         return cls(
             layers=config.num_hidden_layers,
             hidden=config.hidden_size,
             vocabulary=config.vocab_size,
-            dense=sum(width(name) * p.numel() for name, p in model.named_parameters()),
+            dense=dense_bytes(config),
             attention_sides=sum(
                 layer.in_features + layer.out_features
                 for name, layer in attention_linears(model)
@@ -104,6 +98,8 @@ class Sizes:
             intermediate=config.moe_intermediate_size,
             top_k=config.num_experts_per_tok,
             heads=config.num_attention_heads,
+            config=config,
+            windowed=native_windows(config),
             streams=config.hc_mult,
         )
 
@@ -116,20 +112,17 @@ class Job:
     device: torch.device
     experts_device: torch.device
     plan: Plan | None = None  # for the native model
+    host_layers: int = 0  # whose experts are on the host, although the others' are not
 
     def footprint(self) -> Footprint | None:
         s, settings = self.sizes, self.settings
         if s.windowed is None:
             return None
-        return Footprint(
-            self.tokens,
+        return footprint_of(
+            s.config,
             s.windowed,
-            s.hidden,
-            s.heads * s.head_size,
-            s.kv_heads * s.head_size,
             s.intermediate,
-            s.top_k,
-            s.vocabulary,
+            self.tokens,
             settings.rank * ("attention" in settings.targets),
             settings.chosen_expert_rank * ("experts" in settings.targets),
             self.device,
@@ -147,6 +140,14 @@ class Job:
             room = {**room, HOST: (room[HOST] + jobs[-1].needs()[HOST]) // 2}
         return next((job for job in jobs if job.fits(room)), jobs[-1])
 
+    def _placed(self, room: Mapping[torch.device, int]) -> "Job":
+        """As `load` does, it moves as few of DeepSeek-V4's layers' experts as make it fit."""
+        moves = (
+            self.sizes.config.model_type == deepseek_v4.MODEL_TYPE and self.experts_device != HOST
+        )
+        jobs = (replace(self, host_layers=count) for count in range(self.sizes.blocks * moves))
+        return next((job for job in jobs if job.planned(room).fits(room)), self)
+
     def fits(self, room: Mapping[torch.device, int]) -> bool:
         return all(size <= room[device] for device, size in self.needs().items())
 
@@ -159,7 +160,7 @@ class Job:
 
         fixed, kept, passing = (Counter[torch.device]() for _ in range(3))
         fixed[here] += s.dense
-        fixed[there] += s.blocks * s.experts * 3 * hidden * intermediate * 17 // 32
+        each = s.experts * 3 * hidden * intermediate * 17 // 32  # of a layer's experts
         kept[here] += tokens * (2 * s.attention_sides // s.layers + 6 * hidden)  # by one layer
         kept[there] += slots * 4 * intermediate
         passing[there] += slots * (4 * hidden + 2 * wide * intermediate)
@@ -168,17 +169,19 @@ class Job:
         block = 0
         if "experts" in settings.targets:
             block = s.experts * settings.chosen_expert_rank * (2 * hidden + 3 * intermediate)
-            fixed[there] += _TRAINED_BYTES * s.blocks * block
+            each += _TRAINED_BYTES * block
             kept[there] += slots * wide * (hidden + intermediate) + 4 * block
             fixed[there] += 8 * block  # one layer's copy and gradient
+        fixed[there] += (s.blocks - self.host_layers) * each
+        fixed += Counter({HOST: self.host_layers * each})
+        if "mhc" in settings.targets:
+            fixed[here] += _TRAINED_BYTES * 2 * s.layers * s.streams**2 * (s.streams + 2) * hidden
         if self.plan and (footprint := self.footprint()):
             evaluating = Counter({there: 4 * s.blocks * block})  # on a copy of the adapter
             return fixed + (footprint.needs(self.plan) | evaluating)
         if s.streams > 1:  # several copies of the wide heads, a dense mask, and a chunk of scores
             kept[here] += tokens * (10 * s.attention_sides // s.layers + 4 * s.streams * hidden)
             passing[here] += 8 * tokens**2 + 16 * min(_shared_kv.CHUNK_SCORES, tokens**2 * 64)
-        if "mhc" in settings.targets:
-            fixed[here] += _TRAINED_BYTES * 2 * s.layers * s.streams**2 * (s.streams + 2) * hidden
         if here == HOST:
             passing[here] += 24 * min(CHUNK_SCORES, tokens**2 * s.heads)
 
@@ -204,7 +207,7 @@ class Job:
     def check(self, ranks: Ranks) -> tuple["Job", str]:
         """Plans and describes the job, or raises MemoryError with the changes that would fit it."""
         room = self.room(ranks)
-        job = self.planned(room)
+        job = self._placed(room).planned(room)
         summary = " and ".join(
             f"about {size / GIB:.2f} GiB on {device}, of {room[device] / GIB:.2f} available"
             for device, size in job.needs().items()

@@ -2,6 +2,7 @@
 
 #include "core/model_problems.h"
 #include "core/row_problems.h"
+#include "core/tasks.h"
 
 namespace mxfour::cuda {
 
@@ -13,6 +14,7 @@ void look_up(const LookUpProblem& problem, Device device, const Context& context
 void expand(const ExpandProblem& problem, Device device, const Context& context);
 void join(const JoinProblem& problem, Device device, const Context& context);
 void add(const AddProblem& problem, Device device, const Context& context);
+void run_tasks(const Tasks& tasks, Device device, const Context& context);
 void checksum(const ChecksumProblem& problem, Device device, const Context& context);
 
 }  // namespace mxfour::cuda

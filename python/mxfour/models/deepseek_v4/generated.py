@@ -1,5 +1,6 @@
 """A DeepSeek-V4 of any size with random weights, built on a device without a file."""
 
+import copy
 import math
 from typing import Any
 
@@ -8,8 +9,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from mxfour.generated import random_normal, random_packed, random_routing
-from mxfour.models.deepseek_v4.loading import build
+from mxfour.models._load import install_native
+from mxfour.models.deepseek_v4.loading import build, experts_of
 from mxfour.models.deepseek_v4.names import published
+from mxfour.models.deepseek_v4.placement import homes_of
 
 _FP8_DEVIATION = 64
 
@@ -42,9 +45,25 @@ class _Weights:
 
 
 def packed_v4(config: Any, generator: torch.Generator) -> Any:
-    """A model as `mxfour.load` gives it."""
-    devices = generator.device, generator.device
-    return build(config, config.to_dict(), _Weights(config, generator), devices)
+    """A model as `mxfour.load` gives it. The layers' experts are copies of one another."""
+    first: dict[torch.device, Any] = {}
+
+    def experts(*arguments: Any) -> Any:
+        if (home := arguments[-1]) in first:
+            return copy.deepcopy(first[home])
+        return first.setdefault(home, experts_of(*arguments))
+
+    homes = homes_of(config, generator.device, None, None, may_move=True)
+    model = build(
+        config,
+        config.to_dict(),
+        _Weights(config, generator),
+        generator.device,
+        homes,
+        read_experts=experts,
+    )
+    install_native(model)
+    return model
 
 
 def bf16_v4(config: Any, generator: torch.Generator) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +25,10 @@ from mxfour.packed import BLOCK, Packed
 _RECIPE = "deepseek-v4"
 _E8M0 = torch.float8_e8m0fnu
 _FP8 = ("wq_a", "wq_b", "wkv", "wo_a", "wo_b", "w1", "w2", "w3")
+_SEAMS = {  # where the first ends, of two projections that the native model reads as one
+    **dict.fromkeys(("wq_a", "wkv"), "q_lora_rank"),
+    **dict.fromkeys(("w1", "w3"), "moe_intermediate_size"),
+}
 _BF16 = ("embed.weight", "head.weight", ".gate.weight")  # all other loose tensors are held in FP32
 _SUPPORTED = {
     "scoring_func": "sqrtsoftplus",
@@ -74,15 +79,17 @@ def build(
     config: Any,
     settings: dict[str, Any],
     source: Source,
-    devices: tuple[torch.device, torch.device],
+    device: torch.device,
+    homes: Sequence[torch.device],
     qdq: bool = True,
     attn_implementation: str | None = None,
     ranks: Ranks | None = None,
+    read_experts: Callable[..., _modules.RoutedExperts] | None = None,
 ) -> Any:
-    """`settings` is config.json as it was read, and `devices` are the model's and its routed
-    experts'. Every weight is frozen."""
+    """`settings` is config.json as it was read, and `homes` are the devices of each layer's routed
+    experts. Every weight is frozen."""
     check(config)
-    device, home = devices
+    left = iter(homes)
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     block = fp8_block(settings)
@@ -94,12 +101,13 @@ def build(
     for name, module in list(model.named_modules()):
         if isinstance(module, stock.DeepseekV4Experts):
             count = config.n_routed_experts
-            experts = _experts(
-                source, published(name), config, own_experts(ranks, count), qdq, home
+            experts = (read_experts or experts_of)(
+                source, published(name), config, own_experts(ranks, count), qdq, next(left)
             )
             _modules.install(model, name, as_share(experts, ranks, count))
         elif isinstance(module, torch.nn.Linear) and name != "lm_head":
-            model.set_submodule(name, _linear(source, published(name), module, block, qdq, device))
+            own = _linear(source, published(name), module, block, qdq, device, config)
+            model.set_submodule(name, own)
         elif isinstance(module, stock.DeepseekV4HyperConnection):
             model.set_submodule(name, _site(config))
         elif isinstance(module, stock.DeepseekV4RotaryEmbedding):
@@ -149,7 +157,13 @@ def _loose(source: Source, name: str, like: Tensor, config: Any) -> Tensor:
 
 
 def _linear(
-    source: Source, name: str, like: torch.nn.Linear, block: int, qdq: bool, device: torch.device
+    source: Source,
+    name: str,
+    like: torch.nn.Linear,
+    block: int,
+    qdq: bool,
+    device: torch.device,
+    config: Any,
 ) -> torch.nn.Module:
     shape, is_compressor = like.weight.shape, ".compressor." in name
     if is_compressor or not name.endswith(_FP8):
@@ -161,7 +175,12 @@ def _linear(
     grid = tuple(-(-side // block) for side in shape)
     scales = source.read(f"{name}.scale", grid, _E8M0).to(device).view(torch.uint8)
     if groups := getattr(like, "n_groups", 0):
-        codes, scales, block = _in_groups(name, codes, scales, block, groups)
+        if (rows := len(codes) // groups) % BLOCK:
+            raise ValueError(f"{name}'s groups must have a multiple of 32 rows, got {rows}")
+        scales, block = _cut_at(rows, scales, shape, block)
+        codes, scales = codes.unflatten(0, (groups, -1)), scales.unflatten(0, (groups, -1))
+    elif seam := _SEAMS.get(name.rpartition(".")[2]):
+        scales, block = _cut_at(getattr(config, seam), scales, shape, block)
     try:
         fp8 = Fp8(codes, scales, block)
     except ValueError as error:
@@ -170,20 +189,15 @@ def _linear(
     return _modules.FrozenLinear(DenseLinear(fp8, qdq=rounding))
 
 
-def _in_groups(
-    name: str, codes: Tensor, scales: Tensor, block: int, groups: int
-) -> tuple[Tensor, Tensor, int]:
-    """Where a block would span two groups, its scale is repeated for smaller blocks."""
-    rows, columns = len(codes) // groups, codes.shape[1]
-    if rows % BLOCK:
-        raise ValueError(f"{name}'s groups must have a multiple of 32 rows, got {rows}")
-    if rows % block:
-        scales = scales.repeat_interleave(block // BLOCK, 0).repeat_interleave(block // BLOCK, 1)
-        scales, block = scales[: len(codes) // BLOCK, : -(-columns // BLOCK)], BLOCK
-    return codes.unflatten(0, (groups, -1)), scales.unflatten(0, (groups, -1)), block
+def _cut_at(row: int, scales: Tensor, shape: Sequence[int], block: int) -> tuple[Tensor, int]:
+    """Where a block would span that row, the scales are repeated for smaller blocks."""
+    if row % block == 0:
+        return scales, block
+    scales = scales.repeat_interleave(block // BLOCK, 0).repeat_interleave(block // BLOCK, 1)
+    return scales[: -(-shape[0] // BLOCK), : -(-shape[1] // BLOCK)], BLOCK
 
 
-def _experts(
+def experts_of(
     source: Source, name: str, config: Any, own: range, qdq: bool, device: torch.device
 ) -> _modules.RoutedExperts:
     def stacked(matrix: str, rows: int, columns: int) -> Packed:
