@@ -23,6 +23,7 @@ add_library(mxfour_convert STATIC ${reader_sources}
   src/convert/deepseek_v4.cpp
   src/convert/examine.cpp
   src/convert/factors.cpp
+  src/convert/fp8.cpp
   src/convert/gpt_oss.cpp
   src/convert/identity.cpp
   src/convert/inventory.cpp

@@ -20,7 +20,7 @@ Target choose_target(const Model& model, const Options& options) {
   // llama.cpp's script puts a GGUF into a folder that exists.
   const bool as_script = !model.keys && (model.adapter.empty() || model.adapter == model.source) &&
                          (path.empty() || is_directory(path));
-  return as_script || model.family->publish == nullptr ? Target::kGguf : Target::kFolder;
+  return as_script ? Target::kGguf : Target::kFolder;
 }
 
 io::Path output_path(const io::Path& source, const Options& options, Target target,
@@ -70,6 +70,7 @@ Plan plan_model(Model model, const Adapter* updates, const Options& options, Sur
   for (Tensor& tensor : model.tensors) {
     const io::Type type = typist.choose(tensor);
     const std::string& name = tensor.spec.name;
+    if (options.type) tensor.spec.is_fp8 = false;
     if (updates != nullptr && updates->wholes.contains(name))
       tensor.view = updates->wholes.at(name);
     tensor.view = updates != nullptr && updates->loras.contains(name)

@@ -1,6 +1,8 @@
 // DeepSeek-V4 in its published layout: its settings as keys, and its tensors.
+#include "convert/arrange.h"
 #include "convert/config.h"
 #include "convert/family.h"
+#include "convert/fp8.h"
 #include "convert/retype.h"
 #include "core/fail.h"
 
@@ -26,6 +28,7 @@ constexpr KeyName kCounts[] = {{"expert_used_count", "num_experts_per_tok"},
                                {"attention.output_lora_rank", "o_lora_rank"},
                                {"hyper_connection.count", "hc_mult"},
                                {"hyper_connection.sinkhorn_iterations", "hc_sinkhorn_iters"}};
+constexpr uint32_t kSqrtSoftplus = 4;
 constexpr int64_t kMaxStreams = 64;
 constexpr int64_t kIndexedRatio = 4;  // such layers overlap their windows, and have an indexer
 
@@ -125,6 +128,9 @@ class Layer {
                        shape.size() == 1 ? Role::kExact : Role::kKept,
                        parameter.empty() ? "" : "model.layers." + number_ + parameter,
                        "layers." + number_ + original});
+    specs_->back().is_fp8 = original.starts_with("attn.w") ||
+                            original.starts_with("attn.indexer.wq_b") ||
+                            original.starts_with("ffn.shared_experts.");
     return specs_->back();
   }
 
@@ -193,18 +199,19 @@ View find(const Config& config, const Spec& spec, Inventory& inventory) {
   return inventory.stack(spec.original, spec.shape);
 }
 
-void leave_out(const Config& config, Inventory& inventory, const Reporter& reporter) {
-  if (const int64_t count = inventory.drop("mtp."); count > 0)
-    reporter.warn("the drafter's " + std::to_string(count) + " tensors (mtp.*) are left out");
+std::vector<Named> set_aside(const Config& config, Inventory& inventory, const Reporter& reporter) {
   for (int layer = 0; layer < hash_layers(config); ++layer) {
     const std::string bias = "layers." + std::to_string(layer) + ".ffn.gate.bias";
-    if (inventory.drop(bias) > 0)
+    if (!inventory.take_all(bias).empty())
       reporter.warn(bias + " is left out: a hash layer has no use for it");
   }
+  std::vector<Named> drafter;
+  for (const io::Stored& tensor : inventory.take_all("mtp."))
+    drafter.push_back({tensor.name, stored_view(tensor)});
+  return drafter;
 }
 
 io::gguf::Keys keys_of(const Config& config) {
-  constexpr uint32_t kSqrtSoftplus = 4;
   config.require("scoring_func", config["scoring_func"], "sqrtsoftplus");
   config.require("hidden_act", config["hidden_act"], "silu");
   config.require("num_key_value_heads", config["num_key_value_heads"], 1);
@@ -231,9 +238,88 @@ io::gguf::Keys keys_of(const Config& config) {
   return keys;
 }
 
+Config config_of(const std::string& where, const io::gguf::Keys& keys) {
+  const auto key = [&](const std::string& name) {
+    return io::gguf::find(keys, "deepseek4." + name);
+  };
+  const auto list = [&](const std::string& name) {
+    io::Json items = io::Json::array();
+    if (key(name) == nullptr) fail(where, "has no deepseek4.", name);
+    key(name)->for_each_item([&](const Value& item) { items.push_back(json_of(&item)); });
+    return items;
+  };
+  if (json_of(key("expert_gating_func")) != kSqrtSoftplus)
+    fail(where, "deepseek4.expert_gating_func must be ", kSqrtSoftplus);
+  const io::Json limits = list("swiglu_clamp_exp");
+  if (limits.empty() || limits != io::Json(limits.size(), limits[0]) ||
+      limits != list("swiglu_clamp_shexp"))
+    fail(where, "all of deepseek4.swiglu_clamp_exp and swiglu_clamp_shexp must be equal");
+
+  Config config = common_config(where, keys, "deepseek4", kCounts, true);
+  config.json.update({{"architectures", {"DeepseekV4ForCausalLM"}},
+                      {"model_type", "deepseek_v4"},
+                      {"scoring_func", "sqrtsoftplus"},
+                      {"tie_word_embeddings", false},
+                      {"routed_scaling_factor", json_of(key("expert_weights_scale"))},
+                      {"norm_topk_prob", json_of(key("expert_weights_norm")) == true},
+                      {"num_hash_layers", json_of(key("hash_layer_count"))},
+                      {"swiglu_limit", limits[0]},
+                      {"compress_ratios", list("attention.compress_ratios")},
+                      {"compress_rope_theta", json_of(key("attention.compress_rope_freq_base"))},
+                      {"hc_eps", json_of(key("hyper_connection.epsilon"))}});
+  std::ignore = keys_of(config);  // which checks them
+  return config;
+}
+
+/// With MXFP4 experts, a matrix that was FP8 is so again unless a merge has changed it.
+std::vector<Named> publish(const std::vector<Tensor>& tensors, Config& config) {
+  const auto count_experts = [&](bool are_packed) {
+    return std::ranges::count_if(tensors, [&](const Tensor& each) {
+      return each.spec.role == Role::kExperts && (each.view.type == io::kMxfp4) == are_packed;
+    });
+  };
+  const bool is_packed = count_experts(true) > 0;
+  if (is_packed && count_experts(false) > 0)
+    fail(config.where, "only some experts are packed; choose --experts mxfp4 or --experts bf16");
+  const io::Json small{32, 32};
+  const int block =
+      io::member(config["quantization_config"], "weight_block_size") == small ? 32 : 128;
+
+  std::vector<Named> named;
+  std::vector<std::string> unquantised;
+  for (const auto& [spec, view, was_fp8] : tensors) {
+    const auto module = [](const std::string& name) { return name.substr(0, name.rfind('.')); };
+    if (spec.role == Role::kExperts) {
+      for (int64_t expert = 0; View & matrix : matrices_of(view))
+        named.push_back({numbered(spec.original, expert++), std::move(matrix)});
+    } else if (view.type == io::kI32) {
+      named.push_back({spec.original, indices(view, config.count("n_routed_experts"), io::kI64)});
+    } else if (const auto fp8 =
+                   is_packed && spec.is_fp8 ? as_exact_fp8(view, block) : std::nullopt) {
+      named.push_back({spec.original, fp8->codes});
+      named.push_back({module(spec.original) + ".scale", fp8->scales});
+    } else {
+      named.push_back({spec.original, view});
+      if (spec.is_fp8 && !spec.parameter.empty()) unquantised.push_back(module(spec.parameter));
+    }
+  }
+  config.json.erase("expert_dtype");
+  if (!is_packed) {
+    config.json.erase("quantization_config");
+    return named;
+  }
+  config.json["expert_dtype"] = "fp4";
+  io::Json& settings = config.json["quantization_config"];
+  if (settings.is_null()) settings = {{"activation_scheme", "dynamic"}, {"fmt", "e4m3"}};
+  settings.update(
+      {{"quant_method", "fp8"}, {"scale_fmt", "ue8m0"}, {"weight_block_size", {block, block}}});
+  if (!unquantised.empty()) settings["modules_to_not_convert"] = unquantised;
+  return named;
+}
+
 }  // namespace
 
-const Family kDeepSeekV4{"deepseek_v4", "deepseek4", false,   describe, find,
-                         leave_out,     keys_of,     nullptr, nullptr};
+const Family kDeepSeekV4{"deepseek_v4", "deepseek4", false,     describe, find,
+                         set_aside,     keys_of,     config_of, publish};
 
 }  // namespace mxfour::convert

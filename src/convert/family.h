@@ -28,6 +28,7 @@ struct Spec {
   std::string original;   // its name in the maker's own layout
   Part part = Part::kWhole;
   int64_t paired_rows = 0;  // of a head, if a GGUF has each beside the one that it rotates with
+  bool is_fp8 = false;      // as it is published, and so in a folder where that changes no value
 };
 
 struct Tensor {
@@ -54,13 +55,13 @@ struct Family {
   /// Its values in a folder, in whichever layout that has.
   View (*find)(const Config&, const Spec&, Inventory&);
 
-  /// Drops what the family's folders hold and a GGUF does not, with a warning. May be null.
-  void (*leave_out)(const Config&, Inventory&, const Reporter&);
+  /// Takes what the family's folders hold and a GGUF does not. May be null.
+  std::vector<Named> (*set_aside)(const Config&, Inventory&, const Reporter&);
 
   /// Without the architecture's name in front. Refuses what a GGUF cannot carry.
   io::gguf::Keys (*keys)(const Config&);
 
-  /// The way back, from a GGUF's keys and to a folder's tensors. Null if there is none.
+  /// The way back, from a GGUF's keys and to a folder's tensors. The first may be null.
   Config (*config)(const std::string& where, const io::gguf::Keys&);
   std::vector<Named> (*publish)(const std::vector<Tensor>&, Config&);
 

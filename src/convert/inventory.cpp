@@ -82,13 +82,13 @@ View Inventory::stack(const std::string& names, const io::Shape& shape) {
   return stacked(std::move(parts));
 }
 
-int64_t Inventory::drop(const std::string& prefix) {
-  int64_t count = 0;
+std::vector<io::Stored> Inventory::take_all(const std::string& prefix) {
+  std::vector<io::Stored> found;
   for (auto at = tensors_.lower_bound(prefix);
        at != tensors_.end() && at->first.starts_with(prefix); ++at) {
-    count += used_.insert(&at->second).second ? 1 : 0;
+    if (used_.insert(&at->second).second) found.push_back(at->second);
   }
-  return count;
+  return found;
 }
 
 void Inventory::check_used(std::string_view complaint) const {

@@ -34,8 +34,8 @@ class Inventory {
   /// Whether values() has met FP8 since this was last asked.
   bool met_fp8() { return std::exchange(met_fp8_, false); }
 
-  /// Gives up all tensors whose names begin so, and counts them.
-  int64_t drop(const std::string& prefix);
+  /// All tensors whose names begin so, as they are stored.
+  std::vector<io::Stored> take_all(const std::string& prefix);
 
   /// Throws if a tensor was never taken.
   void check_used(std::string_view complaint) const;

@@ -156,9 +156,11 @@ View find(const Config& config, const Spec& spec, Inventory& inventory) {
 }
 
 /// Older files hold the rotation's frequencies, which follow from the config.
-void leave_out(const Config& config, Inventory& inventory, const Reporter& /*reporter*/) {
+std::vector<Named> set_aside(const Config& config, Inventory& inventory,
+                             const Reporter& /*reporter*/) {
   for (int layer = 0; layer < config.layers(); ++layer)
-    inventory.drop("model.layers." + std::to_string(layer) + ".self_attn.rotary_emb.inv_freq");
+    inventory.take_all("model.layers." + std::to_string(layer) + ".self_attn.rotary_emb.inv_freq");
+  return {};
 }
 
 void refuse_what_has_no_key(const Config& config) {
@@ -268,7 +270,7 @@ std::vector<Named> publish(const std::vector<Tensor>& tensors, Config& config) {
 }
 
 constexpr Family kin(std::string_view model_type, std::string_view architecture) {
-  return {model_type, architecture, false,   describe, find, leave_out,
+  return {model_type, architecture, false,   describe, find, set_aside,
           keys_of,    nullptr,      publish, derive,   true};
 }
 

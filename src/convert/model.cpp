@@ -57,6 +57,10 @@ std::string unknown_to(const Family& family) {
 Model read_folder(const io::Path& folder, bool with_tensors, const Reporter& reporter) {
   const auto config = std::make_shared<const Config>(read_config(folder));
   const Family* family = family_of(*config);
+  if (const Json& type = (*config)["model_type"];
+      type.is_string() && type.get<std::string>().starts_with("deepseek_v41")) {
+    fail(config->where, "the model is DeepSeek-V4.1, whose backbone is not supported");
+  }
   if (family == nullptr) {
     fail(config->where, "model_type is ", io::brief((*config)["model_type"]),
          ", and only gpt_oss, deepseek_v4, qwen3_moe, mixtral, granitemoe and llama convert");
@@ -73,7 +77,7 @@ Model read_folder(const io::Path& folder, bool with_tensors, const Reporter& rep
     View view = family->find(*config, spec, inventory);
     model.tensors.push_back({spec, std::move(view), inventory.met_fp8()});
   }
-  if (family->leave_out != nullptr) family->leave_out(*config, inventory, reporter);
+  if (family->set_aside != nullptr) model.drafter = family->set_aside(*config, inventory, reporter);
   inventory.check_used(unknown_to(*family));
   return model;
 }
@@ -84,25 +88,31 @@ Model read_gguf(const io::Path& path, bool with_tensors) {
     const io::gguf::Value* value = io::gguf::find(file.keys, name);
     return value == nullptr ? "absent" : value->describe();
   };
-  if (text("general.architecture") != kGptOss.architecture) {
+  const Family& family =
+      text("general.architecture") == kDeepSeekV4.architecture ? kDeepSeekV4 : kGptOss;
+  if (text("general.architecture") != family.architecture) {
     fail(path.native(), "general.architecture is ", text("general.architecture"),
-         ", and only a gpt-oss GGUF can be a source");
+         ", and only a gpt-oss or DeepSeek-V4 GGUF can be a source");
   }
   if (text("general.type") == "adapter") fail(path.native(), "is an adapter, not a model");
   const io::gguf::Value* tokens = io::gguf::find(file.keys, "tokenizer.ggml.tokens");
   if (tokens == nullptr) fail(path.native(), "has no tokenizer.ggml.tokens");
-  Config config = kGptOss.config(path, file.keys);
+  Config config = family.config(path, file.keys);
   config.json["vocab_size"] = tokens->size();
 
-  Model model{path, &kGptOss, std::make_shared<const Config>(config), std::move(file.keys),
+  Model model{path, &family, std::make_shared<const Config>(config), std::move(file.keys),
               {},   {path}};
   if (!with_tensors) return model;
   Inventory inventory(path, std::move(file.tensors));
-  for (const Spec& spec : kGptOss.describe(config)) {
-    model.tensors.push_back({spec, inventory.values(spec.name, spec.shape)});
+  for (const Spec& spec : family.describe(config)) {
+    const bool is_table = spec.name.ends_with("tid2eid.weight");
+    model.tensors.push_back({spec, is_table
+                                       ? indices(stored_view(inventory.take(spec.name, spec.shape)),
+                                                 config.count("n_routed_experts"))
+                                       : inventory.values(spec.name, spec.shape)});
     model.inputs.emplace_back(inventory.take(spec.name).file->name());
   }
-  inventory.check_used(unknown_to(kGptOss));
+  inventory.check_used(unknown_to(family));
   return model;
 }
 

@@ -12,7 +12,10 @@ struct Model {
   std::optional<io::gguf::Keys> keys;  // if the source is a GGUF
   std::vector<Tensor> tensors;
   std::vector<io::Path> inputs;  // which no output may replace
-  io::Path adapter{};  // that is merged in, if any  NOLINT(readability-redundant-member-init)
+  // NOLINTBEGIN(readability-redundant-member-init)
+  io::Path adapter{};            // that is merged in, if any
+  std::vector<Named> drafter{};  // which only a folder has a place for
+  // NOLINTEND(readability-redundant-member-init)
 };
 
 /// A folder or a GGUF. Every tensor in it is checked against its config, and is used or refused.

@@ -175,20 +175,20 @@ Buffer<float> decode(const View& view, Window window) {
   return values;
 }
 
-View indices(const View& view, int64_t end) {
+View indices(const View& view, int64_t end, const io::Type& type) {
   if (view.type != io::kI32 && view.type != io::kI64)
     fail(view.label, "must be I32 or I64, got ", view.type.name);
-  const auto read = [view, end](Window window, uint8_t* out) {
+  const auto read = [view, end, type](Window window, uint8_t* out) {
     const Buffer<uint8_t> bytes = view.fetch(window);
     for (int64_t i = 0; i < window.size(); ++i) {
       const int64_t index = view.type == io::kI32 ? item_at<int32_t>(bytes.get(), i)
                                                   : item_at<int64_t>(bytes.get(), i);
       if (index < 0 || index >= end)
         fail(view.label, "holds ", index, ", which is not from 0 to ", end - 1);
-      memcpy(out + i * sizeof(int32_t), &index, sizeof(int32_t));  // little-endian
+      memcpy(out + i * type.bytes, &index, type.bytes);  // little-endian
     }
   };
-  return {view.label, view.shape, io::kI32, read};
+  return {view.label, view.shape, type, read};
 }
 
 }  // namespace mxfour::convert

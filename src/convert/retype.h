@@ -22,7 +22,7 @@ void narrow(const std::string& label, const io::Type& type, const float* values,
 
 bool are_finite(const float* values, int64_t count);
 
-/// I32 from integers that must lie in [0, end).
-View indices(const View& view, int64_t end);
+/// I32 or I64 from integers that must lie in [0, end).
+View indices(const View& view, int64_t end, const io::Type& type = io::kI32);
 
 }  // namespace mxfour::convert

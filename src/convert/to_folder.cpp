@@ -18,6 +18,11 @@ Placement place(const Named& named, const Family& family) {
   if (view.type != io::kMxfp4) return {view, {name, view.type, view.shape, {}, 0}};
   io::Shape scales = view.shape;
   scales.at(scales.size() - 1) /= mxfp4::kBlock;
+  if (&family == &kDeepSeekV4) {
+    return {view,
+            {name, io::kI8, {view.matrix_rows(), view.columns() / 2}, {}, 0},
+            io::Stored{name.substr(0, name.rfind('.')) + ".scale", io::kE8m0, scales, {}, 0}};
+  }
   if (family.is_llamas_kin) {
     return {view,
             {name + "_packed", io::kU8, {view.matrix_rows(), view.columns() / 2}, {}, 0},
@@ -111,8 +116,6 @@ Texts texts_of(const Model& model, const Options& options, Config& config,
 
 Plan plan_folder(const Model& model, const io::Path& folder, const Options& options,
                  const Reporter& reporter) {
-  if (model.family->publish == nullptr)
-    fail(model.source.native(), model.family->model_type, " converts to a GGUF only");
   if (options.keys_apart || !options.model_name.empty() || !options.metadata.empty()) {
     fail(folder.native(),
          "would be a folder, and --no-tensor-first-split, --model-name and --metadata are for a "
@@ -121,8 +124,9 @@ Plan plan_folder(const Model& model, const io::Path& folder, const Options& opti
   Config config = *model.config;
   Plan plan{{}, true};
   if (!options.vocabulary_only) {
-    add_weights(model.family->publish(model.tensors, config), *model.family, folder, options.limits,
-                plan);
+    std::vector<Named> named = model.family->publish(model.tensors, config);
+    named.insert(named.end(), model.drafter.begin(), model.drafter.end());
+    add_weights(std::move(named), *model.family, folder, options.limits, plan);
   }
   Texts texts = texts_of(model, options, config, reporter);
   if (!texts.contains("tokenizer.json"))

@@ -94,6 +94,11 @@ Plan plan_gguf(const Model& model, const io::Path& path, const io::Type& dense,
   if (gguf::find(keys, kChatTemplateKey) == nullptr)
     reporter.warn(model.source.native() + " has no chat template; --chat-template FILE adds one");
 
+  if (!model.drafter.empty()) {
+    reporter.warn("the drafter's " + std::to_string(model.drafter.size()) +
+                  " tensors (mtp.*) are left out: only a folder has a place for them");
+  }
+
   std::vector<Named> tensors = gguf_tensors(model);
   const bool is_packed =
       std::ranges::any_of(tensors, [](const Named& each) { return each.view.type == io::kMxfp4; });

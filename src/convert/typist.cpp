@@ -114,6 +114,7 @@ io::Type Typist::in_gguf(const Tensor& tensor) const {
 
 io::Type Typist::in_folder(const Tensor& tensor) const {
   const io::Type& own = tensor.view.type;
+  if (own == io::kI32) return own;
   if (tensor.was_fp8 || own.block > 1) return dense_;
   if (tensor.spec.role != Role::kExact) return asked_.value_or(own);
   if (asked_ == io::kF32) return io::kF32;

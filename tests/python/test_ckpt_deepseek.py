@@ -1,16 +1,19 @@
-"""DeepSeek-V4 to GGUF."""
+"""DeepSeek-V4 to GGUF and back, and merged."""
 
 import os
 import shutil
 import subprocess
 import sys
 
+import mxfour
 import pytest
 import torch
-from checkpoints import edit_config, edit_tensors
+from checkpoints import edit_config, edit_tensors, prompt, with_random_adapter
 from deepseek import write_small_v4
 from ggufs import decoded, keys_of, stored
-from transformers import AutoTokenizer
+from safetensors.torch import load_file
+from support import differ, same_bits, worst_row_error
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +81,45 @@ def test_equals_llama_cpps_converter(ckpt, v4, out):
     assert first == second
 
 
+def test_the_way_back_gives_the_published_layout_and_the_same_model(ckpt, v4, out, tmp_path):
+    ckpt("convert", v4[0], "--outfile", out)
+    ckpt("convert", out, "--outfile", back := tmp_path / "back")
+    ckpt("diff", v4[0], back)
+    before, after = (load_file(each / "model.safetensors") for each in (v4[0], back))
+    assert {name: (t.dtype, t.shape) for name, t in after.items()} == {
+        name: (t.dtype, t.shape) for name, t in before.items() if not name.startswith("mtp.")
+    }
+    ids, text = torch.tensor([prompt(140)]), "the 1234 th\u4e00"
+    expected = mxfour.load(v4[0], "cpu")(ids).logits
+    assert all(same_bits(mxfour.load(each, "cpu")(ids).logits, expected) for each in (back, out))
+    first, second = (AutoTokenizer.from_pretrained(each)(text).input_ids for each in (v4[0], back))
+    assert first == second
+
+
+@pytest.mark.parametrize("targets", [["attention", "mhc"], ["attention", "experts"]])
+def test_a_merged_folder_has_the_update_and_the_drafter(ckpt, v4, tmp_path, targets):
+    model, ids = mxfour.load(v4[0], "cpu", qdq=False), torch.tensor([prompt(12)])
+    plain, model = model(ids).logits, with_random_adapter(model, targets=targets)
+    model.save_pretrained(tmp_path / "adapter")
+    ckpt("merge", v4[0], tmp_path / "adapter", "--outfile", merged := tmp_path / "merged")
+    tensors = load_file(merged / "model.safetensors")
+    assert same_bits(tensors["mtp.0.norm.weight"], v4[1]["mtp.0.norm.weight"])
+    if "experts" in targets:  # which are unpacked, and so for transformers
+        found = AutoModelForCausalLM.from_pretrained(merged, dtype=torch.float32)(ids).logits
+    else:
+        assert tensors["layers.0.attn.wo_a.weight"].dtype == torch.float8_e4m3fn
+        found = mxfour.load(merged, "cpu", qdq=False)(ids).logits
+    with torch.no_grad():
+        assert worst_row_error(found, model(ids).logits) < 0.04
+    assert differ(found, plain, 0.15)
+
+
 def in_tensors(edit):
     return lambda folder: edit_tensors(folder, edit)
 
 
 FAULTS = {
+    "V4.1, whose backbone is not supported": lambda f: edit_config(f, model_type="deepseek_v41"),
     "experts.11.w2.weight: is I8, and its scales are missing": in_tensors(
         lambda t: t.pop("layers.3.ffn.experts.11.w2.scale")
     ),

@@ -34,7 +34,7 @@ def load(
     revision: str | None = None,
     own_adapter: bool = True,
 ) -> Any:
-    """Loads a folder, a Hub id or a gpt-oss GGUF as a BF16 transformers model with packed experts.
+    """Loads a folder, a Hub id or a GGUF as a BF16 transformers model with packed experts.
 
     `device` defaults to a GPU if there is one, the local rank's under torchrun. With `quantize`,
     the experts of an unquantised model, or else its gated MLPs, are packed on the way in.

@@ -105,7 +105,7 @@ class View:
 
     def _all_checked(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
         return {
-            name: self._checked(tensor, v4.type_of(name) if self.is_v4 else torch.bfloat16)
+            name: self._checked(tensor, v4.type_of(name, tensors) if self.is_v4 else torch.bfloat16)
             for name, tensor in tensors.items()
             if tensor is not None
         }

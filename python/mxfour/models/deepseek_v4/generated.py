@@ -22,6 +22,7 @@ class _Weights:
 
     def __init__(self, config: Any, generator: torch.Generator) -> None:
         self.config, self.generator = config, generator
+        self.types: dict[str, str] = {}
         self.scales = torch.empty(0)  # of the codes that were read last
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

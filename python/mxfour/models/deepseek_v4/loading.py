@@ -25,6 +25,7 @@ from mxfour.packed import BLOCK, Packed
 _RECIPE = "deepseek-v4"
 _E8M0 = torch.float8_e8m0fnu
 _FP8 = ("wq_a", "wq_b", "wkv", "wo_a", "wo_b", "w1", "w2", "w3")
+_WIDE = ("BF16", "F16", "F32")
 _SEAMS = {  # where the first ends, of two projections that the native model reads as one
     **dict.fromkeys(("wq_a", "wkv"), "q_lora_rank"),
     **dict.fromkeys(("w1", "w3"), "moe_intermediate_size"),
@@ -43,6 +44,8 @@ _SUPPORTED = {
 
 class Source(Protocol):
     """A `Checkpoint`, or generated weights."""
+
+    types: dict[str, str]
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
@@ -126,6 +129,8 @@ def build(
         setattr(module, own, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
 
     for layer in model.model.layers:
+        _widen_if_mixed(layer.self_attn.q_a_proj, layer.self_attn.kv_proj)
+        _widen_if_mixed(layer.mlp.shared_experts.gate_proj, layer.mlp.shared_experts.up_proj)
         attention.install(layer.self_attn, qdq)
         layer.mlp.shared_experts.register_forward_pre_hook(adopt_wrappers)
     model.model.hc_head.norm_eps = config.rms_norm_eps
@@ -171,10 +176,17 @@ def _linear(
         dtype = torch.float32 if is_compressor else None
         return _modules.FrozenLinear(DenseLinear(weight, device=device), out_dtype=dtype)
 
+    groups = getattr(like, "n_groups", 0)
+    rounding = QDQ_BLOCKS[_RECIPE] if qdq and not groups else None
+    if source.types.get(f"{name}.weight") in _WIDE and f"{name}.scale" not in source.types:
+        weight = source.read(f"{name}.weight", shape, torch.bfloat16)  # as a merge leaves it
+        weight = weight.unflatten(0, (groups, -1)) if groups else weight
+        return _modules.FrozenLinear(DenseLinear(weight, qdq=rounding, device=device))
+
     codes = source.read(f"{name}.weight", shape, torch.float8_e4m3fn).to(device)
     grid = tuple(-(-side // block) for side in shape)
     scales = source.read(f"{name}.scale", grid, _E8M0).to(device).view(torch.uint8)
-    if groups := getattr(like, "n_groups", 0):
+    if groups:
         if (rows := len(codes) // groups) % BLOCK:
             raise ValueError(f"{name}'s groups must have a multiple of 32 rows, got {rows}")
         scales, block = _cut_at(rows, scales, shape, block)
@@ -185,8 +197,14 @@ def _linear(
         fp8 = Fp8(codes, scales, block)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
-    rounding = QDQ_BLOCKS[_RECIPE] if qdq and not groups else None
     return _modules.FrozenLinear(DenseLinear(fp8, qdq=rounding))
+
+
+def _widen_if_mixed(*pair: Any) -> None:
+    """The native model reads the two as one matrix."""
+    if any(each.dense.scales is None for each in pair):
+        for each in pair:
+            each.dense = DenseLinear(each.dense.dequantize().bfloat16(), qdq=each.dense.qdq)
 
 
 def _cut_at(row: int, scales: Tensor, shape: Sequence[int], block: int) -> tuple[Tensor, int]:

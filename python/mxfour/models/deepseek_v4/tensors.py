@@ -1,6 +1,6 @@
 """A DeepSeek-V4's tensors under the native model's names for them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -70,8 +70,10 @@ def of_layer(parts: Parts) -> dict[str, Any]:
     return tensors | (_projections("compressing", compressing) if compressing else {})
 
 
-def type_of(name: str) -> torch.dtype:
-    return torch.uint8 if name.partition(".")[0] in _FP8 else _TYPES.get(name, torch.float32)
+def type_of(name: str, others: Collection[str]) -> torch.dtype:
+    if (matrix := name.partition(".")[0]) in _FP8:
+        return torch.uint8 if f"{matrix}.scales" in others else torch.bfloat16
+    return _TYPES.get(name, torch.float32)
 
 
 def quantises(backbone: Any) -> bool:
