@@ -10,7 +10,7 @@
 
 namespace mxfour {
 
-struct Pair {
+struct alignas(8) Pair {
   float low = 0;
   float high = 0;
 
@@ -35,18 +35,25 @@ struct Pair {
   }
 
  private:
-  // One access, since rows start on 16-byte boundaries.
+  // A GPU makes one access of it, since rows start on 16-byte boundaries.
   template <class T>
   static MXFOUR_INLINE T load(const void* row, int64_t index) {
+#ifdef __CUDA_ARCH__
+    return static_cast<const T*>(row)[index];
+#else
     T value;
-    memcpy(&value, __builtin_assume_aligned(static_cast<const T*>(row) + index, sizeof(T)),
-           sizeof(T));
+    memcpy(&value, static_cast<const T*>(row) + index, sizeof(T));
     return value;
+#endif
   }
 
   template <class T>
   static MXFOUR_INLINE void put(void* row, int64_t index, T value) {
-    memcpy(__builtin_assume_aligned(static_cast<T*>(row) + index, sizeof(T)), &value, sizeof(T));
+#ifdef __CUDA_ARCH__
+    static_cast<T*>(row)[index] = value;
+#else
+    memcpy(static_cast<T*>(row) + index, &value, sizeof(T));
+#endif
   }
 };
 

@@ -11,6 +11,7 @@ import torch
 from checkpoints import edit_config, edit_tensors, prompt, with_random_adapter
 from deepseek import write_small_v4
 from ggufs import decoded, keys_of, stored
+from routing import following, routed_logits
 from safetensors.torch import load_file
 from support import differ, same_bits, worst_row_error
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -100,17 +101,18 @@ def test_the_way_back_gives_the_published_layout_and_the_same_model(ckpt, v4, ou
 def test_a_merged_folder_has_the_update_and_the_drafter(ckpt, v4, tmp_path, targets):
     model, ids = mxfour.load(v4[0], "cpu", qdq=False), torch.tensor([prompt(12)])
     plain, model = model(ids).logits, with_random_adapter(model, targets=targets)
+    expected, choices = routed_logits(model, ids)
     model.save_pretrained(tmp_path / "adapter")
     ckpt("merge", v4[0], tmp_path / "adapter", "--outfile", merged := tmp_path / "merged")
     tensors = load_file(merged / "model.safetensors")
     assert same_bits(tensors["mtp.0.norm.weight"], v4[1]["mtp.0.norm.weight"])
     if "experts" in targets:  # which are unpacked, and so for transformers
-        found = AutoModelForCausalLM.from_pretrained(merged, dtype=torch.float32)(ids).logits
+        stock = AutoModelForCausalLM.from_pretrained(merged, dtype=torch.float32)
+        found = following(choices[2:], stock, ids)
     else:
         assert tensors["layers.0.attn.wo_a.weight"].dtype == torch.float8_e4m3fn
         found = mxfour.load(merged, "cpu", qdq=False)(ids).logits
-    with torch.no_grad():
-        assert worst_row_error(found, model(ids).logits) < 0.04
+    assert worst_row_error(found, expected) < 0.04
     assert differ(found, plain, 0.15)
 
 

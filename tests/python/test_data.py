@@ -16,6 +16,7 @@ import pyarrow.parquet
 import pytest
 from checkpoints import edit_config
 from mxfour.data._records import read_prompts
+from mxfour.models._source import Source
 from mxfour.models._tokenizer import load_tokenizer
 from mxfour.train._batches import Batch, Plan, hold_out, pack
 from mxfour.train._data import Data
@@ -48,8 +49,9 @@ def read(scratch_gpt_oss, tmp_path):
             (tmp_path / name).write_bytes(
                 content if isinstance(content, bytes) else content.encode()
             )
-        found = Data(scratch_gpt_oss, Settings(holdout=0, **settings), datetime(2030, 1, 2))
-        found.read(tmp_path / name, None, run.said.append, lambda: None)
+        source = Source("model", None, scratch_gpt_oss, None)
+        found = Data(source, Settings(holdout=0, **settings), datetime(2030, 1, 2))
+        found.read([tmp_path / name], None, run.said.append, lambda: None)
         return found.examples
 
     run.said = []

@@ -11,12 +11,15 @@ import pytest
 import torch
 from checkpoints import prompt, with_random_adapter
 from deepseek import CONFIG, write_small_v4
+from deepseek_reference import Reference
 from mxfour import Engine, Request
 from mxfour.bench.whole import config_of
+from mxfour.models import _training
 from mxfour.models._keeping import Keep, Plan
 from mxfour.models._view import View
 from mxfour.models.deepseek_v4.placement import dense_bytes, fewest_on_host
-from support import relative_error, same_bits, worst_row_error
+from routing import recording
+from support import relative_error, row_errors, same_bits, seeded, worst_row_error
 from test_engine import alone, varied
 from test_training import trained, with_plan
 
@@ -146,3 +149,31 @@ def test_a_shape_that_the_kernels_lack_is_named(folder, tmp_path):
     (tmp_path / "model/config.json").write_text(json.dumps(CONFIG | {"sliding_window": 16}))
     with pytest.warns(UserWarning, match="lacks a model whose sliding_window is 16"):
         mxfour.load(tmp_path / "model", "cpu")(torch.tensor([prompt(20)]))
+
+
+def test_each_layer_has_the_references_arithmetic(device, tmp_path):
+    """On equal inputs, since quantising turns an earlier layer's last bit into a whole step."""
+    values, ids, passes = write_small_v4(tmp_path), torch.tensor(prompt(200)), []
+    model, layer = mxfour.load(tmp_path, device), _training._Layer.apply
+    model.enable_input_require_grads()
+
+    def noting(x, *others):
+        passes.append((x, layer(x, *others)))
+        return passes[-1][1]
+
+    with mock.patch.object(_training._Layer, "apply", noting), recording() as choices:
+        model(ids[None].to(device), use_cache=False)
+    for index, (x, out) in enumerate(passes):
+        grad = torch.randn(out.shape, generator=seeded()).bfloat16()
+        (found,) = torch.autograd.grad(out, x, grad.to(device))
+        x = x.detach().double().cpu().requires_grad_()
+        exact, plain = (
+            Reference(values, qdq, choices=[choices[index]])
+            .layer(index, x.view(200, 4, -1), ids)
+            .flatten(1)
+            for qdq in (True, False)
+        )
+        assert row_errors(out, exact).median() < 0.7 * row_errors(out, plain).median()
+        assert worst_row_error(out, exact) < 0.07
+        assert worst_row_error(found, torch.autograd.grad(exact, x, grad.double())[0]) < 0.04
+    assert len(passes) == 4

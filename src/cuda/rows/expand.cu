@@ -54,7 +54,7 @@ constexpr int kTileTokens = 32;
 constexpr int kStrips = 4;  // of 32 columns, that a warp takes in turn
 
 /// A lane takes four columns of every fourth token.
-__global__ void __launch_bounds__(32 * kTileWarps, 4)
+__global__ void __launch_bounds__(32 * kTileWarps, 3)
     expand_many_kernel(const __grid_constant__ ExpandProblem p) {
   constexpr int kOwn = kTileTokens / 4;
   __shared__ __align__(16) float lows[kTileWarps][kTileTokens][kRanks + 4];
