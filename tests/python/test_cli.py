@@ -307,7 +307,7 @@ def test_a_wrong_flag_or_too_little_memory_gets_one_line(
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")
 
     for where, load in (("GPU", on_the_gpu), ("host", lambda *_, **__: torch.empty(2**55))):
-        monkeypatch.setattr("mxfour.generation._command.load", load)
+        monkeypatch.setattr("mxfour.generation._command.from_source", load)
         err = generate(small_gpt_oss, status=1).err
         assert re.fullmatch(f"mxfour: the {where} is out of memory; free some.*\n", err)
 
@@ -394,7 +394,7 @@ def test_bench_model_times_both_decoders(device, tmp_path, monkeypatch):
     )
     ours, peer = json.loads((tmp_path / "a").read_text())["rows"]
     assert (ours["runner"], peer["runner"]) == ("mxfour", "transformers")
-    assert 0 < ours["log_prob_gaps"][0] < 0.05
+    assert ours["unequal_log_probs"] == 0
 
 
 def test_bench_convert_packs_qwen(ckpt, tmp_path, monkeypatch):
@@ -408,7 +408,7 @@ def test_bench_convert_packs_qwen(ckpt, tmp_path, monkeypatch):
 
 def test_bench_convert_goes_there_and_back(ckpt, tmp_path, monkeypatch):
     sizes = {"num_hidden_layers": 1, "num_local_experts": 4, "vocab_size": 300, "hidden_size": 64}
-    monkeypatch.setitem(MODELS, "small", sizes | {"intermediate_size": 96})
-    assert main(["bench", "convert", "--shapes", "small", "--json", str(tmp_path / "a")]) == 0
+    monkeypatch.setitem(MODELS, "gpt-oss-20b", sizes | {"intermediate_size": 96})
+    assert main(["bench", "convert", "--shapes", "gpt-oss-20b", "--json", str(tmp_path / "a")]) == 0
     *_, unpacking, packing = json.loads((tmp_path / "a").read_text())["rows"]
     assert unpacking["written"] == packing["read"] > packing["written"]

@@ -18,7 +18,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from routing import EVERY_ROW, Following, recording
 from support import relative_error, row_errors, same_bits, seeded, worst_row_error
 from test_families import CASES, pair
-from transformers import GptOssConfig
+from transformers import GptOssConfig, PreTrainedModel
 
 pytestmark = pytest.mark.filterwarnings("error:the native model")
 
@@ -289,3 +289,14 @@ def test_the_cache_of_a_pass_with_gradients_is_made_when_it_is_read(tmp_path):
     with pytest.warns(UserWarning, match="lacks a cache"):
         found = model(ids[:, 30:], past_key_values=cache).logits
     assert worst_row_error(found, model(ids).logits[:, 30:]) < EVERY_ROW
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "tied llama"])
+def test_modes_and_counts_are_transformers(name, tmp_path):
+    model = with_random_adapter(pair(tmp_path, name, torch.device("cpu"))[0]).train()
+    base = model.get_base_model()
+    for flags in product([False, True], repeat=2):
+        assert model.num_parameters(*flags) == PreTrainedModel.num_parameters(base, *flags)
+    base.model.layers[1].self_attn.eval()
+    assert all(each.training for each in model.train().modules())
+    assert not any(each.training for each in model.eval().modules())

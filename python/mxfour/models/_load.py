@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mxfour._ranks import Ranks, own_device
-from mxfour.models import _backbone, _compressed, _gpt_oss, deepseek_v4
+from mxfour.models import _backbone, _compressed, _gpt_oss, _walks, deepseek_v4
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import readable
 from mxfour.models._modules import FrozenLinear, ModelExperts, install
@@ -175,11 +175,15 @@ def _load_by_transformers(
 
 def install_native(model: Any) -> None:
     """Has `generate` and `forward` run on the native model."""
-    from mxfour.generation import _method  # which imports this package
-
     if model.config.model_type in _backbone.FAMILIES:
         _backbone.install(model)
-        model.__class__ = _backbone.extended(model.__class__, _method.methods)
+        model.__class__ = _backbone.extended(model.__class__, _methods)
+
+
+def _methods(stock: Any) -> dict[str, Any]:
+    from mxfour.generation import _method  # which imports this package
+
+    return _method.methods(stock) | _walks.methods(stock)
 
 
 def _take_quantization(
