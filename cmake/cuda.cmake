@@ -40,6 +40,7 @@ set(common_kernels
   src/cuda/rows/tasks.cu
   src/cuda/sampling/sample.cu
   src/cuda/sampling/score.cu
+  src/cuda/sparse/attend_mma.cu
   src/cuda/sparse/choose.cu
   src/cuda/sparse/store.cu
   src/cuda/staged_copy.cu)
@@ -53,8 +54,7 @@ set(sm90_kernels
 set(sm80_kernels
   src/cuda/attention/chunks_sm80.cu
   src/cuda/attention/gradient_sm80.cu
-  src/cuda/experts/product_sm80.cu
-  src/cuda/sparse/attend_sm80.cu)
+  src/cuda/experts/product_sm80.cu)
 set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${hopper};${others}")
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
 set_source_files_properties(${sm80_kernels} PROPERTIES COMPILE_OPTIONS "${others};${others_on_hopper}")

@@ -8,7 +8,12 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kColumns = kThreads * 8;
 
-__global__ void __launch_bounds__(kThreads) qdq_kernel(const QdqProblem p) {
+struct Parameters : QdqProblem {
+  bool runs_ahead;
+};
+
+__global__ void __launch_bounds__(kThreads) qdq_kernel(const Parameters p) {
+  if (p.runs_ahead) ptx::start_next_kernel();
   ptx::follow_previous_kernel();
   const int column = blockIdx.y * kColumns + threadIdx.x * 8;
   const bool inside = column < p.columns;
@@ -25,7 +30,7 @@ void quantize_rows(const Stream& stream, const QdqProblem& problem) {
   const int64_t blocks = problem.rows < 65536 ? problem.rows : 65536;
   stream.launch(qdq_kernel,
                 {.x = blocks, .y = ceil_div(problem.columns, kColumns), .threads = kThreads},
-                problem);
+                Parameters{problem, stream.runs_ahead()});
 }
 
 void qdq(const QdqProblem& problem, Device device, const Context& context) {

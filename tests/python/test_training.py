@@ -297,6 +297,7 @@ def test_modes_and_counts_are_transformers(name, tmp_path):
     base = model.get_base_model()
     for flags in product([False, True], repeat=2):
         assert model.num_parameters(*flags) == PreTrainedModel.num_parameters(base, *flags)
+    assert [*map(id, model.parameters())] == [id(p) for _, p in model.named_parameters()]
     base.model.layers[1].self_attn.eval()
     assert all(each.training for each in model.train().modules())
     assert not any(each.training for each in model.eval().modules())

@@ -32,7 +32,7 @@ from mxfour.train._learner import Learner, enable_checkpointing
 from mxfour.train.settings import Settings
 from mxfour.trl import GRPOTrainer, SFTTrainer
 
-_STEPS, _UNTIMED_STEPS = 7, 2
+_STEPS, _UNTIMED_STEPS = 11, 2
 
 
 def bench(arguments: Namespace) -> None:

@@ -41,7 +41,7 @@ class Snapshot:
 
     def __init__(self, model: Any) -> None:
         self.view = View(model)
-        self.places, self.factors = active_adapter(self.view)
+        self.places, self.factors = active_adapter(self.view.parts)
 
 
 class Core:

@@ -88,11 +88,9 @@ def _methods(stock: Any) -> dict[str, Any]:
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         if not is_recording() and not getattr(_quiet, "is_on", False):
             try:
-                call = _Call(self, dict(zip(names, arguments, strict=False)) | options)
+                return _Call(self, dict(zip(names, arguments, strict=False)) | options).run()
             except Unsupported as reason:
                 notify(reason)
-            else:
-                return call.run()
         return stock.forward(self, *arguments, **options)
 
     def apply(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -106,7 +104,7 @@ def _methods(stock: Any) -> dict[str, Any]:
 def is_native(model: Any) -> bool:
     """Whether the native model has all of it, with its adapter."""
     try:
-        active_adapter(View(model.base_model))
+        active_adapter(View(model.base_model).parts)
     except Unsupported:
         return False
     return True
@@ -119,7 +117,7 @@ def hidden_states(backbone: Any, ids: Tensor, positions: Tensor) -> Tensor:
 
 
 class _Call:
-    """Raises `Unsupported` before it does anything else."""
+    """It and `run` raise `Unsupported`, having changed nothing."""
 
     def __init__(self, backbone: Any, given: dict[str, Any]) -> None:
         config, has_grad = backbone.config, torch.is_grad_enabled()
@@ -160,7 +158,6 @@ class _Call:
 
     def _checked_view(self) -> View:
         view = View(self.backbone)
-        active_adapter(view)
         if torch.is_grad_enabled() and not view.is_frozen():
             trained = (name for name, p in self.backbone.named_parameters() if p.requires_grad)
             own = (name for name in trained if not _TRAINABLE.search(name))
@@ -239,6 +236,7 @@ class _Call:
 
     def _infer(self, model: Owned, tokens: Tensor) -> tuple[Tensor, Any]:
         view = self.view
+        active_adapter(view.parts)
         pages = empty_pages(view, self.lengths if self.has_pages else [])
         cache = pages[0].shape[1], *(each.view(-1).view(torch.uint8) for each in pages)
         adapter, kernels = copy_of_active(view), forced_kernels(view.device)

@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from mxfour._lora_limits import USUAL_TARGETS, check_targets
-from mxfour.models import _attention, _head, deepseek_v4
+from mxfour.models import _attention, _head, _walks, deepseek_v4
 from mxfour.models._backbone import extended
 from mxfour.models._folder import ADAPTER_WEIGHTS
 from mxfour.models._modules import FrozenLinear, GatedMlp, RoutedExperts
@@ -104,7 +104,7 @@ def _marking(stock: Any) -> dict[str, Any]:
                     path.replace(folder / path.relative_to(scratch))
         return None
 
-    return {"save_pretrained": save_pretrained}
+    return {"save_pretrained": save_pretrained, "parameters": _walks.parameters}
 
 
 def _attention_names(model: Any) -> list[str]:

@@ -20,7 +20,13 @@ from mxfour.models._outside import answering
 from mxfour.models._sharded import ShardedExperts
 from mxfour.models._stock import Parts
 from mxfour.models._view import View
-from mxfour.models._view_adapters import DENSE_FIELDS, EXPERT_SITES, FIELDS, LayerFactors
+from mxfour.models._view_adapters import (
+    DENSE_FIELDS,
+    EXPERT_SITES,
+    FIELDS,
+    LayerFactors,
+    active_adapter,
+)
 
 _GPU_SLACK = 2**30
 
@@ -50,6 +56,7 @@ def run_layers(
         view, native.begin_training(model.number, lengths, tokens, x.detach()), plan, passes.check
     )
     for index, parts in enumerate(view.parts):
+        active_adapter([parts])  # a check, which the layers before it hide
         loras = LayerFactors.of(parts).in_order()
         factors = chain(*(lora or (None, None) for lora in loras))
         x = _Layer.apply(x, own, index, *factors, *parts.connections)
@@ -57,6 +64,7 @@ def run_layers(
 
 
 def _usual_plan(backbone: Any, view: View, tokens: int) -> Plan:
+    active_adapter(view.parts[-1:])
     last = LayerFactors.of(view.parts[-1]).in_order()
     rank, expert_rank = (
         max((lora[0].shape[1] for lora in own if lora), default=0) for own in (last[:-2], last[-2:])

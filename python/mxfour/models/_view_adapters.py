@@ -86,10 +86,10 @@ class NativeAdapter:
         self.native = Owned(number)
 
 
-def active_adapter(view: View) -> tuple[Hashable, list[Tensor]]:
+def active_adapter(layers: Sequence[Parts]) -> tuple[Hashable, list[Tensor]]:
     """Which of PEFT's factors are in use, and those. Raises `Unsupported` unless it is LoRA."""
     places, tensors = [], list[Tensor]()
-    wrappers = (each for parts in view.parts for each in _wrappers(parts))
+    wrappers = (each for parts in layers for each in _wrappers(parts))
     for place, wrapper in enumerate(wrappers):
         if wrapper.merged and wrapper.disable_adapters:
             raise Unsupported("an adapter that is both merged and disabled")

@@ -3,6 +3,7 @@
 PEFT adds ten modules to each projection, and PyTorch's nested generators take milliseconds on them.
 """
 
+from collections.abc import Iterator
 from functools import wraps
 from typing import Any
 
@@ -19,9 +20,8 @@ def methods(stock: Any) -> dict[str, Any]:
     def num_parameters(
         self: Any, only_trainable: bool = False, exclude_embeddings: bool = False
     ) -> int:
-        owners = [each for each in _modules(self) if each._parameters]
-        found = {id(p): p for each in owners for p in each._parameters.values() if p is not None}
-        for each in owners if exclude_embeddings else ():
+        found = _parameters(modules := _modules(self))
+        for each in modules if exclude_embeddings else ():
             if isinstance(each, torch.nn.Embedding):
                 found.pop(id(each.weight), None)
         return sum(p.numel() for p in found.values() if p.requires_grad or not only_trainable)
@@ -29,8 +29,21 @@ def methods(stock: Any) -> dict[str, Any]:
     return {"train": train, "num_parameters": num_parameters}
 
 
+def parameters(self: Any, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+    """In PyTorch's order."""
+    return iter(_parameters(_modules(self) if recurse else [self]).values())
+
+
+def _parameters(modules: list[Any]) -> dict[int, Any]:
+    owners = (each._parameters for each in modules if each._parameters)
+    return {id(p): p for own in owners for p in own.values() if p is not None}
+
+
 def _modules(top: Any) -> list[Any]:
-    found = [top]
-    for each in found:
-        found += (child for child in each._modules.values() if child is not None)
+    found, left = [], [top]
+    while left:
+        if (each := left.pop()) is not None:
+            found.append(each)
+            if each._modules:
+                left += reversed(each._modules.values())
     return found

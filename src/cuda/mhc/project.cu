@@ -26,6 +26,7 @@ __host__ __device__ int quarter_of(int columns) { return round_up(ceil_div(colum
 struct Parameters {
   ProjectProblem problem;
   BlendOperands from;  // of an expansion
+  bool runs_ahead = false;
 };
 
 template <class T, Source kSource>
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   constexpr bool kExpands = kSource == Source::kExpansion;
   extern __shared__ uint4 raw[];
   Shared& memory = *reinterpret_cast<Shared*>(raw);
-  const auto& [p, from] = parameters;
+  const auto& [p, from, runs_ahead] = parameters;
   const int warp = threadIdx.x / 32;
   const int g = ptx::lane_id() / 4;
   const int c = ptx::lane_id() % 4;
@@ -122,9 +123,12 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   for (int i = 0; i < 12; ++i) {
     if (const float* fn = fn_at(i / 4, i % 4); fn != nullptr && c == 0) ptx::prefetch_line(fn);
   }
-  ptx::follow_previous_kernel();
+  const auto begin = [&] {
+    ptx::follow_previous_kernel();
 #pragma unroll 1
-  for (int i = 0; i < Shared::kStages - 1; ++i) fetch(memory.stages[i]);
+    for (int i = 0; i < Shared::kStages - 1; ++i) fetch(memory.stages[i]);
+  };
+  if (!runs_ahead) begin();
 
   // Split fn.
   uint32_t a[3][4][2][4];
@@ -143,6 +147,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
       a[i / 4][i % 4][pair / 2][pair % 2 * 2 + 1] = parts.low;
     }
   }
+  if (runs_ahead) begin();
 
   // A warp adds up one token's parts, and a lane one mix's or the squares'.
   const bool adds = lane < kMixes ? first_mix + lane < p.mixes : lane == kMixes && first_mix == 0;
@@ -215,7 +220,8 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
 }
 
 template <Source kSource>
-void launch(const Parameters& parameters, const Stream& stream) {
+void launch(Parameters parameters, const Stream& stream) {
+  parameters.runs_ahead = stream.runs_ahead();
   const ProjectProblem& p = parameters.problem;
   const int layers = ceil_div(p.mixes, kMixes);
   const int groups = std::clamp(stream.card().multiprocessors / (p.slices * layers), 1,

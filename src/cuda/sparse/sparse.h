@@ -10,13 +10,13 @@ void sparse_store(const sparse::Problem& problem, Device device, const Context& 
 void sparse_choose(const sparse::Choice& choice, Device device, const Context& context);
 
 /// Blocks of 16 heads with mma.sync, and of 64 with wgmma. They give the same bits.
-void launch_sparse_sm80(const Stream& stream, const sparse::Problem& problem);
+void launch_sparse_mma(const Stream& stream, const sparse::Problem& problem);
 void launch_sparse_sm90(const Stream& stream, const sparse::Problem& problem);
 
 inline void sparse_attend(const sparse::Problem& p, Device device, const Context& context) {
   const Stream stream(device, context);
   const bool is_few = int64_t{p.sizes.tokens} * p.shape.heads <= 16 * stream.card().multiprocessors;
-  (stream.card().sm90 && !is_few ? launch_sparse_sm90 : launch_sparse_sm80)(stream, p);
+  (stream.card().sm90 && !is_few ? launch_sparse_sm90 : launch_sparse_mma)(stream, p);
 }
 
 }  // namespace mxfour::cuda

@@ -1,4 +1,4 @@
-// The sparse product with mma.sync, in 89 KiB of shared memory.
+// The sparse product with mma.sync, in 89 KiB of shared memory. Hopper takes it for a few tokens.
 #include "cuda/sparse/attend.cuh"
 
 namespace mxfour::cuda {
@@ -36,7 +36,7 @@ struct Products {
 
 }  // namespace
 
-void launch_sparse_sm80(const Stream& stream, const sparse::Problem& problem) {
+void launch_sparse_mma(const Stream& stream, const sparse::Problem& problem) {
   launch_sparse<Products>(stream, problem);
 }
 
