@@ -41,6 +41,7 @@ set(common_kernels
   src/cuda/sampling/sample.cu
   src/cuda/sampling/score.cu
   src/cuda/sparse/attend_mma.cu
+  src/cuda/sparse/attend_split.cu
   src/cuda/sparse/choose.cu
   src/cuda/sparse/store.cu
   src/cuda/staged_copy.cu)

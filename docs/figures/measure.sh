@@ -32,8 +32,10 @@ run training train --shapes gpt-oss-20b --max-memory 15 23
 run training-120b train --shapes gpt-oss-120b --no-peers --expert-ranks 0 --max-memory 63 100
 run training-long train --shapes gpt-oss-20b --no-peers --expert-ranks 0 --tokens 32768 131072 --max-memory 24
 run trainers trainers
-run v4-decoding model --shapes deepseek-v4-flash-4-layers --new-tokens 64
-run v4-training train --shapes deepseek-v4-flash-4-layers --tokens 2048 4096
+v4=(--shapes deepseek-v4-flash-160-experts)
+run v4-streams engine "${v4[@]}" --cases context --tokens 512 65536
+run v4-batches engine "${v4[@]}" --cases many prompt attention --batches 64 --tokens 16384
+run v4-training train "${v4[@]}" --no-peers --expert-ranks 0
 
 TORCHINDUCTOR_CACHE_DIR=$(mktemp -d) || exit
 export TORCHINDUCTOR_CACHE_DIR

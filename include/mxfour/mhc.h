@@ -44,10 +44,11 @@ struct MhcGates {
 
 /// The sublayer's input, which mhc_mix() makes if there is a `sum`.
 struct MhcCollapse {
-  std::optional<Tensor> sum{};     ///< [T, H]
-  std::optional<Tensor> pre{};     ///< [T, n], to sum by in place of the site's own
-  std::optional<Tensor> gain{};    ///< [H]
-  std::optional<Tensor> normed{};  ///< [T, H]: the sum's RMSNorm by `gain`. It may be `sum`.
+  std::optional<Tensor> sum{};        ///< [T, H]
+  std::optional<Tensor> pre{};        ///< [T, n], to sum by in place of the site's own
+  std::optional<Tensor> gain{};       ///< [H]
+  std::optional<Tensor> normed{};     ///< [T, H]: the sum's RMSNorm by `gain`. It may be `sum`.
+  std::optional<Tensor> quantised{};  ///< BF16 [T, H]: qdq() of `normed`, in blocks of 128
 };
 
 /// The gates of `x` [T, n, H], from the `sums` of its projection.

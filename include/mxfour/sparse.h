@@ -117,7 +117,7 @@ struct SparseRows {
 void sparse_store(const SparseAttention& layer, const SparseSizes& sizes, const SparseRows& rows,
                   const Context& context);
 
-/// For the index scores: at most 128 MiB.
+/// For the index scores, at most 128 MiB, or for all scores of a few tokens.
 int64_t sparse_workspace_bytes(const SparseSizes& sizes);
 
 /// Follows sparse_store(). Writes `chosen`, `out` and `log_totals`.

@@ -6,6 +6,7 @@
 
 namespace mxfour {
 
+constexpr int kMixQdqBlock = 128;
 constexpr int kMostMixes = MhcSite::kMaxStreams * (MhcSite::kMaxStreams + 2);
 
 struct Streams {
@@ -40,6 +41,7 @@ struct MixProblem {
   void* collapsed;
   const float* gain;
   void* normed;
+  Bf16* quantised;  // or null
 
   float* grad_mixes;  // null in the forward pass
   float* terms;

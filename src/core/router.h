@@ -65,9 +65,9 @@ class TokenRouter {
 
   /// Each lane offers its best expert that is not yet chosen. It keeps the keys of its first few.
   MXFOUR_INLINE void choose() const {
-    constexpr int kKept = 4;
+    constexpr int kKept = 2 * sizeof(T);  // FP32 logits are DeepSeek's, of 256 experts
     uint64_t kept[kKept];
-    MXFOUR_UNROLL(4)
+    MXFOUR_UNROLL(8)
     for (int i = 0; i < kKept; ++i) {
       const int expert = team_.lane + i * Team::kLanes;
       kept[i] = expert < p_.experts ? key(expert) : 0;
@@ -80,7 +80,7 @@ class TokenRouter {
       };
       if (own == last) {
         own = 0;
-        MXFOUR_UNROLL(4)
+        MXFOUR_UNROLL(8)
         for (const uint64_t candidate : kept) offer(candidate);
         MXFOUR_UNROLL(1)
         for (int expert = team_.lane + kKept * Team::kLanes; expert < p_.experts;

@@ -104,6 +104,7 @@ struct RouteProblem {
   void* grad_logits;  // null in the forward pass
   int64_t grad_stride;
   bool grad_is_f32 = false;
+  bool is_independent = false;  // of the kernels that may still be running, so it runs beside them
 };
 
 /// A norm of BF16 with a branch in place, the router's product, and the choice from its rounded

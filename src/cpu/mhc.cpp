@@ -3,6 +3,7 @@
 
 #include "core/parallel.h"
 #include "cpu/kernels.h"
+#include "cpu/qdq.h"
 #include "cpu/row_math.h"
 
 namespace mxfour::cpu {
@@ -55,6 +56,10 @@ void mix_token(const MixProblem& p, int64_t token) {
   if (p.gain != nullptr)
     normalise(sum, hidden, {p.gain}, p.settings.norm_eps,
               static_cast<T*>(p.normed) + token * hidden);
+  if (p.quantised != nullptr) {
+    qdq_row(static_cast<Bf16*>(p.normed) + token * hidden, hidden, kMixQdqBlock,
+            p.quantised + token * hidden);
+  }
 }
 
 template <class T>

@@ -90,6 +90,8 @@ void check_v4_layer(const Model& model, int index, const WeightChecks& check) {
   check("out", layer.out, hidden, inputs(kOut));
   check("shared up", own.shared_up, 2 * inputs(kSharedDown), hidden);
   check("shared down", own.shared_down, hidden, inputs(kSharedDown));
+  if (layer.router)
+    check("router's bias", own.router_bias, {layer.router->weight.shape[0]}, DType::kFloat32);
   check("choices", own.choices, {model.vocabulary(), model.architecture().top_k}, DType::kInt64);
   const auto& [groups, rows, columns, unused] = own.narrow.values.shape;
   if (groups * rows != inputs(kOut) || groups * columns != own.query.weight.shape[0])

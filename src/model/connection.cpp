@@ -55,9 +55,10 @@ void Connector::follow(const Connector& before, const Tensor& result) const {
   mhc_blend(before.blend(result), streams_, projection(), *context_);
 }
 
-void Connector::open(const Tensor& normed) const {
+void Connector::open(const Tensor& normed, const std::optional<Tensor>& quantised) const {
   const Tensor& sum = buffers_->sum.rank == 0 ? normed : buffers_->sum;
-  mhc_mix(streams_, sums_, site(), gates_in(buffers_->gates), {sum, {}, gain_, normed}, *context_);
+  mhc_mix(streams_, sums_, site(), gates_in(buffers_->gates), {sum, {}, gain_, normed, quantised},
+          *context_);
 }
 
 void Connector::close(const Tensor& result, const Tensor& out) const {

@@ -47,7 +47,7 @@ class Connector {
   void follow(const Connector& before, const Tensor& result) const;
 
   /// Then this writes the gates, which last until the next connection opens.
-  void open(const Tensor& normed) const;
+  void open(const Tensor& normed, const std::optional<Tensor>& quantised = {}) const;
   void close(const Tensor& result, const Tensor& out) const;
 
   /// These two follow open(). `more` is added to `grad_normed`.

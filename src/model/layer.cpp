@@ -127,20 +127,16 @@ void Layer::norm_and_route() const {
   launch(&Backend::norm, norm, b.x.device, context);
   if (!router) return;
   multiply(*router, b.normed, logits(), context);
-  route(logits(), Steps::router(), b.routing.ids, b.routing.weights, context);
+  launch(&Backend::route, route_problem(), b.x.device, context);
 }
 
 bool Layer::try_norm_and_route(const NormProblem& norm, const Linear& router) const {
-  const Architecture& a = architecture;
-  const Buffers& b = buffers;
-  const NormAndRouteProblem problem{
-      .norm = norm,
-      .weight = router.weight.as<Bf16>(),
-      .bias = router.bias ? router.bias->as<Bf16>() : nullptr,
-      .route = {sizes.tokens, static_cast<int>(router.weight.shape[0]), a.top_k, false,
-                a.wide_routing, a.scoring, true, 1, nullptr, nullptr, b.routing.ids.as<int32_t>(),
-                b.routing.weights.data, nullptr, 0}};
-  return Arguments("route", b.x.device).backend().norm_and_route(problem, b.x.device, context);
+  const NormAndRouteProblem problem{norm, router.weight.as<Bf16>(),
+                                    router.bias ? router.bias->as<Bf16>() : nullptr,
+                                    route_problem()};
+  return Arguments("route", model.device())
+      .backend()
+      .norm_and_route(problem, model.device(), context);
 }
 
 }  // namespace mxfour::model

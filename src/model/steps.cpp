@@ -127,10 +127,22 @@ std::optional<Tensor> Steps::project_backward(Site site, const Tensor& x, const 
 
 // The router
 
-Router Steps::router() const {
-  if (!architecture.v4 || !weights.v4) return {architecture.scoring};
-  return {architecture.scoring, architecture.v4->route_scale, weights.v4->router_bias,
-          !weights.v4->choices};
+RouteProblem Steps::route_problem() const {
+  const bool has_bias = weights.v4 && weights.v4->router_bias;
+  return {.tokens = sizes.tokens,
+          .experts = static_cast<int>(logits().shape[1]),
+          .top_k = architecture.top_k,
+          .is_f32 = buffers.logits.dtype == DType::kFloat32,
+          .weights_are_f32 = architecture.wide_routing,
+          .scoring = architecture.scoring,
+          .chooses = !weights.v4 || !weights.v4->choices,
+          .scale = architecture.v4 ? architecture.v4->route_scale : 1,
+          .bias = has_bias ? weights.v4->router_bias->as<float>() : nullptr,
+          .logits = buffers.logits.data,
+          .ids = buffers.routing.ids.as<int32_t>(),
+          .weights = buffers.routing.weights.data,
+          .grad_logits = nullptr,
+          .grad_stride = 0};
 }
 
 Tensor Steps::logits() const {
@@ -151,8 +163,8 @@ Routing Steps::routing(int first, int count) const {
 std::optional<Tensor> Steps::route_backward(const Backward& back) const {
   if (!weights.router) return std::nullopt;
   const Tensor more = reshaped(back.buffers.more, {sizes.tokens, model.hidden_size()});
-  mxfour::route_backward(logits(), router(), buffers.routing.ids, back.buffers.weights,
-                         back.buffers.logits, context);
+  mxfour::route_backward(logits(), {architecture.scoring, route_problem().scale},
+                         buffers.routing.ids, back.buffers.weights, back.buffers.logits, context);
   multiply_back(back.buffers.logits, *weights.router, more, context);
   return more;
 }

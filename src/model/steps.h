@@ -46,7 +46,7 @@ class Steps : protected Place {
 
   /// Returns the router's part of its input's gradient.
   [[nodiscard]] std::optional<Tensor> route_backward(const Backward& back) const;
-  [[nodiscard]] Router router() const;
+  [[nodiscard]] RouteProblem route_problem() const;
   [[nodiscard]] Tensor logits() const;
 
   /// out = x + scale * branch, where x may be null.

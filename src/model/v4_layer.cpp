@@ -80,8 +80,8 @@ Connector V4Layer::connector(Sublayer sublayer) const {
 }
 
 void V4Layer::open(Sublayer sublayer) const {
-  connector(sublayer).open(buffers.normed);
-  quantise(buffers.normed, quantised());
+  connector(sublayer).open(buffers.normed,
+                           v4_.attention.quantised ? std::optional(b_.quantised) : std::nullopt);
 }
 
 // The attention
@@ -104,7 +104,7 @@ void V4Layer::attend(bool has_heads) const {
   const auto& [groups, outputs, inputs, unused] = own_.narrow.values.shape;
   const Projection narrow{own_.narrow, in_groups_of(b_.narrow, outputs)};
   dense_forward({&narrow, 1}, in_groups_of(buffers.heads, inputs), {}, context);
-  quantise(b_.narrow, b_.narrow);
+  quantise(b_.narrow);
   project(kOut, b_.narrow, b_.attended);
 }
 
@@ -177,20 +177,27 @@ Tensor V4Layer::keys_of(const Tensor& qkv) const {
 
 // The router and the shared expert
 
+/// The activation lets no later kernel start before the router's product has ended. So the choice,
+/// which is one warp's long chain of steps, can run beside the rest of the shared expert.
 void V4Layer::route_and_share() const {
   const auto& [ids, shares] = buffers.routing;
-  multiply(weights.router.value(), buffers.normed, logits(), context);
   if (own_.choices) {
     run(RouteByToken{sizes.tokens, architecture.top_k,
                      pass.words.as<int32_t>() + first_word(kTokens, sizes.tokens),
                      pass.drawn ? pass.drawn->as<Scored>() : nullptr, own_.choices->as<int64_t>(),
                      ids.as<int32_t>()});
   }
-  route(logits(), router(), ids, shares, context);
-
+  multiply(weights.router.value(), buffers.normed, logits(), context);
   project(kSharedUp, quantised(), b_.gates);
-  run(ActivateBeforeFp8{before_fp8(b_.gates, b_.activation), v4_.limit});
+  Context waiting = context;
+  waiting.overlap = std::min(context.overlap, Overlap::kPrepare);
+  launch(&Backend::run, ActivateBeforeFp8{before_fp8(b_.gates, b_.activation), v4_.limit},
+         model.device(), waiting);
   project(kSharedDown, b_.activation, b_.shared);
+
+  RouteProblem choice = route_problem();
+  choice.is_independent = true;
+  launch(&Backend::route, choice, model.device(), context);
 }
 
 /// From `result`, which it then uses up. It adds to `normed`.
@@ -211,11 +218,11 @@ const Tensor& V4Layer::quantised() const {
   return v4_.attention.quantised ? b_.quantised : buffers.normed;
 }
 
-void V4Layer::quantise(const Tensor& x, const Tensor& out) const {
+void V4Layer::quantise(const Tensor& x) const {
   if (!v4_.attention.quantised) return;
   launch(
       &Backend::qdq,
-      {rows_in(x), rows_in<Bf16>(out), x.shape[0], static_cast<int>(x.shape[1]), BeforeFp8::kBlock},
+      {rows_in(x), rows_in<Bf16>(x), x.shape[0], static_cast<int>(x.shape[1]), BeforeFp8::kBlock},
       x.device, context);
 }
 

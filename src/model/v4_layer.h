@@ -27,7 +27,7 @@ class V4Layer : Steps {
   void shared_backward(const Backward& back) const;
 
   [[nodiscard]] const Tensor& quantised() const;
-  void quantise(const Tensor& x, const Tensor& out) const;
+  void quantise(const Tensor& x) const;
   [[nodiscard]] BeforeFp8 before_fp8(const Tensor& x, const Tensor& out) const;
   void run(const Tasks& tasks) const;
   [[nodiscard]] SparseAttention attention() const;

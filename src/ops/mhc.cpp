@@ -132,6 +132,14 @@ void mhc_mix(const Tensor& x, const Tensor& sums, const MhcSite& site, const Mhc
   problem.collapsed = arguments.values("sum", collapse.sum, {tokens, hidden});
   problem.gain = arguments.floats("gain", collapse.gain, {hidden});
   problem.normed = arguments.values("normed", collapse.normed, {tokens, hidden});
+  if (collapse.quantised) {
+    if (!collapse.normed || hidden % 32 != 0)
+      fail("mhc_mix", "quantised needs normed, and a multiple of 32 values");
+    std::ignore =
+        arguments.aligned<Bf16>("normed", *collapse.normed, DType::kBFloat16, {tokens, hidden});
+    problem.quantised = arguments.aligned<Bf16>("quantised", *collapse.quantised, DType::kBFloat16,
+                                                {tokens, hidden});
+  }
   arguments.run(arguments.backend().mix, problem, context);
 }
 

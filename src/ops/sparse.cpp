@@ -6,10 +6,19 @@ namespace mxfour {
 namespace {
 
 constexpr int64_t kMaxScores = int64_t{1} << 26;
+constexpr int kMaxSplitHeads = 512;
 
 /// How many tokens' index scores exist at a time.
 int scored_tokens(const SparseSizes& sizes) {
   return static_cast<int>(std::min<int64_t>(sizes.tokens, kMaxScores / std::max(sizes.scored, 1)));
+}
+
+/// A GPU keeps all the scores of a few tokens between two kernels.
+int64_t split_score_bytes(const SparseSizes& sizes) {
+  const int64_t heads = int64_t{sizes.tokens} * round_up(sizes.shape.heads, 16);
+  if (!sizes.device.is_cuda() || heads > kMaxSplitHeads) return 0;
+  return element_bytes(DType::kFloat32) * heads *
+         std::max(sparse::most_seen(sizes, kFineRatio), sparse::most_seen(sizes, kCoarseRatio));
 }
 
 }  // namespace
@@ -79,13 +88,14 @@ void sparse_store(const SparseAttention& layer, const SparseSizes& sizes, const 
 }
 
 int64_t sparse_workspace_bytes(const SparseSizes& sizes) {
-  return element_bytes(DType::kBFloat16) * scored_tokens(sizes) * sizes.scored;
+  return std::max(element_bytes(DType::kBFloat16) * scored_tokens(sizes) * sizes.scored,
+                  split_score_bytes(sizes));
 }
 
 void sparse_attend(const SparseAttention& layer, const SparseSizes& sizes, const SparseRows& rows,
                    const Context& context) {
   const Arguments arguments(kSparse, sizes.device);
-  const sparse::Problem p = checked(arguments, layer, sizes, rows);
+  sparse::Problem p = checked(arguments, layer, sizes, rows);
   const Context resolved = arguments.resolve(context, sparse_workspace_bytes(sizes));
   if (p.chosen != nullptr && p.index_queries == nullptr)
     fail(kSparse, "this plan needs index_queries");
@@ -95,6 +105,7 @@ void sparse_attend(const SparseAttention& layer, const SparseSizes& sizes, const
          reinterpret_cast<Bf16*>(resolved.workspace.data())},
         sizes.device, resolved);
   }
+  if (split_score_bytes(sizes) > 0) p.scores = reinterpret_cast<float*>(resolved.workspace.data());
   arguments.run(arguments.backend().sparse_attend, p, sizes.tokens, resolved);
 }
 

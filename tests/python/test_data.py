@@ -347,8 +347,9 @@ def test_an_epoch_shows_each_example_once_and_whole(seed):
     examples = [
         Example(np.full(n, i, np.int32), np.arange(n) > 0, "") for i, n in enumerate(lengths)
     ]
-    settings = Settings(seed=seed, accumulate=3, epochs=2)
-    kept, held_out = hold_out([[example] for example in examples], settings)
+    settings = Settings(seed=seed, accumulate=3, epochs=2, min_steps=0)
+    (groups,), held_out = hold_out([[[example] for example in examples]], settings)
+    kept = [example for (example,) in groups]
     assert (len(kept), len(held_out)) == (190, 10)
     plan = Plan(kept, settings, 64, packing=True)
     batches = [batch for step in plan.after(0) for batch in step]

@@ -10,6 +10,7 @@ import torch
 from deepseek import CONFIG, write_small_v4
 from deepseek_reference import Reference, hadamard, to_fp4
 from mxfour.cli import main
+from mxfour.models._backbone import on_stock_layers
 from mxfour.models.deepseek_v4 import attention
 from mxfour.models.deepseek_v4.names import published
 from mxfour.ops import _shared_kv
@@ -208,7 +209,8 @@ def test_decoding_follows_the_whole_sequence(device, small, implementation):
         return_dict_in_generate=True,
         output_logits=True,
     )
-    whole = model(out.sequences).logits[0, 119:-1]
+    with on_stock_layers():  # as these options are
+        whole = model(out.sequences).logits[0, 119:-1]
     assert worst_row_error(torch.cat(out.logits), whole) < 0.015
 
 

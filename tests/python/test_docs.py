@@ -97,12 +97,19 @@ def test_the_tutorial_ends_in_a_right_answer_from_llama_cpp():
     Path("examples").symlink_to(ROOT / "examples")
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     (block,) = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    if not (is_whole := os.environ.get("MXFOUR_TUTORIAL") == "whole"):  # which takes many minutes
+        block = block.replace("--out adapter", "--out adapter --steps 2")
+        block = block.replace("--single-turn", "--single-turn --predict 4")
+        block = re.sub(r"(--generate|generate adapter)", r"\1 --max-new-tokens 4", block)
     options = {"stdin": subprocess.DEVNULL, "env": os.environ | {"PATH": path}, "text": True}
     *_, judged, ours, _, theirs = (
         subprocess.check_output(shlex.split(line), **options) for line in block.splitlines()
     )
     before, after = map(float, re.search(r"match +(\S+)% +(\S+)%", judged).groups())
-    assert before < 10 < 80 < after
+    assert before < 10
+    if not is_whole:
+        return
+    assert after > 80
     assert "Stamp 9 March 1987" not in Path("train.jsonl").read_text()
     assert ours.strip() == "1987/03/09"
     assert "1987/03/09" in theirs

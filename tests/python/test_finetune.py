@@ -108,7 +108,7 @@ class CancelAt(threading.Event):
 
 
 def test_a_run_learns_and_its_adapter_loads_in_stock_peft(unbroken, small_gpt_oss):
-    names = {ADAPTER, "state", "adapter_config.json", "log.jsonl", "loss.png"}
+    names = {ADAPTER, "state", "best", "adapter_config.json", "log.jsonl", "loss.png"}
     assert {path.name for path in unbroken.iterdir()} == names
     assert (unbroken / "loss.png").read_bytes().startswith(b"\x89PNG")
     log = log_of(unbroken)
@@ -121,7 +121,7 @@ def test_a_run_learns_and_its_adapter_loads_in_stock_peft(unbroken, small_gpt_os
 
 
 def test_packing_and_accumulation_leave_a_steps_loss_and_gradient_alone(run):
-    whole = {"steps": None, "holdout": 0}
+    whole = {"steps": None, "holdout": 0, "min_steps": 0}
     (packed,) = run("a", max_length=2048, **whole).log
     (apart,) = run("b", packing=False, accumulate=40, **whole).log
     assert packed["tokens"] == apart["tokens"]
@@ -283,7 +283,11 @@ def test_a_non_finite_loss_is_never_saved(run, unbroken, tmp_path, monkeypatch):
     calls, log_probs = iter(range(100)), _learner.log_probs
     with monkeypatch.context() as patch:
         patch.setattr(
-            _learner, "log_probs", lambda *a: log_probs(*a) * (torch.nan if next(calls) == 7 else 1)
+            _learner,
+            "log_probs",
+            lambda *a: (
+                log_probs(*a) * (torch.nan if torch.is_grad_enabled() and next(calls) == 7 else 1)
+            ),
         )
         with pytest.raises(FloatingPointError, match="step 4 has a loss of nan"):
             run()

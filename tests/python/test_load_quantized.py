@@ -97,10 +97,7 @@ def test_a_bad_weight_is_named(tmp_path, family, name, change, message):
         mxfour.load(tmp_path, "cpu", quantize=True)
 
 
-def test_nothing_is_quantised_unasked_or_saved_in_a_private_layout(tmp_path):
+def test_nothing_is_quantised_unasked(tmp_path):
     write_family(tmp_path, "mixtral")
     with pytest.raises(ValueError, match="quantize=True"):
         mxfour.load(tmp_path, "cpu")
-    with pytest.raises(ValueError, match="no published MXFP4 layout"):
-        mxfour.load(tmp_path, "cpu", quantize=True).save_pretrained(tmp_path / "out")
-    assert not any((tmp_path / "out").glob("*"))

@@ -29,6 +29,7 @@ CONVERTING = {
     "--for": ["vllm", "sglang"],
     "--revision": ["a"],
     "--any-base": [],
+    "--quantize": [],
     "--split-max-size": ["1", "1K", "1M", "1G"],
     "--split-max-tensors": ["1"],
     **{flag: [] for flag in ("--vocab-only", "--no-tensor-first-split", "--dry-run", "--verbose")},

@@ -230,11 +230,13 @@ def test_the_same_bits_in_any_chunks_and_company(card, name):
 
 
 @pytest.mark.gpu
-def test_the_real_shape_at_length():
-    """Past a round of the choice, and with as many heads as the widest kernel has."""
-    layer, count = Layer(4, 64, 512, 64, 512), 17016
-    given, card = layer.inputs(count), torch.device("cuda")
-    table, cache = [list(range(540))], layer.cache(540, card)
+@pytest.mark.parametrize(
+    ("shape", "count"), [((64, 512, 64, 512), 5016), ((4, 128, 16, 600), 70008)], ids=str
+)
+def test_the_real_shape_and_a_long_text(shape, count):
+    """The second has more entries than the choice, and more keys than a step, takes at once."""
+    layer, card, pages = Layer(4, *shape), torch.device("cuda"), count // PAGE_TOKENS + 1
+    given, table, cache = layer.inputs(count), [list(range(pages))], layer.cache(pages, card)
     out, chosen = layer.run(given, card, [count], [0], cache, table)
     first = given.each(lambda x: x[:300].double())
     assert worst_row_error(out[:300], layer.exact(first, chosen[:300])) < 0.03

@@ -192,7 +192,7 @@ def test_score_matches_transformers_and_the_models_own_loss(device, name, tmp_pa
         with recording() as choices:
             (found,) = mxfour.score(model, ids, 0.5)
         with Following(choices):
-            logits = stock(ids).logits[0, :-1] / 0.5
+            logits = stock(ids[:, :-1]).logits[0] / 0.5
         expected = logits.log_softmax(1)[range(59), ids[0, 1:]]
         assert (found.cpu() - expected).abs().max() < 3 * EVERY_ROW * logits.std()
         assert [len(each) for each in mxfour.score(model, [[5], [5, 6]])] == [0, 1]

@@ -15,6 +15,7 @@ from checkpoints import edit_config
 from mxfour.chat import _render, _tokens, _turns
 from mxfour.chat._prompts import Prompter
 from mxfour.data._records import read_prompts
+from mxfour.models._source import Source
 from mxfour.models._tokenizer import load_tokenizer
 from mxfour.train._data import Data
 from mxfour.train._examples import digest
@@ -543,8 +544,8 @@ def test_the_work_is_linear_if_a_template_only_appends(having, monkeypatch):
 def test_a_conversations_examples_are_held_out_together(having, tmp_path):
     model = having(THINKING)
     (tmp_path / "a.jsonl").write_text((json.dumps({"messages": PAIR * 3}) + "\n") * 10)
-    found = Data(model.folder, Settings(holdout=0.3), datetime.now())
-    found.read(tmp_path / "a.jsonl", None, print, lambda: None)
+    found = Data(Source("model", None, model.folder, None), Settings(holdout=0.3), datetime.now())
+    found.read([tmp_path / "a.jsonl"], None, print, lambda: None)
     assert (len(found.examples), len(found.held_out)) == (21, 9)
     assert not {e.where for e in found.examples} & {e.where for e in found.held_out}
 

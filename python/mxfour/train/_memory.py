@@ -29,6 +29,9 @@ GIB = 2**30
 _TRAINED_BYTES = 16  # a value, its gradient and two moments
 _HEAP_SPREAD = 2  # malloc's heap, over the most that a step holds in it at once
 _LATER_CODE = GIB // 8  # that the first step brings in
+# Of what the smallest plan leaves free. Other programs share the host, and on a card whatever
+# a pass keeps strands the rest of the block that it was cut from.
+_SHARES = {"cpu": 0.5, "cuda": 0.75}
 GPU_SLACK = 2 * GIB  # for the kernels' code and the allocator's gaps
 
 
@@ -136,8 +139,12 @@ class Job:
         asked = self.settings.checkpointing
         plans = [footprint.uniform(Keep.ALL)] if asked is False else footprint.plans(bool(asked))
         jobs = [replace(self, plan=plan) for plan in plans]
-        if self.settings.max_memory is None:  # other programs share the host: take half of the rest
-            room = {**room, HOST: (room[HOST] + jobs[-1].needs()[HOST]) // 2}
+        if self.settings.max_memory is None:
+            least = jobs[-1].needs()
+            room = {
+                device: least[device] + int(_SHARES[device.type] * (size - least[device]))
+                for device, size in room.items()
+            }
         return next((job for job in jobs if job.fits(room)), jobs[-1])
 
     def _placed(self, room: Mapping[torch.device, int]) -> "Job":

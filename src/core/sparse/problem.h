@@ -19,6 +19,7 @@ constexpr int kKeyBlock = 64;
 constexpr int kIndexBlock = 32;
 constexpr int kMaxSize = 512;
 constexpr int kMaxIndexHeads = 64;
+constexpr int kTileKeys = 64;
 constexpr int kPageEntries = kPageTokens / kFineRatio;
 
 /// A plan's words are a Row for each token, the pieces, and then page numbers.
@@ -68,6 +69,14 @@ struct Layout {
   }
 };
 
+/// An upper bound on the keys that a token sees, in whole tiles.
+MXFOUR_INLINE int most_seen(const SparseSizes& sizes, int ratio) {
+  const int fine = sizes.scored > 0 ? sizes.scored : sizes.shape.top_k;
+  const int coarse = (fine + 1) / (kCoarseRatio / kFineRatio);
+  const int entries = ratio == kFineRatio ? sizes.shape.top_k : ratio == 0 ? 0 : coarse;
+  return round_up(sizes.shape.window + entries, kTileKeys);
+}
+
 struct Side {
   const float* bias;
   const float* gain;
@@ -93,6 +102,7 @@ struct Problem : Layout {
   float* factors;
   float* pooled;
   float* log_totals;
+  float* scores;  // for a few tokens on a GPU: [tokens][heads, rounded up to 16][most_seen()]
   float frequencies[kTurnedPairs];
 
   [[nodiscard]] MXFOUR_INLINE Row row(int index) const {

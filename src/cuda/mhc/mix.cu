@@ -1,6 +1,8 @@
 // The gates, the sublayer's input, and the gates' gradients.
 #include "cuda/mhc/layout.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/qdq.cuh"
+#include "cuda/qdq.h"
 
 namespace mxfour::cuda {
 namespace {
@@ -17,6 +19,22 @@ __device__ __forceinline__ void open_gates(const MixProblem& p, int64_t first) {
     p.mixes[first * width + i] = totals[i] = p.total(first + i / width, i % width);
   __syncthreads();
   if (threadIdx.x < tokens) p.open<kStreams>(first + threadIdx.x, totals + threadIdx.x * width);
+}
+
+/// For rows that are whole warps' worth of values.
+__device__ __forceinline__ void normalise_and_quantise(const MixProblem& p, int64_t token,
+                                                       float squares) {
+  const int64_t first = token * p.streams.hidden;
+  const float factor = inverse_rms(sum_over_block(squares), p.streams.hidden, p.settings.norm_eps);
+  for_own_columns<8>(p.streams.hidden, [&](int column) {
+    const auto row =
+        normalised(Values<Bf16, 8>::at(static_cast<Bf16*>(p.collapsed) + first, column), factor,
+                   {p.gain}, gains_at<8>({p.gain}, column));
+    row.store(static_cast<Bf16*>(p.normed) + first, column);
+    const uint4 values{row.items[0], row.items[1], row.items[2], row.items[3]};
+    const QdqScale scale(largest_across(largest_of(values), kMixQdqBlock / 8));
+    *reinterpret_cast<uint4*>(p.quantised + first + column) = apply(scale, values);
+  });
 }
 
 /// Works out `pre` for itself, so that it need not wait for the block with its token's gates.
@@ -64,6 +82,9 @@ __device__ __forceinline__ void collapse(const MixProblem& p, int64_t token) {
     rounded.store(sum, column);
     squares = rounded.dot(rounded, squares);
   });
+  if constexpr (std::is_same_v<Row, Values<Bf16, 8>>) {
+    if (p.quantised != nullptr) return normalise_and_quantise(p, token, squares);
+  }
   if (p.gain != nullptr) {
     normalise<T, kWidth>(sum, hidden, squares, {p.gain}, p.settings.norm_eps,
                          static_cast<T*>(p.normed) + token * hidden);
@@ -99,6 +120,17 @@ void mix(const MixProblem& p, Device device, const Context& context) {
   if (p.grad_mixes != nullptr) {
     return stream.launch(p.streams.count == 4 ? mix_backward_kernel<4> : mix_backward_kernel<0>,
                          {.x = ceil_div(tokens, 64), .threads = 64}, p);
+  }
+  if (const int hidden = p.streams.hidden;
+      p.quantised != nullptr && (hidden % 256 != 0 || !are_aligned({p.x, p.collapsed, p.gain}))) {
+    MixProblem alone = p;
+    alone.quantised = nullptr;
+    mix(alone, device, context);
+    return quantize_rows(stream, {{static_cast<Bf16*>(p.normed), hidden},
+                                  {p.quantised, hidden},
+                                  tokens,
+                                  hidden,
+                                  kMixQdqBlock});
   }
   const int blocks = ceil_div(tokens, kGateTokens) + (p.collapsed == nullptr ? 0 : tokens);
   with_layout(p.streams, {p.x, p.collapsed, p.gain, p.normed},

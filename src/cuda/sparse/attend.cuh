@@ -8,7 +8,7 @@
 #include "core/sparse/store.h"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/reduce.cuh"
-#include "cuda/sparse/keys.cuh"
+#include "cuda/sparse/softmax.cuh"
 
 namespace mxfour::cuda {
 
@@ -90,15 +90,6 @@ class SparseBlock {
     __syncthreads();
   }
 
-  /// Of a value that the lanes with this one's two heads have.
-  template <class Join>
-  static __device__ __forceinline__ float across_keys(float value, const Join& join) {
-#pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2)
-      value = join(value, __shfl_xor_sync(~0U, value, distance));
-    return value;
-  }
-
   template <class Visit>
   __device__ __forceinline__ void for_each_vector(const Visit& visit) const {
 #pragma unroll 4
@@ -122,42 +113,20 @@ class SparseBlock {
       shared_.scores[j][warp() / 4][warp() % 4][lane()] = four_of(scores[j]);
   }
 
-  /// Lane 4g + c has heads 2c and 2c + 1 of key g in each octet of keys.
   __device__ __forceinline__ void weigh(int count) {
     auto& own = shared_.scores[warp()];
-    float scores[8][2];
-#pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-      float4 sum = own[0][i / 2][lane()];
-      sum += own[1][i / 2][lane()];
-      const auto scaled = [&](float score, int octet) {
-        return 8 * octet + lane() / 4 < count ? score * p_.scale : -INFINITY;
-      };
-      scores[i][0] = scaled(sum.x, i);
-      scores[i][1] = scaled(sum.y, i);
-      scores[i + 1][0] = scaled(sum.z, i + 1);
-      scores[i + 1][1] = scaled(sum.w, i + 1);
-    }
+    const auto both_halves = [&](int i) {
+      float4 sum = own[0][i][lane()];
+      sum += own[1][i][lane()];
+      return sum;
+    };
+    const TileScores scores(both_halves, count, p_.scale);
     __syncwarp();
-    float factors[2];
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      float largest = largest_[j];
-#pragma unroll
-      for (const auto& two : scores) largest = fmaxf(largest, two[j]);
-      largest = across_keys(largest, [](float a, float b) { return fmaxf(a, b); });
-      factors[j] = two_to(largest_[j] - largest);
-      largest_[j] = largest;
-      totals_[j] *= factors[j];
-#pragma unroll
-      for (auto& two : scores) totals_[j] += two[j] = two_to(two[j] - largest);
-    }
-    if (lane() < 4) shared_.factors[4 * warp() + lane()] = {factors[0], factors[1]};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      reinterpret_cast<uint32_t*>(own)[32 * i + lane()] =
-          ptx::transpose(pack_bf16(scores[i][0], scores[i][1]));
-    }
+    const float2 before = largest_;
+    largest_ = larger(before, scores.largest());
+    const float2 factors = fading(before, largest_);
+    totals_.add(factors, scores.weigh(largest_, reinterpret_cast<uint32_t*>(own)));
+    if (lane() < 4) shared_.factors[4 * warp() + lane()] = factors;
   }
 
   __device__ __forceinline__ void rescale() {
@@ -186,19 +155,9 @@ class SparseBlock {
   }
 
   __device__ __forceinline__ void close_totals() {
-    float factors[2];
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const int head = blockIdx.y * kHeads + 8 * warp() + lane() % 4 * 2 + j;
-      const float total = across_keys(totals_[j], [](float a, float b) { return a + b; });
-      const float sink = p_.sinks[min(head, p_.shape.heads - 1)];
-      factors[j] = closing_factor(largest_[j], total, sink);
-      if (p_.log_totals != nullptr && lane() < 4 && head < p_.shape.heads) {
-        p_.log_totals[int64_t{blockIdx.x} * p_.shape.heads + head] =
-            log_total_of(largest_[j], total, sink);
-      }
-    }
-    if (lane() < 4) shared_.factors[4 * warp() + lane()] = {factors[0], factors[1]};
+    const float2 factors =
+        totals_.close(p_, blockIdx.x, blockIdx.y * kHeads + 8 * warp(), largest_, true);
+    if (lane() < 4) shared_.factors[4 * warp() + lane()] = factors;
   }
 
   __device__ __forceinline__ void write_results() {
@@ -229,8 +188,8 @@ class SparseBlock {
   const sparse::Problem& p_;
   Shared& shared_;
   float sums_[kParts][kOctets][4] = {};
-  float largest_[2] = {kNoScore, kNoScore};  // these two in the warps that take the softmax
-  float totals_[2] = {};
+  float2 largest_{kNoScore, kNoScore};  // these two in the warps that take the softmax
+  Totals totals_;
 };
 
 template <int kSize, class Products>

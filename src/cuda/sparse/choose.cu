@@ -1,4 +1,8 @@
 // The indexer: its scores, and the best of them.
+#include <cuda_bf16.h>
+
+#include <algorithm>
+
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/reduce.cuh"
@@ -13,6 +17,7 @@ namespace {
 constexpr int kScoringWarps = 4;
 constexpr int kOctets = sparse::kMaxIndexHeads / 8;
 constexpr int kPairs = sparse::kIndexBlock / 2;
+constexpr float kLargest = 0x1.FEp127F;  // BF16's, which also stands for a NaN
 
 struct Parameters : sparse::Choice {
   int keys;  // of a warp
@@ -59,9 +64,13 @@ __global__ void __launch_bounds__(32 * kScoringWarps, 2)
   const int first = task / choice.count * choice.keys;
   const int g = ptx::lane_id() / 4;
   const int c = ptx::lane_id() % 4;
-  ptx::follow_previous_kernel();
   const sparse::Row row = p.row(token);
   const int end = min(p.entries(row.position), first + choice.keys);
+  if (const int own = first + ptx::lane_id(); own < end) {
+    ptx::prefetch_line(p.index_key(row, own).values);
+    ptx::prefetch_line(p.index_key(row, own).scales);
+  }
+  ptx::follow_previous_kernel();
   if (!p.chooses(row.position) || first >= end) return;
 
   const auto key_at = [&](int index) {
@@ -113,110 +122,128 @@ __global__ void __launch_bounds__(32 * kScoringWarps, 2)
       }
       ptx::mma(sums, a, 0x3F803F80, 0x3F803F80);
     }
-    if (c < 2 && index + 8 * c < end) scores[index + 8 * c] = to_bf16(c == 0 ? sums[0] : sums[2]);
+    const float finite = fmaxf(fminf(c == 0 ? sums[0] : sums[2], kLargest), -kLargest);
+    if (c < 2 && index + 8 * c < end) scores[index + 8 * c] = to_bf16(finite);
   }
 }
 
-// The choice. A block finds the last score to take, a byte at a time, and then lists the entries.
+// The choice. A block finds the last score to take, a bit at a time, and then lists the entries.
 
-constexpr int kThreads = 512;
+constexpr int kMaxThreads = 512;
 
-/// Eight scores, each as an integer of 16 bits in the same order, or -1 past the end.
-struct Ranks {
-  int of[8];
+/// Neighbouring scores, with minus infinity past the last.
+class Scores {
+ public:
+  static constexpr int kCount = 32;
 
-  __device__ __forceinline__ Ranks(const Bf16* scores, int first, int count) {
-    const uint4 vector = first < count ? *reinterpret_cast<const uint4*>(scores + first) : uint4{};
-    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+  __device__ __forceinline__ Scores(const Bf16* scores, int first, int count) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float score = i % 2 == 0 ? low_bf16(words[i / 2]) : high_bf16(words[i / 2]);
-      of[i] = first + i < count ? static_cast<int>(ranking(score, 0) >> 48) : -1;
-    }
-  }
-};
-
-struct Threshold {
-  int rank;
-  int wanted;  // of those that have it
-};
-
-/// For one warp: takes in the byte whose bin has the last of the wanted.
-__device__ __forceinline__ void narrow(const int (&bins)[256], Threshold& threshold) {
-  const auto [rank, wanted] = threshold;
-  const int top = 255 - 8 * ptx::lane_id();
-  int own = 0;
+    for (int i = 0; i < kCount / 2; i += 4) {
+      const bool exists = first + 2 * i < count;
+      const uint4 own = exists ? *reinterpret_cast<const uint4*>(scores + first + 2 * i) : uint4{};
+      const uint32_t words[] = {own.x, own.y, own.z, own.w};
 #pragma unroll
-  for (int i = 0; i < 8; ++i) own += bins[top - i];
-  int above = scan_over_warp(own) - own;
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (above < wanted && above + bins[top - i] >= wanted)
-      threshold = {rank << 8 | (top - i), wanted - above};
-    above += bins[top - i];
-  }
-}
-
-__global__ void __launch_bounds__(kThreads)
-    choose_kernel(const __grid_constant__ sparse::Choice choice) {
-  __shared__ int bins[2][256];
-  __shared__ Threshold threshold;
-  __shared__ int counts[2][kThreads / 32];
-  const sparse::Problem& p = choice.p;
-  const int64_t token = choice.first + blockIdx.x;
-  const int warp = threadIdx.x / 32;
-  bins[threadIdx.x / 256][threadIdx.x % 256] = 0;
-  if (threadIdx.x == 0) threshold = {0, p.shape.top_k};
-  ptx::follow_previous_kernel();
-  const int position = p.row(token).position;
-  if (!p.chooses(position)) return;
-  const int count = p.entries(position);
-  const Bf16* scores = choice.scores + int64_t{blockIdx.x} * p.sizes.scored;
-  __syncthreads();
-
-#pragma unroll
-  for (int byte = 1; byte >= 0; --byte) {
-    const int above = threshold.rank;
-#pragma unroll 4
-    for (int first = threadIdx.x * 8; first < count; first += kThreads * 8) {
-      const Ranks ranks(scores, first, count);
-#pragma unroll
-      for (const int rank : ranks.of) {
-        if (rank >> 8 * (byte + 1) == above) atomicAdd(&bins[byte][rank >> 8 * byte & 255], 1);
+      for (int j = 0; j < 4; ++j) {
+        const int left = count - first - 2 * (i + j);
+        pairs_[i + j] = paired(left > 1   ? words[j]
+                               : left < 1 ? 0xFF80FF80
+                                          : ptx::permute(words[j], 0xFF80, 0x5410));
       }
     }
-    __syncthreads();
-    if (warp == 0) narrow(bins[byte], threshold);
-    __syncthreads();
+  }
+
+  /// The score at this place in the order of all 16-bit ones, twice.
+  static __device__ __forceinline__ __nv_bfloat162 ranked(uint32_t rank) {
+    return paired((rank ^ (rank < 0x8000 ? 0xFFFF : 0x8000)) * 0x00010001);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int reaching(__nv_bfloat162 bound) const {
+    uint32_t counts = 0;
+#pragma unroll
+    for (const __nv_bfloat162 pair : pairs_) counts += __hge2_mask(pair, bound) & 0x00010001;
+    return (counts & 0xFFFF) + (counts >> 16);
+  }
+
+  /// A bit for each score for which holds(pair) has its half set.
+  template <class Holds>
+  [[nodiscard]] __device__ __forceinline__ uint32_t where(const Holds& holds) const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) bits |= (holds(pairs_[i]) >> 15 & 3) << 2 * i;
+    return bits;
+  }
+
+ private:
+  static __device__ __forceinline__ __nv_bfloat162 paired(uint32_t word) {
+    return __nv_bfloat162_raw{static_cast<uint16_t>(word), static_cast<uint16_t>(word >> 16)};
+  }
+
+  __nv_bfloat162 pairs_[kCount / 2];
+};
+
+/// Of every warp's value, in the lane with its number. Calls must take turns with two `parts`.
+__device__ __forceinline__ int by_warp(int value, int (&parts)[32]) {
+  if (ptx::lane_id() == 31) parts[threadIdx.x / 32] = value;
+  __syncthreads();
+  return ptx::lane_id() < blockDim.x / 32 ? parts[ptx::lane_id()] : 0;
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    choose_kernel(const __grid_constant__ sparse::Choice choice) {
+  __shared__ int parts[2][32];
+  const sparse::Problem& p = choice.p;
+  const int64_t token = choice.first + blockIdx.x;
+  const int position = p.row(token).position;
+  ptx::follow_previous_kernel();
+  if (!p.chooses(position)) return;
+  const int count = p.entries(position);
+  const int span = blockDim.x * Scores::kCount;
+  const Bf16* all = choice.scores + int64_t{blockIdx.x} * p.sizes.scored;
+  const auto scores_at = [&](int first) {
+    return Scores(all, first + threadIdx.x * Scores::kCount, count);
+  };
+  Scores own = scores_at(0);
+
+  // The rank after the threshold is the last that fails, so its count is that of the higher scores.
+  uint32_t threshold = 0;
+  int ties = p.shape.top_k;
+#pragma unroll 1
+  for (int bit = 15; bit >= 0; --bit) {
+    const __nv_bfloat162 bound = Scores::ranked(threshold | 1 << bit);
+    int found = own.reaching(bound);
+#pragma unroll 1
+    for (int first = span; first < count; first += span) found += scores_at(first).reaching(bound);
+    found = __reduce_add_sync(~0U, by_warp(__reduce_add_sync(~0U, found), parts[bit % 2]));
+    if (found >= p.shape.top_k) {
+      threshold |= 1 << bit;
+    } else {
+      ties = p.shape.top_k - found;
+    }
   }
 
   // A round counts the higher scores in the low half of a word, and the equal ones in the high.
-  const auto [last, ties] = threshold;
+  const __nv_bfloat162 last = Scores::ranked(threshold);
   int higher = 0;
   int equal = 0;
-  for (int round = 0; round * kThreads * 8 < count; ++round) {
-    const int first = (round * kThreads + threadIdx.x) * 8;
-    const Ranks ranks(scores, first, count);
-    const auto tally = [last = last](int rank) { return rank > last ? 1 : (rank == last) << 16; };
-    int own = 0;
-#pragma unroll
-    for (const int rank : ranks.of) own += tally(rank);
-    int before = scan_over_warp(own);
-    if (ptx::lane_id() == 31) counts[round % 2][warp] = before;
-    __syncthreads();
-    const int theirs = ptx::lane_id() < kThreads / 32 ? counts[round % 2][ptx::lane_id()] : 0;
-    before += __reduce_add_sync(~0U, ptx::lane_id() < warp ? theirs : 0) - own;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int tied = equal + (before >> 16);
-      if (ranks.of[i] > last || (ranks.of[i] == last && tied < ties))
-        p.chosen[token * p.shape.top_k + higher + (before & 0xFFFF) + min(tied, ties)] = first + i;
-      before += tally(ranks.of[i]);
+#pragma unroll 1
+  for (int first = 0, turn = 1; first < count; first += span, turn ^= 1) {
+    if (first > 0) own = scores_at(first);
+    const uint32_t above = own.where([&](__nv_bfloat162 pair) { return __hgt2_mask(pair, last); });
+    const uint32_t level = own.where([&](__nv_bfloat162 pair) { return __heq2_mask(pair, last); });
+    const int tally = __popc(above) | __popc(level) << 16;
+    const int so_far = scan_over_warp(tally);
+    const int theirs = by_warp(so_far, parts[turn]);
+    const int before =
+        so_far - tally + __reduce_add_sync(~0U, ptx::lane_id() < threadIdx.x / 32 ? theirs : 0);
+    int room = max(0, ties - equal - (before >> 16));  // for ties
+    int32_t* to = p.chosen + token * p.shape.top_k + higher + (before & 0xFFFF) + ties - room;
+    for (uint32_t left = above | (room > 0 ? level : 0); left != 0; left &= left - 1) {
+      const int bit = __ffs(left) - 1;
+      if ((above >> bit & 1) != 0 || room-- > 0) *to++ = first + threadIdx.x * Scores::kCount + bit;
     }
-    const int all = __reduce_add_sync(~0U, theirs);
-    higher += all & 0xFFFF;
-    equal += all >> 16;
+    const int total = __reduce_add_sync(~0U, theirs);
+    higher += total & 0xFFFF;
+    equal += total >> 16;
   }
 }
 
@@ -227,13 +254,15 @@ void sparse_choose(const sparse::Choice& choice, Device device, const Context& c
   // A warp's queries are as many bytes as 256 keys, so it takes many unless the card would idle.
   const int scored = choice.p.sizes.scored;
   const int64_t warps = 4 * kScoringWarps * stream.card().multiprocessors;
-  int keys = 64;
+  int keys = 32;
   while (keys < 1024 && int64_t{choice.count} * scored / (2 * keys) >= warps) keys *= 2;
   const int64_t tasks = int64_t{choice.count} * ceil_div(scored, keys);
   stream.launch(choice.p.shape.quantised ? score_kernel<true> : score_kernel<false>,
                 {.x = ceil_div(tasks, kScoringWarps), .threads = 32 * kScoringWarps},
                 Parameters{choice, keys});
-  stream.launch(choose_kernel, {.x = choice.count, .threads = kThreads}, choice);
+  stream.launch(
+      choose_kernel,
+      {.x = choice.count, .threads = std::clamp(scored / Scores::kCount, 32, kMaxThreads)}, choice);
 }
 
 }  // namespace mxfour::cuda

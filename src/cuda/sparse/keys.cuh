@@ -7,8 +7,21 @@
 
 namespace mxfour::cuda {
 
-constexpr int kSparseTileKeys = 64;
+constexpr int kSparseTileKeys = sparse::kTileKeys;
 constexpr int kSparseThreads = 256;
+
+/// Eight codes to BF16, through scaled(a pair of them times 2^-120).
+template <class Scaled>
+__device__ __forceinline__ uint4 widen_e4m3(uint32_t low, uint32_t high, const Scaled& scaled) {
+  const auto pair = [&](uint32_t codes, uint32_t selectors) {
+    return scaled(ptx::permute(codes, 0, selectors) << 4 & 0x87F087F0);
+  };
+  return {pair(low, 0x9180), pair(low, 0xB3A2), pair(high, 0x9180), pair(high, 0xB3A2)};
+}
+
+__device__ __forceinline__ uint32_t scale_in_two_steps(uint32_t tiny, uint32_t scale) {
+  return ptx::multiply_bf16(ptx::multiply_bf16(tiny, 0x7B807B80), scale);
+}
 
 /// Four lanes share a key. A tile is 8 x 8 matrices [key][value], in the order [key / 8][value /
 /// 8].
@@ -49,21 +62,13 @@ class KeyGather {
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         const uint32_t scale = ((i < 4 ? scales_.x : scales_.y) >> i % 4 * 8 & 255) * 0x00800080;
-        const auto pair = [&](uint32_t codes, uint32_t selectors) {
-          return scaled(ptx::permute(codes, 0, selectors) << 4 & 0x87F087F0, scale);
-        };
-        const auto eight = [&](uint32_t low, uint32_t high) {
-          return uint4{pair(low, 0x9180), pair(low, 0xB3A2), pair(high, 0x9180),
-                       pair(high, 0xB3A2)};
-        };
-        octet(8 * i + 2 * quarter()) = eight(vectors_[i].x, vectors_[i].y);
-        octet(8 * i + 2 * quarter() + 1) = eight(vectors_[i].z, vectors_[i].w);
+        const auto own = [&](uint32_t tiny) { return scaled(tiny, scale); };
+        octet(8 * i + 2 * quarter()) = widen_e4m3(vectors_[i].x, vectors_[i].y, own);
+        octet(8 * i + 2 * quarter() + 1) = widen_e4m3(vectors_[i].z, vectors_[i].w, own);
       }
     };
     if (is_large) {
-      put_blocks([](uint32_t tiny, uint32_t scale) {
-        return ptx::multiply_bf16(ptx::multiply_bf16(tiny, 0x7B807B80), scale);
-      });
+      put_blocks([](uint32_t tiny, uint32_t scale) { return scale_in_two_steps(tiny, scale); });
     } else {
       put_blocks([](uint32_t tiny, uint32_t scale) {
         return ptx::multiply_bf16(tiny, scale + 120 * 0x00800080);

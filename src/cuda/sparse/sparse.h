@@ -9,12 +9,15 @@ namespace mxfour::cuda {
 void sparse_store(const sparse::Problem& problem, Device device, const Context& context);
 void sparse_choose(const sparse::Choice& choice, Device device, const Context& context);
 
-/// Blocks of 16 heads with mma.sync, and of 64 with wgmma. They give the same bits.
+/// Many blocks for a token, blocks of 16 heads, and blocks of 64 with wgmma. All give the same
+/// bits.
+void launch_sparse_split(const Stream& stream, const sparse::Problem& problem);
 void launch_sparse_mma(const Stream& stream, const sparse::Problem& problem);
 void launch_sparse_sm90(const Stream& stream, const sparse::Problem& problem);
 
 inline void sparse_attend(const sparse::Problem& p, Device device, const Context& context) {
   const Stream stream(device, context);
+  if (p.scores != nullptr) return launch_sparse_split(stream, p);
   const bool is_few = int64_t{p.sizes.tokens} * p.shape.heads <= 16 * stream.card().multiprocessors;
   (stream.card().sm90 && !is_few ? launch_sparse_sm90 : launch_sparse_mma)(stream, p);
 }
