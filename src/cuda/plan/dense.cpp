@@ -110,10 +110,7 @@ DenseLaunch plan_few(const Card& card, const DenseProblem& problem, DenseFormat 
                      int segments, bool runs_ahead) {
   const Geometry shape = geometry_of(format, 1);
   const int64_t strip_bytes = int64_t{shape.strip_bytes()} * chunks_of(problem);
-  const double most_bytes = runs_ahead && format == DenseFormat::kFp8 && getenv("X_FP8")
-                                ? atof(getenv("X_FP8"))
-                                : kBytesInFlight;
-  if (problem.tokens <= kOctet && weight_bytes(problem, format) <= most_bytes &&
+  if (problem.tokens <= kOctet && weight_bytes(problem, format) <= kBytesInFlight &&
       strip_bytes <= 128 << 10) {
     return plan_strips(problem, format, segments);  // which starts and ends sooner
   }

@@ -154,18 +154,17 @@ class SplitValues {
 
   __device__ __forceinline__ void bring(int first, int count) {
     const uint8_t* keys[2];
-    Sixteen parts[2][2];
+    Sixteen parts[4];  // flat: nvcc gives only the first row of [2][2] its members' initialisers
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int index = first + 32 * i + lane();
       keys[i] = index < count ? p_.seen_key(blockIdx.z, row_, index) : nullptr;
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) parts[i / 2][i % 2].fetch(p_, keys[i / 2], 2 * blockIdx.x + i % 2);
+    for (int i = 0; i < 4; ++i) parts[i].fetch(p_, keys[i / 2], 2 * blockIdx.x + i % 2);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      parts[i / 2][i % 2].put(
-          &shared_.values[warp()][i / 2 * 4 + lane() / 8][i % 2 * 2][lane() % 8]);
+      parts[i].put(&shared_.values[warp()][i / 2 * 4 + lane() / 8][i % 2 * 2][lane() % 8]);
   }
 
   __device__ __forceinline__ void weigh(int first, int count, int tiles) {
