@@ -14,6 +14,10 @@ struct Projections {
   int parts = 1;
   std::array<int64_t, 2> ends{};  // of the first two
 
+  [[nodiscard]] const Linear& whole() const {
+    if (linear == nullptr) fail("model", "the layer has no projection at this site");
+    return *linear;
+  }
   [[nodiscard]] int64_t outputs() const { return linear == nullptr ? 0 : linear->weight.shape[0]; }
   [[nodiscard]] int64_t inputs() const { return linear == nullptr ? 0 : linear->weight.shape[1]; }
 };

@@ -73,7 +73,7 @@ void Steps::project(Site site, const Tensor& x, const Tensor& out) const {
       const Tensor low = reshaped(own(buffers.low[site]), {range.count, lora->a.shape[0]});
       project_adapted(site, *lora, own(x), low, own(out));
     } else {
-      multiply(*projections_at(model, index, site).linear, own(x), own(out), context);
+      multiply(projections_at(model, index, site).whole(), own(x), own(out), context);
     }
   }
 }
@@ -105,7 +105,7 @@ void Steps::project_adapted(Site site, const DenseLora& lora, const Tensor& x, c
 
 std::optional<Tensor> Steps::project_backward(Site site, const Tensor& x, const Tensor& grad,
                                               const Tensor& grad_x, const Backward& back) const {
-  multiply_back(grad, *projections_at(model, index, site).linear, grad_x, context);
+  multiply_back(grad, projections_at(model, index, site).whole(), grad_x, context);
   const std::optional<DenseLora> lora = lora_of(sizes.ranges.front(), site);
   if (!lora) return std::nullopt;
   if (!lora->spread_b) fail("model", "an adapter's backward pass needs its spread_b");

@@ -7,10 +7,12 @@ from unittest import mock
 import mxfour
 import pytest
 import torch
+from deepseek import write_small_v4
 from mxfour.train._learner import Learner
+from mxfour.train._state import Folder
 from mxfour.train._stopping import Stopped
 from safetensors.torch import load_file
-from support import differ, worst_row_error
+from support import differ, row_errors, worst_row_error
 
 VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
 
@@ -51,3 +53,20 @@ def test_a_run_whose_tokens_are_corrected_goes_on(stored, tmp_path, capsys):
     ).read_bytes()
     assert mxfour.finetune(stored / "model", data, run, resume=True, device="cpu").finished
     assert "other tokens" not in capsys.readouterr().err
+
+
+def test_deepseek_v4s_adapter_loads_and_its_run_resumes(stored, tmp_path):
+    """The model is too large to store, and its generated weights' last bits depend on the CPU."""
+    write_small_v4(tmp_path)
+    run = shutil.copytree(stored / "deepseek-v4/run", tmp_path / "run")
+    expected, ids = load_file(stored / "deepseek-v4/expected.safetensors"), torch.arange(12)[None]
+    model = mxfour.load(tmp_path, "cpu", qdq=False)
+    assert row_errors(model(ids).logits, expected["logits"]).min() > 0.06
+    errors = row_errors(mxfour.load_adapter(model, run)(ids).logits, expected["logits"])
+    assert (errors > 0.03).sum() <= 2  # a near tie in a router may go the other way
+
+    with Folder(run).claim(resume=True, overwrite=False) as state:
+        digests = state.identity.model
+    with mock.patch("mxfour.train._finetune.model_digests", return_value=digests):
+        log = mxfour.finetune(tmp_path, stored / "data.jsonl", run, resume=True, device="cpu").log
+    assert [entry["loss"] for entry in log] == pytest.approx(expected["losses"].tolist(), rel=0.04)

@@ -59,7 +59,7 @@ def of_layer(parts: Parts) -> dict[str, Any]:
         tensors |= _projections(name, [*map(base_of, modules)])
     compressor = attention.compressor
     indexer = getattr(compressor, "indexer", None)
-    compressing = []
+    compressing: list[torch.nn.Module] = []
     for name, own in (("compressor", compressor), ("indexer", indexer)):
         if own is not None:
             tensors |= {name: own.position_bias, f"{name}.gain": own.kv_norm.weight}
