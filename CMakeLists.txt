@@ -43,7 +43,9 @@ add_library(mxfour STATIC
   src/cuda/plan/dense.cpp
   src/cuda/plan/plan.cpp
   src/engine/choices.cpp
+  src/engine/drafts.cpp
   src/engine/engine.cpp
+  src/engine/ngram.cpp
   src/engine/pages.cpp
   src/engine/runner.cpp
   src/engine/scheduler.cpp

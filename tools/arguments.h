@@ -55,6 +55,11 @@ struct Arguments {
   }
 };
 
+inline void check_count(const std::string& command, size_t given, size_t paths, bool may_lack_one) {
+  if (given == paths || (may_lack_one && given + 1 == paths)) return;
+  throw UsageError(command + (paths == 1 ? " takes one path" : " takes two paths"));
+}
+
 /// `words` begins with the command. A flag's name that ends in '=' takes a value.
 ///
 /// Unlike getopt, this takes no abbreviation, which a new flag would break, and never takes the
@@ -85,8 +90,7 @@ inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std:
     if (!arguments.flags.emplace(name, value).second) throw UsageError(flag + " is given twice");
   }
   arguments.paths.insert(arguments.paths.end(), next, words.end());
-  if (arguments.paths.size() != paths && !(may_lack_one && arguments.paths.size() + 1 == paths))
-    throw UsageError(std::string(words[0]) + (paths == 1 ? " takes one path" : " takes two paths"));
+  check_count(words[0], arguments.paths.size(), paths, may_lack_one);
   return arguments;
 }
 

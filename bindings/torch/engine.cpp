@@ -23,8 +23,11 @@ struct Session {
 };
 
 EngineOptions options_of(int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
-                         bool compresses_head) {
-  return {cache_tokens, saturated(batch_tokens), saturated(sequences), compresses_head};
+                         bool compresses_head, bool drafts) {
+  EngineOptions options{cache_tokens, saturated(batch_tokens), saturated(sequences),
+                        compresses_head};
+  if (drafts) options.drafter = draft_ngram;
+  return options;
 }
 
 std::vector<uint32_t> mask_of(In allowed) {
@@ -33,16 +36,17 @@ std::vector<uint32_t> mask_of(In allowed) {
 }
 
 Integers bytes_op(int64_t model, int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
-                  bool compresses_head) {
+                  bool compresses_head, bool drafts) {
   const auto [cache, buffers] =
       engine_bytes(*find<const Model>(model),
-                   options_of(cache_tokens, batch_tokens, sequences, compresses_head));
+                   options_of(cache_tokens, batch_tokens, sequences, compresses_head, drafts));
   return {cache, buffers};
 }
 
 int64_t new_engine_op(int64_t model, int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
-                      bool compresses_head, In like) {
-  EngineOptions options = options_of(cache_tokens, batch_tokens, sequences, compresses_head);
+                      bool compresses_head, bool drafts, In like) {
+  EngineOptions options =
+      options_of(cache_tokens, batch_tokens, sequences, compresses_head, drafts);
   options.outside = run_experts_in_python;
   options.allocate = [like](int64_t bytes) {
     const auto tensor = std::make_shared<TorchTensor>(
@@ -87,8 +91,13 @@ void rebind_op(int64_t session, int64_t model) {
   find<Session>(session)->engine.rebind(find<const Model>(model));
 }
 
+Integers load_op(int64_t session) {
+  const auto [running, waiting, held_pages, pages] = find<Session>(session)->engine.load();
+  return {running, waiting, held_pages, pages};
+}
+
 /// Steps only if the caller has `seen` all steps so far, so an interrupt in Python loses nothing.
-/// An event is five integers and its tempered log-probability, and then its tokens and their
+/// An event is seven integers and its tempered log-probability, and then its tokens and their
 /// log-probabilities.
 std::tuple<Integers, Floats> step_op(int64_t number, int64_t seen, const std::string& kernels) {
   const auto session = find<Session>(number);
@@ -99,9 +108,10 @@ std::tuple<Integers, Floats> step_op(int64_t number, int64_t seen, const std::st
   Integers integers;
   Floats floats;
   for (const Event& event : session->events) {
-    integers.insert(integers.end(),
-                    {event.request, event.position, static_cast<int64_t>(event.ending),
-                     event.cached_tokens, std::ssize(event.top), event.token.token});
+    integers.insert(
+        integers.end(),
+        {event.request, event.position, static_cast<int64_t>(event.ending), event.cached_tokens,
+         event.drafted, event.accepted, std::ssize(event.top), event.token.token});
     floats.insert(floats.end(), {event.tempered_log_prob, event.token.log_prob});
     for (const Scored& likely : event.top) {
       integers.push_back(likely.token);
@@ -116,10 +126,10 @@ std::tuple<Integers, Floats> step_op(int64_t number, int64_t seen, const std::st
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def(
       "engine_bytes(int model, int cache_tokens, int batch_tokens, int sequences, bool "
-      "compresses_head) -> int[]");
+      "compresses_head, bool drafts) -> int[]");
   m.def(
       "new_engine(int model, int cache_tokens, int batch_tokens, int sequences, bool "
-      "compresses_head, Tensor like) -> int");
+      "compresses_head, bool drafts, Tensor like) -> int");
   m.def(
       "submit(int engine, Tensor prompt, int max_new_tokens, int min_new_tokens, float "
       "temperature, "
@@ -130,6 +140,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("cancel(int engine, int request) -> ()");
   m.def("allow(int engine, int request, Tensor allowed) -> ()");
   m.def("rebind(int engine, int model) -> ()");
+  m.def("engine_load(int engine) -> int[]");
   m.def("step(int engine, int seen, str kernels) -> (int[], float[])");
 }
 
@@ -140,6 +151,7 @@ STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("cancel", TORCH_BOX(&cancel_op));
   m.impl("allow", TORCH_BOX(&allow_op));
   m.impl("rebind", TORCH_BOX(&rebind_op));
+  m.impl("engine_load", TORCH_BOX(&load_op));
   m.impl("step", TORCH_BOX(&step_op));
 }
 

@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "mxfour/drafting.h"
 #include "mxfour/model.h"
 #include "mxfour/sampling.h"
 
@@ -43,6 +44,8 @@ struct Event {
   Ending ending = Ending::kNone;
   int cached_tokens = 0;        ///< Of the prompt, which did not have to be computed
   float tempered_log_prob = 0;  ///< If it was asked for
+  int drafted = 0;              ///< The request's guesses so far that were checked
+  int accepted = 0;             ///< and those of them that held
 };
 
 struct EngineOptions {
@@ -57,6 +60,16 @@ struct EngineOptions {
   /// Device memory, 128-byte aligned on a GPU and 16-byte on the host. By default the device's own.
   std::function<std::shared_ptr<void>(int64_t bytes)> allocate{};
   OutsideExperts outside{};
+
+  /// Its guesses are checked where they promise more than they cost. Not for DeepSeek-V4.
+  Drafter drafter{};
+};
+
+struct EngineLoad {
+  int running = 0;
+  int waiting = 0;
+  int64_t held_pages = 0;  ///< By requests. Those that only keep a prefix count as free.
+  int64_t pages = 0;
 };
 
 /// What an engine takes for its cache, and for all else while no adapter is in use.
@@ -86,6 +99,8 @@ class Engine {
 
   /// Whether any request has yet to end.
   [[nodiscard]] bool is_busy() const;
+
+  [[nodiscard]] EngineLoad load() const;
 
   /// Returns one batch's events, which a chunk of a prompt may not have. On a GPU the next batch is
   /// running by then. The context needs no workspace. After an exception every request goes on.

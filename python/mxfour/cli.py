@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
@@ -56,6 +57,8 @@ class _Parser(argparse.ArgumentParser):
         counts = Counter(
             f.replace("--no-", "--") for f in flags if f.startswith("--") and " " not in f
         )
+        if getattr(found, "run", None) is _serve:  # where it adds up
+            del counts["--adapter"]
         if repeated := [name for name, count in counts.items() if count > 1]:
             self.error(f"{repeated[0]} is given twice")
         return found
@@ -67,7 +70,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="mxfour",
-        description="Run, fine-tune and convert MXFP4 mixture-of-experts models.",
+        description="Run, serve, fine-tune and convert MXFP4 mixture-of-experts models.",
     )
     parser.add_argument("--version", action="version", version=f"mxfour {__version__}")
     common = _Parser(add_help=False)
@@ -76,19 +79,27 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     count = _number(int, 1, math.inf)
 
-    model = _Parser(add_help=False, parents=[common])
-    model.add_argument(
+    source = _Parser(add_help=False, parents=[common])
+    source.add_argument(
         "model",
         metavar="MODEL",
         help="a model or an adapter, as a folder or a Hub id, or a gpt-oss GGUF",
     )
-    model.add_argument(
+    source.add_argument(
         "--experts-device", metavar="DEVICE", help="cpu keeps the experts in host memory"
     )
-    model.add_argument("--revision", metavar="NAME", help="a Hub model's branch, tag or commit")
+    source.add_argument("--revision", metavar="NAME", help="a Hub model's branch, tag or commit")
+    source.add_argument(
+        "--any-base", action="store_true", help="take an adapter that was trained on another model"
+    )
+    model = _Parser(add_help=False, parents=[source])
     model.add_argument("--adapter", metavar="DIR", help="a PEFT adapter to apply, or to train on")
-    model.add_argument(
-        "--any-base", action="store_true", help="take it even if it was trained on another model"
+    running = _Parser(add_help=False)
+    running.add_argument(
+        "--quantize", action="store_true", help="pack a BF16 model while loading it"
+    )
+    running.add_argument(
+        "--drafter", metavar="NAME", help="ngram guesses from the text so far, and changes no token"
     )
     data = _Parser(add_help=False, parents=[model])
     data.add_argument(
@@ -99,7 +110,9 @@ def _parser() -> argparse.ArgumentParser:
         help="JSON Lines, JSON, CSV, Parquet, text, a folder of those, or a data set on the Hub",
     )
 
-    generate = commands.add_parser("generate", parents=[model], help="answer prompts, or chat")
+    generate = commands.add_parser(
+        "generate", parents=[model, running], help="answer prompts, or chat"
+    )
     generate.set_defaults(run=_generate)
     asking = generate.add_mutually_exclusive_group(required=True)
     asking.add_argument("--prompt", metavar="TEXT")
@@ -110,9 +123,6 @@ def _parser() -> argparse.ArgumentParser:
         "--raw", action="store_true", help="continue the prompt without the chat template"
     )
     _add_settings(generate, ("reasoning_effort", "chat_template_kwargs", "ignore_fields"), True)
-    generate.add_argument(
-        "--quantize", action="store_true", help="pack a BF16 model while loading it"
-    )
     generate.add_argument(
         "--max-new-tokens", type=count, default=512, metavar="N", help="default: 512"
     )
@@ -136,6 +146,36 @@ def _parser() -> argparse.ArgumentParser:
         help="under torchrun, each rank holds a share of the experts",
     )
     generate.add_argument("--seed", type=_number(int, 0, 2**63 - 1), metavar="S")
+
+    serve = commands.add_parser("serve", parents=[source, running], help="answer OpenAI's API")
+    serve.set_defaults(run=_serve)
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    serve.add_argument(
+        "--port", type=_number(int, 0, 65535), default=8000, metavar="N", help="default: 8000"
+    )
+    serve.add_argument("--api-key", metavar="KEY", help="default: $MXFOUR_API_KEY, or none")
+    serve.add_argument(
+        "--adapter",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=DIR",
+        help="PEFT adapters, which requests choose by NAME",
+    )
+    serve.add_argument(
+        "--adapter-folder", type=Path, metavar="DIR", help="let clients load adapters from here"
+    )
+    serve.add_argument(
+        "--cache-tokens", type=count, metavar="N", help="default: a share of the free memory"
+    )
+    serve.add_argument(
+        "--max-requests",
+        type=_number(int, 128, math.inf),
+        default=1024,
+        metavar="N",
+        help="running and waiting, past which it answers 429 (default: 1024)",
+    )
+    _add_settings(serve, ("ignore_fields",), True)
 
     finetune = commands.add_parser("finetune", parents=[data], help="train a LoRA adapter")
     finetune.set_defaults(run=_finetune, refuse=finetune.error)
@@ -262,6 +302,16 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 def _generate(arguments: argparse.Namespace) -> None:
     from mxfour.generation._command import run
+
+    _quieten()
+    run(arguments)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    for name in ("fastapi", "llguidance", "prometheus_client", "uvicorn"):
+        if find_spec(name) is None:
+            raise RuntimeError(f"serving needs {name}: pip install 'mxfour[serve]'")
+    from mxfour.serve._command import run
 
     _quieten()
     run(arguments)

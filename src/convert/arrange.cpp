@@ -125,6 +125,7 @@ std::vector<View> matrices_of(const View& view) {
 View joined(const View& first, const View& second) {
   const std::array halves{matrices_of(first), matrices_of(second)};
   std::vector<View> parts;
+  parts.reserve(2 * first.shape[0]);
   for (int64_t i = 0; i < 2 * first.shape[0]; ++i) parts.push_back(halves.at(i % 2)[i / 2]);
   View both = stacked(std::move(parts));
   both.shape = {first.shape[0], 2 * first.matrix_rows(), first.columns()};

@@ -30,9 +30,9 @@ struct Scales {
   void for_each(const View& matrix, Window window, const Visit& visit) {
     const Buffer<float> values = decode(matrix, window);
     for (int64_t row = 0, at = 0; row < window.rows; ++row) {
-      uint8_t* own = &bytes[(window.row + row) / block * columns];
+      const int64_t first = (window.row + row) / block * columns;
       for (int64_t column = window.column; column < window.column + window.columns; ++column, ++at)
-        visit(values[at], at, own[column / block]);
+        visit(values[at], at, bytes[first + column / block]);
     }
   }
 };

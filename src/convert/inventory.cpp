@@ -77,6 +77,7 @@ View Inventory::values(const std::string& name, const io::Shape& shape) {
 View Inventory::stack(const std::string& names, const io::Shape& shape) {
   const io::Shape each(shape.begin() + 1, shape.end());
   std::vector<View> parts;
+  parts.reserve(shape[0]);
   for (int64_t index = 0; index < shape[0]; ++index)
     parts.push_back(values(numbered(names, index), each));
   return stacked(std::move(parts));

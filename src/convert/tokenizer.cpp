@@ -197,12 +197,13 @@ std::optional<bool> prefixes_pieces(const Json& tokenizer) {
 
 /// The texts of the tokens that are put before and after a text.
 std::array<std::vector<Json>, 2> tokens_around(const Json& processor) {
-  for (const Json& step : member(processor, "processors")) {
-    if (member(step, "type") != "ByteLevel") return tokens_around(step);
-  }
+  const Json& steps = member(processor, "processors");
+  const auto step = std::find_if(steps.begin(), steps.end(), [](const Json& own) {
+    return member(own, "type") != "ByteLevel";
+  });
   std::array<std::vector<Json>, 2> around;
   size_t side = 0;
-  for (const Json& piece : member(processor, "single")) {
+  for (const Json& piece : member(step == steps.end() ? processor : *step, "single")) {
     const Json& token = member(member(piece, "SpecialToken"), "id");
     if (token.is_null()) side = 1;
     if (!token.is_null()) around.at(side).push_back(token);

@@ -150,7 +150,7 @@ void attend(const Problem& p, const Kernels& kernels, int token, int first_head)
   if (row.position < 0) return;
   Attending state(p, token, first_head);
   alignas(64) float tile[kBlockKeys][sparse::kMaxSize];
-  const float* keys[kBlockKeys] = {};
+  std::array<const float*, kBlockKeys> keys{};
   for (int first = 0; first < p.seen(row.position); first += kBlockKeys) {
     const int count = std::min(kBlockKeys, p.seen(row.position) - first);
     for (int i = 0; i < count; ++i) {
@@ -159,7 +159,7 @@ void attend(const Problem& p, const Kernels& kernels, int token, int first_head)
         p.key_pair(key, pair).store(tile[i], pair);
       keys[i] = tile[i];
     }
-    state.add(kernels, keys, count);
+    state.add(kernels, keys.data(), count);
   }
   state.close(row.position);
 }

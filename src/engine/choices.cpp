@@ -58,12 +58,12 @@ Choice choice_at(const Job& job, int position, std::vector<LogitEdit>& edits) {
   std::map<int32_t, LogitEdit> by_token;
   if (has_penalties(request)) {
     for (int i = job.prompt(); i <= position; ++i) {
-      const auto [entry, is_first] = by_token.try_emplace(job.tokens[i]);
+      const auto [entry, is_first] = by_token.try_emplace(job.token(i));
       entry->second.bias -= request.frequency_penalty + (is_first ? request.presence_penalty : 0);
     }
   }
   for (int i = 0; request.repetition_penalty != 1 && i <= position; ++i)
-    by_token[job.tokens[i]].penalty = request.repetition_penalty;
+    by_token[job.token(i)].penalty = request.repetition_penalty;
   for (const auto& [token, bias] : request.logit_bias) by_token[token].bias += bias;
   if (drawn < request.min_new_tokens) {
     for (const int32_t token : request.stop_tokens) by_token[token].bias = -INFINITY;

@@ -7,6 +7,24 @@
 #include "engine/runner.h"
 
 namespace mxfour {
+namespace {
+
+/// It runs in the middle of a commit, so a guess that is out of range ends its draft quietly.
+Drafter checked(const Drafter& drafter, int64_t vocabulary) {
+  if (!drafter) return {};
+  return [=](std::span<const int32_t> tokens) noexcept {
+    std::vector<Guess> draft = drafter(tokens);
+    const auto is_wrong = [&](const Guess& guess) {
+      return guess.token < 0 || guess.token >= vocabulary || guess.evidence < 0 ||
+             guess.evidence >= kEvidenceLevels;
+    };
+    const int64_t valid = std::ranges::find_if(draft, is_wrong) - draft.begin();
+    draft.resize(std::min<int64_t>(valid, kMaxDraftTokens));
+    return draft;
+  };
+}
+
+}  // namespace
 
 struct Engine::State {
   engine::Limits limits;
@@ -17,7 +35,8 @@ struct Engine::State {
 
   State(std::shared_ptr<const Model> model, EngineOptions options)
       : limits(engine::limits_of(*model, options)),
-        scheduler(limits),
+        scheduler(limits, checked(options.drafter, model->vocabulary()),
+                  engine::StepCost::of(*model)),
         runner(std::move(model), std::move(options)) {}
 
   void launch(const Context& context) {
@@ -30,7 +49,8 @@ struct Engine::State {
       return piece.draws() && engine::needs_history(piece.job->request);
     };
     return runner.runs_ahead() && flights.size() == 1 &&
-           std::ranges::none_of(flights[0].batch, blocks);
+           std::ranges::none_of(flights[0].batch, blocks) &&
+           !scheduler.awaits_drafts(flights[0].batch);
   }
 
   void land() {
@@ -82,6 +102,8 @@ void Engine::allow(int64_t request, std::vector<uint32_t> allowed) {
 }
 
 bool Engine::is_busy() const { return state_->scheduler.is_busy(); }
+
+EngineLoad Engine::load() const { return state_->scheduler.load(); }
 
 std::vector<Event> Engine::step(const Context& context) {
   State& state = *state_;

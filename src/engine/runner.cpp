@@ -15,12 +15,16 @@ namespace {
 constexpr std::string_view kWhere = "engine";
 constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
 constexpr size_t kMaxGraphs = 512;
+constexpr int kMaxGuesses = 256;
+constexpr int kMaxGraphedCheck = 32;  // rows. Larger batches with drafts seldom come round again
 constexpr int64_t kRowBytes = kScoredARow * sizeof(Scored);
 
 /// The rows of the graph that serves so many sequences.
 int graph_rows(int sequences) {
   return sequences <= 8 ? sequences : round_up(sequences, sequences <= 128 ? 8 : 16);
 }
+
+int most_outputs(const Limits& limits) { return graph_rows(limits.sequences + limits.guesses); }
 
 /// What a step needs beside the model's own workspace, which the sampler's then replaces.
 struct Outputs {
@@ -47,7 +51,7 @@ int64_t workspace_bytes(const Model& model, const BatchSizes& sizes) {
 
 /// Without adapters, and but for the few long steps that several blocks share.
 int64_t usual_workspace_bytes(const Model& model, const Limits& limits) {
-  const int outputs = graph_rows(limits.sequences);
+  const int outputs = most_outputs(limits);
   const int tokens = std::max(limits.tokens, outputs);
   BatchSizes sizes{tokens, outputs, {{0, tokens, nullptr, 0}}};
   if (model.architecture().v4) {
@@ -62,8 +66,15 @@ int64_t head_bytes(const Model& model, const EngineOptions& options) {
   return is_wanted ? compressed_bytes(model.vocabulary(), model.hidden_size()) : 0;
 }
 
-bool is_all_steps(std::span<const Piece> batch) {
+bool is_all_single(std::span<const Piece> batch) {
   return std::ranges::all_of(batch, [](const Piece& p) { return p.count == 1 && p.outputs == 1; });
+}
+
+/// Several adapters share a batch in too many ways for a graph to come round again.
+bool suits_a_graph(std::span<const Piece> batch, const BatchSizes& sizes) {
+  const bool is_small_check =
+      sizes.tokens <= kMaxGraphedCheck && std::ranges::all_of(batch, &Piece::is_step);
+  return sizes.ranges.size() == 1 && (is_all_single(batch) || is_small_check);
 }
 
 }  // namespace
@@ -76,6 +87,8 @@ Limits limits_of(const Model& model, const EngineOptions& options) {
     fail(kWhere, "the number of sequences must be from 1 to 16384, got ", options.sequences);
   if (options.batch_tokens < 1 || options.batch_tokens > 1 << 20)
     fail(kWhere, "batch_tokens must be from 1 to ", 1 << 20, ", got ", options.batch_tokens);
+  if (options.drafter && model.architecture().v4)
+    fail(kWhere, "DeepSeek-V4 takes no drafter, since its compressors cannot take a token back");
   const int window = model.layers_of(kWindowed) == 0 ? 0 : model.architecture().window;
   const int64_t pages = ceil_div(options.cache_tokens, kPageTokens);
   // Every sequence's window, one batch, and for the ends of prefixes an eighth of the cache's
@@ -88,7 +101,8 @@ Limits limits_of(const Model& model, const EngineOptions& options) {
   return {{static_cast<int>(pages), window == 0 ? 0 : static_cast<int>(std::min(pages, windowed))},
           window,
           options.batch_tokens,
-          options.sequences};
+          options.sequences,
+          options.drafter ? std::min(kMaxGuesses, kMaxDraftTokens * options.sequences) : 0};
 }
 
 EngineBytes Runner::bytes_of(const Model& model, const EngineOptions& options) {
@@ -107,7 +121,7 @@ Runner::Runner(std::shared_ptr<const Model> model, EngineOptions options)
     reserve(cache_[kind], limits_.pages[kind] * model_->page_bytes(kind));
   reserve(workspace_, usual_workspace_bytes(*model_, limits_));
   reserve(head_, head_bytes(*model_, options_));
-  reserve(drawn_, graph_rows(limits_.sequences) * kRowBytes);
+  reserve(drawn_, most_outputs(limits_) * kRowBytes);
   for (Buffer& results : results_) reserve(results, drawn_.bytes, true);
 }
 
@@ -175,11 +189,11 @@ BatchPlan Runner::plan(std::span<const Piece> batch) const {
   std::vector<Sequence> sequences;
   std::vector<Choice> choices;
   std::deque<std::vector<LogitEdit>> edits;
-  std::deque<int32_t> awaited;
+  std::deque<std::vector<int32_t>> inputs;
   for (const auto& [job, start, count, outputs] : batch) {
-    const std::span<const int32_t> tokens = start < std::ssize(job->tokens)
-                                                ? std::span(job->tokens).subspan(start, count)
-                                                : std::span(&awaited.emplace_back(~job->row), 1);
+    std::vector<int32_t>& tokens = inputs.emplace_back(count, ~job->row);  // if it is on its way
+    for (int i = 0; i < count && start < std::ssize(job->tokens); ++i)
+      tokens[i] = job->token(start + i);
     sequences.push_back({tokens,
                          start,
                          {job->lease.pages[kFull], job->lease.pages[kWindowed]},
@@ -190,7 +204,7 @@ BatchPlan Runner::plan(std::span<const Piece> batch) const {
       choices.push_back(choice_at(*job, position, edits.emplace_back()));
     }
   }
-  const bool pads = runs_ahead() && is_all_steps(batch);
+  const bool pads = runs_ahead() && is_all_single(batch);
   BatchPlan plan =
       model_->plan(sequences, limits_.pages, pads ? graph_rows(static_cast<int>(batch.size())) : 0);
   const std::vector<int32_t> words =
@@ -215,8 +229,7 @@ Runner::Flight Runner::launch(std::vector<Piece> batch, const Context& context) 
   std::memcpy(staged_words_[turn_].memory.get(), words.data(), bytes);
 
   try {
-    // Several adapters share a batch in too many ways for a graph to come round again.
-    if (runs_ahead() && is_all_steps(batch) && sizes.ranges.size() == 1) {
+    if (runs_ahead() && suits_a_graph(batch, sizes)) {
       replay(step, context);
     } else {
       reserve(workspace_, workspace_bytes(*model_, sizes));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace mxfour::engine {
 namespace {
@@ -44,6 +45,12 @@ Job* Scheduler::find(int64_t id) const {
   return found == jobs_.end() ? nullptr : found->second.get();
 }
 
+EngineLoad Scheduler::load() const {
+  const int pages = limits_.pages[kFull] + limits_.pages[kWindowed];
+  return {static_cast<int>(running_.size()), static_cast<int>(waiting_.size()),
+          pages - pages_.free_pages(kFull) - pages_.free_pages(kWindowed), pages};
+}
+
 std::vector<Piece> Scheduler::plan() {
   std::vector<Piece> batch;
   Budget budget{limits_.tokens, limits_.sequences};
@@ -63,6 +70,7 @@ std::vector<Piece> Scheduler::plan() {
     take(job, end, budget, batch);
   }
 
+  if (drafter_) add_drafts(batch);
   std::ranges::stable_sort(batch, {}, [](const Piece& piece) { return piece.job->adapter(); });
   return batch;
 }
@@ -106,6 +114,34 @@ void Scheduler::take(const std::shared_ptr<Job>& job, int end, Budget& budget,
   if (piece.count > 1) publish(*job);
 }
 
+/// Empty if the batch has more than steps. A mask is known for the next token alone.
+std::vector<int> Scheduler::lengths_for(std::span<const Piece> batch) const {
+  if (!std::ranges::all_of(batch, &Piece::is_step)) return {};
+  std::vector<std::span<const Guess>> drafts;
+  for (const auto& [job, start, count, outputs] : batch) {
+    const bool can_draft = job->request.allowed.empty() && start + 1 == std::ssize(job->tokens);
+    const int left = job->prompt() + job->request.max_new_tokens - job->length();
+    drafts.emplace_back(job->guesses.data(),
+                        can_draft ? std::min<size_t>(job->guesses.size(), left) : 0);
+  }
+  return draft_lengths(drafts, odds_, cost_, limits_.guesses);
+}
+
+bool Scheduler::awaits_drafts(std::span<const Piece> batch) const {
+  return drafter_ &&
+         (std::ranges::any_of(batch, [](const Piece& p) { return p.job->checking > 0; }) ||
+          std::ranges::any_of(lengths_for(batch), std::identity{}));
+}
+
+void Scheduler::add_drafts(std::span<Piece> batch) {
+  for (auto piece = batch.begin(); const int length : lengths_for(batch)) {
+    auto& [job, start, count, outputs] = *piece++;
+    job->computed = pages_.advance(job->lease, start, start + 1 + length);
+    outputs = count = job->computed - start;
+    job->checking = count - 1;
+  }
+}
+
 void Scheduler::publish(Job& job) {
   pages_.publish(job.lease,
                  std::span(job.tokens).first(std::min<size_t>(job.computed, job.tokens.size())));
@@ -123,10 +159,17 @@ std::vector<Event> Scheduler::commit(std::span<const Piece> batch, const Scored*
                                      int stride) {
   std::vector<Event> events;
   for (const auto& [job, start, count, outputs] : batch) {
+    if (outputs == 0) continue;
+    job->drafted += job->checking;
+    // A guess that fails takes `computed` back, which voids the rows after it.
+    const bool checks = job->checking > 0;
     for (int position = start + count - outputs; position < start + count; ++position) {
-      if (!job->is_over) events.push_back(record(*job, position, {results, results + stride}));
+      if (!job->is_over && (!checks || position < job->computed))
+        events.push_back(record(*job, position, {results, results + stride}));
       results += stride;
     }
+    if (drafter_ && !job->is_over && std::ssize(job->tokens) > job->prompt())
+      job->guesses = drafter_(job->tokens);
   }
   return events;
 }
@@ -140,22 +183,38 @@ Event Scheduler::record(Job& job, int position, std::span<const Scored> row) {
   job.reported = position + 1;
   if (event.position >= job.prompt()) {
     if (request.tempered_log_probs) event.tempered_log_prob = row.back().log_prob;
-    --job.pending;
+    judge_guess(job, result->token);
     job.tokens.push_back(result->token);
     if (std::ssize(job.tokens) - job.prompt() == request.max_new_tokens)
       event.ending = Ending::kLength;
     if (std::ranges::count(request.stop_tokens, result->token) > 0)
       event.ending = Ending::kStopToken;
   }
+  event.drafted = job.drafted;
+  event.accepted = job.accepted;
   if (std::isnan(result->log_prob)) event.ending = Ending::kNotFinite;
   if (event.ending != Ending::kNone) end(job.id);
   return event;
 }
 
+/// Also one that was not checked: so the odds are known before any row is spent on them.
+void Scheduler::judge_guess(Job& job, int32_t token) {
+  const bool holds = !job.guesses.empty() && job.guesses.front().token == token;
+  if (!job.guesses.empty()) odds_.note(job.guesses.front(), holds);
+  job.guesses.erase(job.guesses.begin(), holds ? job.guesses.begin() + 1 : job.guesses.end());
+  if (holds && job.checking > 0) {  // then the next row draws too
+    --job.checking;
+    ++job.accepted;
+  } else {
+    job.computed -= std::exchange(job.checking, 0);
+    --job.pending;
+  }
+}
+
 void Scheduler::restart() {
   while (!running_.empty()) preempt_newest();
   for (const std::shared_ptr<Job>& job : waiting_) {
-    job->pending = 0;
+    job->pending = job->checking = 0;
     job->scored = job->reported;
   }
   pages_.forget_prefixes();

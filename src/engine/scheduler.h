@@ -2,11 +2,13 @@
 //
 // Running requests come first, oldest first, and then waiting ones, until the batch is full. When
 // the pages run out, the newest gives up its own and waits at the head of the queue. So the oldest
-// request always gets on.
+// request always gets on. In a batch of single steps, the rows and pages that are left may go to
+// drafts.
 #pragma once
 
 #include <deque>
 
+#include "engine/drafts.h"
 #include "engine/pages.h"
 #include "mxfour/engine.h"
 
@@ -25,6 +27,17 @@ struct Job {
   bool is_over = false;
   Lease lease;
 
+  std::vector<Guess> guesses;  // at what follows `tokens`
+  int checking = 0;            // how many of them are in a batch that has yet to come back
+  int drafted = 0;
+  int accepted = 0;
+
+  /// Past `tokens`, it is a guess.
+  [[nodiscard]] int32_t token(int position) const {
+    return position < std::ssize(tokens) ? tokens[position]
+                                         : guesses[position - tokens.size()].token;
+  }
+
   [[nodiscard]] int prompt() const { return static_cast<int>(request.prompt.size()); }
   [[nodiscard]] int length() const { return static_cast<int>(tokens.size()) + pending; }
   [[nodiscard]] int64_t adapter() const { return request.adapter ? request.adapter->id() : 0; }
@@ -38,18 +51,26 @@ struct Piece {
   int outputs;
 
   [[nodiscard]] bool draws() const { return outputs > 0 && start + count >= job->prompt(); }
+
+  /// Whether it is one token that draws, perhaps with a draft.
+  [[nodiscard]] bool is_step() const { return count == 1 + job->checking && outputs == count; }
 };
 
 struct Limits {
   ByKind<int> pages;
   int window;
-  int tokens;     // in a batch
-  int sequences;  // that run at once, and outputs of a batch
+  int tokens;       // in a batch
+  int sequences;    // that run at once, and outputs of a batch
+  int guesses = 0;  // in a batch, beside its tokens and outputs
 };
 
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits) : limits_(limits), pages_(limits.pages, limits.window) {}
+  explicit Scheduler(const Limits& limits, Drafter drafter = {}, const StepCost& cost = {})
+      : limits_(limits),
+        pages_(limits.pages, limits.window),
+        drafter_(std::move(drafter)),
+        cost_(cost) {}
 
   int64_t submit(Request request);
   void end(int64_t id);
@@ -57,8 +78,14 @@ class Scheduler {
   [[nodiscard]] bool is_busy() const { return !jobs_.empty(); }
   [[nodiscard]] const PageTable& pages() const { return pages_; }
 
-  /// The next batch, sorted by adapter. At most one earlier batch may be uncommitted.
+  [[nodiscard]] EngineLoad load() const;
+
+  /// The next batch, sorted by adapter. At most one earlier batch may be uncommitted, and none for
+  /// which awaits_drafts() holds.
   std::vector<Piece> plan();
+
+  /// Whether the batch checks drafts, or its results are likely to bring some worth checking.
+  [[nodiscard]] bool awaits_drafts(std::span<const Piece> batch) const;
 
   /// Takes a batch's results, which have `stride` entries for each output.
   std::vector<Event> commit(std::span<const Piece> batch, const Scored* results, int stride);
@@ -75,12 +102,18 @@ class Scheduler {
   [[nodiscard]] static int reach(const Job& job, const Budget& budget);
   void take(const std::shared_ptr<Job>& job, int end, Budget& budget, std::vector<Piece>& batch);
   bool plan_running(Budget& budget, std::vector<Piece>& batch);
+  [[nodiscard]] std::vector<int> lengths_for(std::span<const Piece> batch) const;
+  void add_drafts(std::span<Piece> batch);
   void publish(Job& job);
   void preempt_newest();
   Event record(Job& job, int position, std::span<const Scored> row);
+  void judge_guess(Job& job, int32_t token);
 
   Limits limits_;
   PageTable pages_;
+  Drafter drafter_;
+  StepCost cost_;
+  Odds odds_;
   std::map<int64_t, std::shared_ptr<Job>> jobs_;
   std::deque<std::shared_ptr<Job>> waiting_;
   std::vector<std::shared_ptr<Job>> running_;

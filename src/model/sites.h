@@ -1,6 +1,7 @@
 // Where a layer's projections are, and how the dense products see them.
 #pragma once
 
+#include "core/fail.h"
 #include "mxfour/model.h"
 #include "ops/views.h"
 

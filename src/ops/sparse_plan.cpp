@@ -83,7 +83,7 @@ SparsePlan plan_sparse(const SparseShape& shape, Device device, std::span<const 
     most_entries = std::max(most_entries, end / kFineRatio);
   }
 
-  rows.resize(std::max<size_t>(rows.size(), std::max(tokens, 0)), {-1, 0, 0, 0});
+  if (tokens > std::ssize(rows)) rows.resize(tokens, {-1, 0, 0, 0});
   if (!sizes.has_chunks) pieces.resize(rows.size());
   sizes.tokens = static_cast<int>(rows.size());
   sizes.pieces = static_cast<int>(pieces.size());

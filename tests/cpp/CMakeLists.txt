@@ -8,7 +8,8 @@ if(NOT GTest_FOUND)
 endif()
 
 add_executable(mxfour_tests
-  api_test.cpp codecs_test.cpp dense_plan_test.cpp dense_test.cpp plan_test.cpp scheduler_test.cpp tiles_test.cpp)
+  api_test.cpp codecs_test.cpp dense_plan_test.cpp dense_test.cpp drafts_test.cpp plan_test.cpp
+  scheduler_test.cpp tiles_test.cpp)
 target_include_directories(mxfour_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(mxfour_tests PRIVATE mxfour GTest::gtest_main)
 include(GoogleTest)

@@ -44,7 +44,11 @@ struct Truth {
 
 class Simulation {
  public:
-  explicit Simulation(int seed) : random_(seed), limits_(draw_limits()), scheduler_(limits_) {
+  explicit Simulation(int seed)
+      : random_(seed),
+        limits_(draw_limits()),
+        scheduler_(
+            limits_, seed % 2 == 0 ? Drafter{} : [this](auto tokens) { return guess(tokens); }) {
     for (const LayerKind kind : {kFull, kWindowed}) cache_[kind].resize(limits_.pages[kind]);
     for (std::vector<int32_t>& stem : stems_) stem = text(room());
   }
@@ -65,6 +69,8 @@ class Simulation {
   int reuses = 0;
   int preemptions = 0;
   int endings = 0;
+  int accepted = 0;
+  int rejected = 0;
 
  private:
   struct Flight {
@@ -87,8 +93,23 @@ class Simulation {
     const int pages = between(1, 14);
     const int window = between(0, 2) == 0 ? 0 : between(1, 100);
     const int least = std::min(pages, (window + kPageTokens - 1) / kPageTokens + 2);
-    return {
-        {pages, window == 0 ? 0 : between(least, pages)}, window, between(1, 150), between(1, 9)};
+    return {{pages, window == 0 ? 0 : between(least, pages)},
+            window,
+            between(1, 150),
+            between(1, 9),
+            between(0, 20)};
+  }
+
+  /// Mostly right, for a request without an adapter.
+  std::vector<Guess> guess(std::span<const int32_t> tokens) {
+    uint64_t history = 0;
+    for (const int32_t token : tokens) history = mixed(history, token);
+    std::vector<Guess> draft(between(0, kMaxDraftTokens));
+    for (Guess& next : draft) {
+      next = {drawn_after(history).token ^ (between(0, 4) == 0 ? 1 : 0), between(0, 1)};
+      history = mixed(history, next.token);
+    }
+    return draft;
   }
 
   void disturb() {
@@ -124,7 +145,8 @@ class Simulation {
   }
 
   void launch() {
-    if (flights_.size() == 2) return;
+    if (flights_.size() == 2 || (!flights_.empty() && scheduler_.awaits_drafts(flights_[0].batch)))
+      return;
     Flight flight{scheduler_.plan(), {}};
     check_progress(flight.batch);
     // A chunk's keys are there for the whole batch, and a single token's for itself alone.
@@ -133,29 +155,41 @@ class Simulation {
     }
     for (const Piece& piece : flight.batch) attend(piece, flight.results);
     for (const Piece& piece : flight.batch) store(piece);
-    EXPECT_LE(std::ssize(flight.results), limits_.sequences);
     if (!flight.batch.empty()) flights_.push_back(std::move(flight));
   }
 
   void check_progress(std::span<const Piece> batch) {
     int tokens = 0;
+    int rows = 0;
+    int guesses = 0;
     for (const auto& [job, start, count, outputs] : batch) {
-      tokens += count;
+      tokens += count - job->checking;
+      rows += outputs - job->checking;
+      guesses += job->checking;
       preemptions += start < reached_[job->id] ? 1 : 0;
-      reached_[job->id] = start + count;
+      reached_[job->id] = start + count - job->checking;
       if (job->id == live_.begin()->first) idle_ = 0;
     }
     EXPECT_LE(tokens, limits_.tokens);
+    EXPECT_LE(rows, limits_.sequences);
+    EXPECT_LE(guesses, limits_.guesses);
     if (!live_.empty()) {
       EXPECT_LT(idle_++, 8) << "the oldest request starves";
     }
   }
 
+  /// A guess has the key of its own history.
+  uint64_t new_key(const Piece& piece, int position) {
+    const int last_known = piece.job->checking > 0 ? std::min(position, piece.start) : position;
+    uint64_t history = live_.at(piece.job->id).keys.at(last_known);
+    for (int i = last_known + 1; i <= position; ++i) history = mixed(history, piece.job->token(i));
+    return history;
+  }
+
   void store(const Piece& piece) {
-    const Truth& truth = live_.at(piece.job->id);
     for (int position = piece.start; position < piece.start + piece.count; ++position) {
-      key(*piece.job, kFull, position) = truth.keys.at(position);
-      if (limits_.window > 0) key(*piece.job, kWindowed, position) = truth.keys[position];
+      key(*piece.job, kFull, position) = new_key(piece, position);
+      if (limits_.window > 0) key(*piece.job, kWindowed, position) = new_key(piece, position);
     }
   }
 
@@ -163,14 +197,14 @@ class Simulation {
     const Truth& truth = live_.at(piece.job->id);
     const int end = piece.start + piece.count;
     for (int position = 0; position < (piece.count > 1 ? end : piece.start); ++position) {
-      ASSERT_EQ(key(*piece.job, kFull, position), truth.keys[position]);
+      ASSERT_EQ(key(*piece.job, kFull, position), new_key(piece, position));
       if (limits_.window > 0 && position > piece.start - limits_.window) {
-        ASSERT_EQ(key(*piece.job, kWindowed, position), truth.keys[position]);
+        ASSERT_EQ(key(*piece.job, kWindowed, position), new_key(piece, position));
       }
     }
     for (int position = end - piece.outputs; position < end; ++position) {
       results.push_back(position + 1 < piece.job->prompt() ? Scored{truth.tokens[position + 1], -1}
-                                                           : drawn_after(truth.keys[position]));
+                                                           : drawn_after(new_key(piece, position)));
     }
   }
 
@@ -184,6 +218,8 @@ class Simulation {
       ASSERT_EQ(event.ending != Ending::kNone, truth.next_event == truth.length);
       if (event.ending == Ending::kNone) continue;
       ++endings;
+      accepted += event.accepted;
+      rejected += event.drafted - event.accepted;
       reuses += event.cached_tokens > 0 ? 1 : 0;
       live_.erase(event.request);
     }
@@ -208,6 +244,8 @@ TEST(Scheduler, ServesEveryRequestItsOwnKeysFromATinyCache) {
   int reuses = 0;
   int preemptions = 0;
   int endings = 0;
+  int accepted = 0;
+  int rejected = 0;
   for (int seed = 0; seed < 400 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Simulation simulation(seed);
@@ -215,9 +253,12 @@ TEST(Scheduler, ServesEveryRequestItsOwnKeysFromATinyCache) {
     reuses += simulation.reuses;
     preemptions += simulation.preemptions;
     endings += simulation.endings;
+    accepted += simulation.accepted;
+    rejected += simulation.rejected;
   }
   EXPECT_GT(endings, 5000);
   EXPECT_GT(reuses, 1000);
+  EXPECT_GT(std::min(accepted, rejected), 5000);
   EXPECT_GT(preemptions, 1000);
 }
 

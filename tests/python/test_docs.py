@@ -76,13 +76,13 @@ def commands_of(page):
     "page", [p for p in PAGES if any(commands_of(p)) and p != TUTORIAL], ids=lambda p: p.name
 )
 def test_the_commands(page, small_gpt_oss, monkeypatch):
-    """Benchmarks and jobs for eight GPUs are only parsed. Other tests run them at a small size."""
+    """Benchmarks, servers and jobs for eight GPUs are only parsed. Other tests run them."""
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     if page.name == "converting.md":
         mxfour.finetune(small_gpt_oss, "chats.jsonl", "adapter", rank=2)
     for words, is_parallel in commands_of(page):
         words = [str(small_gpt_oss) if word == "openai/gpt-oss-20b" else word for word in words]
-        if is_parallel or words[0] == "bench":
+        if is_parallel or words[0] in ("bench", "serve"):
             assert cli._parser().parse_args(words).run
         else:
             assert cli.main(words) == 0, words

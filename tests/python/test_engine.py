@@ -217,8 +217,11 @@ def test_masks_and_the_least_length(model):
     assert len(masked.tokens) > 1
     assert masked.log_probs[0] == all_log_probs(model, prompt(5))[masked.tokens[0]]
     assert (len(stopped.tokens), len(held.tokens), held.stopped) == (1, 5, True)
-    with pytest.raises(ValueError, match="the mask allows no token"):
-        engine.generate([replace(grammar, mask=lambda tokens: [] if tokens else [1])])
+    for nothing in ([], bytes(32) + b"\xf8"):  # whose bits lie past the vocabulary
+        with pytest.raises(ValueError, match="the mask allows no token"):
+            engine.generate([replace(grammar, mask=lambda seen, n=nothing: n if seen else [1])])
+    bits = replace(grammar, mask=lambda _: (1 << 77).to_bytes(33, "little"))
+    assert engine.generate([bits])[0].tokens == [77] * 3
 
 
 def test_submit_step_and_cancel(model):

@@ -14,6 +14,7 @@ from checkpoints import round_experts, write_family
 from mxfour.cli import main
 from mxfour.generation._answers import Answerer
 from peft import PeftModel
+from serving import Server
 from transformers import AutoTokenizer
 
 RECORDS = [
@@ -174,6 +175,36 @@ def test_lm_eval_gives_what_its_own_backend_does(tuned, tasks, device):
     assert generated[0] == generated[1] == [["ONE"], ["TWO"], ["SI"], ["TEN"]]
     for ours, stocks in (choices, rolling):
         torch.testing.assert_close(torch.tensor(ours), torch.tensor(stocks), rtol=3e-2, atol=0.05)
+
+
+def test_lm_eval_gives_the_same_through_the_server(tuned, tasks):
+    import lm_eval
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+    from lm_eval.tasks import TaskManager
+    from mxfour.lm_eval import Model
+
+    adapter, manager = str(tuned[0]), TaskManager(include_path="tasks", include_defaults=False)
+    with Server(adapter) as server:
+        remote = LocalCompletionsAPI(
+            f"{server.url}/v1/completions",
+            "huggingface",
+            model=adapter,
+            tokenizer=str(tuned[0].with_name("model")),
+            batch_size=4,
+        )
+        found, expected = (
+            lm_eval.simple_evaluate(each, tasks=tasks[::2], task_manager=manager, bootstrap_iters=0)
+            for each in (remote, Model(adapter, device="cpu"))
+        )
+    choices, generated = (
+        [
+            [sample["filtered_resps"] for sample in each["samples"][task]]
+            for each in (found, expected)
+        ]
+        for task in tasks[::2]
+    )
+    assert generated[0] == generated[1] == [["ONE"], ["TWO"], ["SI"], ["TEN"]]
+    torch.testing.assert_close(*map(torch.tensor, choices), rtol=1e-5, atol=1e-5)
 
 
 def test_lm_evals_command_line_knows_the_backend(tuned, tasks):

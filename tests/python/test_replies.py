@@ -93,6 +93,9 @@ def test_any_tokens_give_a_message(harmony):
             ("", "Wait.", [("f", '{"a": "é"}')]),
         ),
         ("", "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
+        ("", "A <tool_call></tool_call> B", ("", "A <tool_call></tool_call> B", [])),
+        ("", "Write\n<tool_call> first.", ("", "Write\n<tool_call> first.", [])),
+        ("", "Write <tool_call>", ("", "Write <tool_call>", [])),
     ],
 )
 def test_other_families(small_gpt_oss, prompt, text, expected):

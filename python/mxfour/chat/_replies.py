@@ -10,20 +10,24 @@ from mxfour.chat._template import OPENS_THOUGHT
 
 REASONING, CONTENT = "reasoning", "content"
 
+_CALL_TAGS = {
+    "tagged_call": ("<tool_call>", "</tool_call>"),
+    "dsml_calls": (_dsml.OPEN, _dsml.CLOSE),
+}
+
 # What most other families write.
 _TAGGED = {
     "start_anchor_pattern": r"\A",
     "fields": {
         REASONING: {"open_pattern": r"\A\s*<think>\s*", "close_pattern": r"\s*</think>\s*"},
-        "tagged_call": {
-            "open_pattern": r"\s*<tool_call>",
-            "close": "</tool_call>",
-            "content_args": {"strip": False},
-        },
-        "dsml_calls": {
-            "open_pattern": rf"\s*{_dsml.OPEN}",
-            "close": _dsml.CLOSE,
-            "content_args": {"strip": False},
+        **{
+            name: {
+                "open_pattern": rf"(?P<opening>\s*{opening})",
+                "close": closing,
+                "content_args": {"strip": False},
+                "transform": {"opening": "{opening}", "block": "{content}"},
+            }
+            for name, (opening, closing) in _CALL_TAGS.items()
         },
         "stray": {"content_args": {"strip": False}},
     },
@@ -61,6 +65,7 @@ class Reply:
         ending = tokenizer.backend_tokenizer.decode(list(map(int, prompt))[-16:], False)
         opened = "<think>" if OPENS_THOUGHT.search(ending) and not is_harmony else ""
         self._parser = tokenizer.get_response_parser(template, prefix=opened, token_ids=True)
+        self._is_over = False
         self._seen = hashlib.sha256()  # from which the calls get ids that repeat with the reply
         self.message: dict[str, Any] = {
             "role": "assistant",
@@ -74,6 +79,7 @@ class Reply:
         return [] if token in self._hidden else self._take(self._parser.feed([token]))
 
     def end(self) -> list[tuple[str, str]]:
+        self._is_over = True
         return self._take(self._parser.finalize()[1])
 
     def _take(self, events: list[dict[str, Any]]) -> list[tuple[str, str]]:
@@ -92,22 +98,25 @@ class Reply:
                 yield REASONING if name == REASONING else CONTENT, event["text"]
             case "region_close", "tool_calls":
                 self._add_call(**event["value"])
-            case "region_close", "tagged_call":
+            case "region_close", "tagged_call" | "dsml_calls" as kind:
+                block = event["value"]["block"]
                 try:
-                    call = json.loads(event["value"])
-                    self._add_call(
-                        call["name"], json.dumps(call.get("arguments", {}), ensure_ascii=False)
-                    )
-                except (ValueError, TypeError, KeyError, RecursionError):  # then it is no call
-                    yield CONTENT, f"<tool_call>{event['value']}</tool_call>"
-            case "region_close", "dsml_calls":
-                try:
-                    for name, arguments in _dsml.calls_in(event["value"]):
-                        self._add_call(name, arguments)
-                except (ValueError, RecursionError):
-                    yield CONTENT, f"{_dsml.OPEN}{event['value']}{_dsml.CLOSE}"
+                    calls = _dsml.calls_in(block) if kind == "dsml_calls" else [_call_in(block)]
+                except (ValueError, TypeError, KeyError, RecursionError):  # then it is text
+                    closing = "" if self._is_over else _CALL_TAGS[kind][1]
+                    yield CONTENT, event["value"]["opening"] + block + closing
+                else:
+                    for call in calls:
+                        self._add_call(*call)
 
     def _add_call(self, name: str, arguments: str) -> None:
         calls, function = self.message["tool_calls"], {"name": name, "arguments": arguments}
         own = f"call_{self._seen.hexdigest()[:16]}{len(calls)}"
         calls.append({"id": own, "type": "function", "function": function})
+
+
+def _call_in(block: str) -> tuple[str, str]:
+    call = json.loads(block)
+    if not isinstance(call["name"], str):
+        raise TypeError("a call's name is text")
+    return call["name"], json.dumps(call.get("arguments", {}), ensure_ascii=False)

@@ -58,7 +58,7 @@ class Template:
         roles = [t.content for t in added if t.special or t.content in plain]
         rest = self._source + self._try(_exchange(1, {}, ""), _TOOLS)
         self._own_marks = any_of(roles)
-        self._marks = any_of([*roles, *(t.content for t in added if t.content in rest)])
+        self.marks = any_of([*roles, *(t.content for t in added if t.content in rest)])
 
     def prompt(self, conversation: Conversation) -> str:
         """For the next turn, with nothing left out but earlier turns' reasoning."""
@@ -70,10 +70,10 @@ class Template:
         """As the other methods take it, and whether it spells out a token that now stays text."""
         messages = [self._with_reasoning_apart(message) for message in given.messages]
         parts: tuple[Any, ...] = messages, given.tools, self.options | given.options
-        marks = (self._own_marks if m["role"] == "assistant" else self._marks for m in messages)
+        marks = (self._own_marks if m["role"] == "assistant" else self.marks for m in messages)
         quoted: tuple[Any, ...] = (
             list(map(quote, messages, marks)),
-            *(quote(part, self._marks) for part in parts[1:]),
+            *(quote(part, self.marks) for part in parts[1:]),
         )
         messages, tools, options = parts if self.special_tokens else quoted
         if self._is_harmony and options.get("reasoning_effort", "low") not in _harmony.EFFORTS:

@@ -33,6 +33,7 @@ def ask(
     seed: int | None = None,
     stop: Sequence[str] = (),
     batch_size: int | None = None,
+    drafter: str | None = None,
 ) -> Any:
     """Answers a text, a list of messages or a record with an OpenAI message, and a list of those
     with a list. `model` comes from `mxfour.load`. The keywords are `mxfour generate`'s flags.
@@ -45,7 +46,7 @@ def ask(
     options = template_options(reasoning_effort, chat_template_kwargs)
     prompter = Prompter(tokenizer_of(model), system, raw, options)
     sampling = temperature, top_k, top_p, seed, [stop] if isinstance(stop, str) else stop
-    answerer = Answerer(model, prompter.tokenizer, max_new_tokens, *sampling, batch_size)
+    answerer = Answerer(model, prompter.tokenizer, max_new_tokens, *sampling, batch_size, drafter)
     encoded = encode(prompter, read_prompts(rows, ignore_fields))
     replies = [reply for reply, _ in answerer.replies(encoded)]
     return replies[0] if is_single else replies
@@ -79,13 +80,14 @@ class Answerer:
         seed: int | None = None,
         stop: Sequence[str] = (),
         batch_size: int | None = None,
+        drafter: str | None = None,
     ) -> None:
         self.model, self.tokenizer, self.seed = unwrapped(model), tokenizer, seed
         pattern = pattern_of(self.model, 1, temperature, top_k, top_p, None)
         self.stops = [*(pattern.stop_tokens or ()), *map(self._token, stop)]
         self.pattern, self.most = replace(pattern, stop_tokens=self.stops), max_new_tokens
         self.run: Callable[..., Iterator[Completion]] = partial(
-            complete, self.model, batch_size=batch_size
+            complete, self.model, batch_size=batch_size, drafter=drafter
         )
 
     def complete(self, prompts: Prompts, on_token: OnToken | None = None) -> Iterator[Completion]:

@@ -19,10 +19,9 @@ from mxfour.chat._prompts import Prompter
 from mxfour.chat._replies import CONTENT, REASONING, Reply
 from mxfour.data._messages import Message
 from mxfour.data._records import Conversation, Record, read_prompts, template_options
-from mxfour.generation import _plain
 from mxfour.generation._answers import Answerer, Prompts, encode
 from mxfour.generation._engine import Engine
-from mxfour.generation._generate import snapshot_or_notice
+from mxfour.generation._generate import snapshot_or_notice, without_engine
 from mxfour.models import _gpt_oss
 from mxfour.models._load import from_source, with_adapter
 from mxfour.models._source import open_source
@@ -79,7 +78,9 @@ class _Writer(Answerer):
             *sampling,
             arguments.stop or (),
             arguments.batch_size,
+            arguments.drafter,
         )
+        self.drafter = arguments.drafter
 
     def stream(self, prompts: Prompts) -> None:
         # gpt-oss's special tokens are all that sets its reasoning apart from its answer.
@@ -112,9 +113,9 @@ class _Writer(Answerer):
     def chat(self, prompter: Prompter, ranks: Ranks) -> None:
         print("Each line is a message. /new starts again, and Ctrl-D ends.", file=sys.stderr)
         if snapshot_or_notice(self.model) is None:
-            self.run = partial(_plain.complete, self.model)
+            self.run = partial(without_engine, self.model, drafter=self.drafter)
         else:  # which keeps the history's keys and values from one turn to the next
-            self.run = Engine(self.model, sequences=1).stream
+            self.run = Engine(self.model, drafter=self.drafter, sequences=1).stream
         messages: list[Message] = []
         while (line := ranks.from_first(_read_line)) is not None:
             if line.strip() == "/new":
@@ -171,9 +172,10 @@ class _Writer(Answerer):
         (ids,), (start, first, *rest) = prompts.values(), times
         rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
         cached = f" ({completion.cached_tokens} cached)" if completion.cached_tokens else ""
+        guesses = f"; {completion.accepted} of {completion.drafted} guesses held"
         print(
             f"{len(ids)} prompt tokens{cached} in {first - start:.2f} s, "
-            f"{len(rest) + 1} new tokens at {rate:.1f} tokens/s",
+            f"{len(rest) + 1} new tokens at {rate:.1f} tokens/s{guesses if self.drafter else ''}",
             file=sys.stderr,
         )
 

@@ -30,10 +30,21 @@ class Event(NamedTuple):
     position: int
     ending: int
     cached_tokens: int
+    drafted: int
+    accepted: int
     token: int
     log_prob: float
     top: dict[int, float] | None
     tempered_log_prob: float
+
+
+class Load(NamedTuple):
+    """As mxfour::EngineLoad."""
+
+    running: int
+    waiting: int
+    held_pages: int
+    pages: int
 
 
 class Snapshot:
@@ -68,8 +79,7 @@ class Core:
 
     def serves(self, view: View, sizes: Sizes) -> bool:
         """Whether a call that needs these `sizes` can have this core."""
-        fits = self.sizes.covers(sizes) and self.sizes.sequences == sizes.sequences
-        return fits and view.fingerprint() == self._fingerprint
+        return self.sizes.covers(sizes) and view.fingerprint() == self._fingerprint
 
     def refresh(self, snapshot: Snapshot) -> None:
         """Takes the model as it is now, and drops what was computed with other values."""
@@ -145,6 +155,9 @@ class Core:
     def allow(self, number: int, allowed: Tensor) -> None:
         native.allow(self._engine.number, number, allowed)
 
+    def load(self) -> Load:
+        return Load(*native.engine_load(self._engine.number))
+
     def step(self) -> Iterator[Event]:
         """The same events come again until they have all been taken."""
         assert self.view is not None
@@ -154,13 +167,13 @@ class Core:
             )
         at = taken = 0
         while at < len(integers):
-            request, position, ending, cached, count, token = integers[at : at + 6]
-            at, taken = at + 6 + count, taken + 2 + count
+            *head, count, token = integers[at : at + 8]
+            at, taken = at + 8 + count, taken + 2 + count
             top = None
             if count:
                 top = dict(
                     zip(integers[at - count : at], floats[taken - count : taken], strict=True)
                 )
             tempered, log_prob = floats[taken - count - 2 : taken - count]
-            yield Event(request, position, ending, cached, token, log_prob, top, tempered)
+            yield Event._make((*head, token, log_prob, top, tempered))
         self.steps += 1

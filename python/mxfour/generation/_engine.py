@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mxfour._hub import locate
 from mxfour._ranks import Ranks
-from mxfour.generation._core import NOT_FINITE, STOP_TOKEN, UNFINISHED, Core, Event, Snapshot
+from mxfour.generation._core import NOT_FINITE, STOP_TOKEN, UNFINISHED, Core, Event, Load, Snapshot
 from mxfour.generation._request import (
     Completion,
     Request,
@@ -53,14 +53,15 @@ class Engine:
     """Generates for any number of requests at once, and keeps its cache between calls.
 
     `model` comes from `mxfour.load`, with any adapter. `cache_tokens` defaults to a share of the
-    free memory. A step has at most `batch_tokens` tokens, of at most `sequences` requests. Threads
-    may share an engine.
+    free memory. A step has at most `batch_tokens` tokens, of at most `sequences` requests. A
+    `drafter` changes the speed alone. Threads may share an engine.
     """
 
     def __init__(
         self,
         model: Any,
         cache_tokens: int | None = None,
+        drafter: str | None = None,
         *,
         batch_tokens: int | None = None,
         sequences: int | None = None,
@@ -68,7 +69,7 @@ class Engine:
         model = unwrapped(model)
         view = _snapshot_of(model).view
         given = {"cache_tokens": cache_tokens, "batch_tokens": batch_tokens, "sequences": sequences}
-        sizes = Sizes.usual(view.device, context_of(model))
+        sizes = Sizes.usual(view.device, context_of(model), drafter)
         for name, value in given.items():
             if value is not None and (not isinstance(value, int) or not 1 <= value < 2**31):
                 raise ValueError(f"{name} must be a positive whole number, got {value!r}")
@@ -107,16 +108,19 @@ class Engine:
         with self._lock:
             self._named[name] = adapter
 
+    def unload_adapter(self, name: str) -> None:
+        """Requests under way keep it until they end."""
+        with self._lock:
+            self._check_adapter(name)
+            del self._named[name]
+
     def submit(self, request: Request) -> Handle:
         """It starts with the next step, on the weights and the adapter as they are then."""
         if not isinstance(request, Request):
             raise TypeError(f"expected an mxfour.Request, got {type(request).__name__}")
         with self._lock:
-            if request.adapter is not None and request.adapter not in self._named:
-                raise ValueError(
-                    f"there is no adapter {request.adapter!r}; "
-                    f"load_adapter() has given {sorted(self._named)}"
-                )
+            if request.adapter is not None:
+                self._check_adapter(request.adapter)
             if not request.token_ids:
                 raise ValueError("the prompt is empty")
             check_ids(self._model, "token_ids", request.token_ids)
@@ -191,11 +195,20 @@ class Engine:
             for handle in handles:
                 self.cancel(handle)
 
+    def _check_adapter(self, name: str) -> None:
+        if name not in self._named:
+            raise ValueError(
+                f"there is no adapter {name!r}; load_adapter() has given {sorted(self._named)}"
+            )
+
+    def _refresh(self) -> None:
+        self._core.refresh(self._snapshot or _snapshot_of(self._model))
+        self._snapshot = None
+
     def _admit(self) -> dict[Handle, None]:
         """Returns those that failed."""
         core, failed = self._core, dict[Handle, None]()
-        core.refresh(self._snapshot or _snapshot_of(self._model))
-        self._snapshot = None
+        self._refresh()
         for handle in self._arrivals:
             if handle._number or handle.done:  # before an interrupt
                 continue
@@ -217,6 +230,7 @@ class Engine:
         """An event may come twice."""
         done, index = handle.completion, event.position - len(handle.request.token_ids)
         done.cached_tokens = event.cached_tokens
+        done.drafted, done.accepted = event.drafted, event.accepted
         if event.ending == NOT_FINITE:
             return self._end(handle, not_finite(max(index, 0) + 1))
         if index < 0:
@@ -249,7 +263,7 @@ class Engine:
 
     def _end(self, handle: Handle, error: BaseException | None = None) -> None:
         self._core.cancel(handle._number)
-        handle.error = error
+        handle.error = handle.error or error
         if handle._listener is not None:
             handle._listener.append(handle)
         handle.done, handle._adapter, handle._listener = True, None, None
@@ -259,6 +273,25 @@ class Engine:
     def _rest(self) -> None:
         if not self._handles and not self._arrivals:
             self._core.view = None
+
+
+class FixedEngine(Engine):
+    """For a server, whose model nobody changes: it looks at the weights only once."""
+
+    def load(self) -> Load:
+        return self._core.load()
+
+    def fail(self, handle: Handle, error: BaseException) -> None:
+        """As `cancel`, but whoever sees that it is done also sees why."""
+        handle.error = handle.error or error
+        self.cancel(handle)
+
+    def _refresh(self) -> None:
+        if self._core.view is None:
+            super()._refresh()
+
+    def _rest(self) -> None:
+        pass
 
 
 def new_core(view: View, sizes: Sizes, share: float | None, lasts: bool = False) -> Core:
@@ -275,8 +308,8 @@ def new_core(view: View, sizes: Sizes, share: float | None, lasts: bool = False)
     if ranks.size > 1:
         table = torch.zeros((ranks.size, len(sizes)), dtype=torch.int64, device="cpu")
         table[ranks.rank] = table.new_tensor(sizes)
-        cache, batch, sequences, head = ranks.sum(table).amin(0).tolist()
-        sizes = Sizes(cache, batch, sequences, bool(head))
+        cache, batch, sequences, head, drafts = ranks.sum(table).amin(0).tolist()
+        sizes = Sizes(cache, batch, sequences, bool(head), bool(drafts))
     return Core(view, model, sizes, ranks)
 
 
@@ -302,8 +335,15 @@ def _snapshot_of(model: Any) -> Snapshot:
 
 
 def _packed(model: Any, allowed: Any) -> Tensor:
-    """From token ids, or a bool for each token, to a bit for each."""
+    """From token ids, or a bool for each token, to a bit for each. Bytes are such bits already."""
     count = model.config.vocab_size
+    if isinstance(allowed, bytes):
+        if len(allowed) * 8 < count:
+            raise ValueError(f"a mask must have {count} bits, got {len(allowed) * 8}")
+        if not (value := int.from_bytes(allowed, "little") & (1 << count) - 1):
+            raise ValueError("the mask allows no token")
+        words = value.to_bytes(-(-count // 32) * 4, "little")
+        return torch.frombuffer(bytearray(words), dtype=torch.int32)
     bits = torch.zeros(count + -count % 32, dtype=torch.bool, device="cpu")
     if getattr(allowed, "dtype", None) is torch.bool:
         if allowed.shape != (count,):

@@ -39,16 +39,18 @@ def generate(
     stop_tokens: Iterable[int] | None = None,
     batch_size: int | None = None,
     on_token: OnToken | None = None,
+    drafter: str | None = None,
 ) -> list[Completion]:
     """Continues each prompt of token ids. `model` comes from `mxfour.load`, with any adapter.
 
     A temperature of 0 is greedy. Settings left out are the model's own. With a `seed`, a prompt's
     completion has the same bits whatever the other prompts are. At most `batch_size` run at once.
-    `on_token(prompt's index, token)` is called as tokens come.
+    `on_token(prompt's index, token)` is called as tokens come. A `drafter` changes the speed alone.
     """
     model = unwrapped(model)
     pattern = pattern_of(model, max_new_tokens, temperature, top_k, top_p, stop_tokens)
-    return list(complete(model, requests_of(model, prompts, pattern, seed), batch_size, on_token))
+    requests = requests_of(model, prompts, pattern, seed)
+    return list(complete(model, requests, batch_size, on_token, drafter))
 
 
 def pattern_of(
@@ -119,14 +121,29 @@ def snapshot_or_notice(model: Any) -> Snapshot | None:
 
 
 def complete(
-    model: Any, requests: Sequence[Request], batch_size: int | None, on_token: OnToken | None = None
+    model: Any,
+    requests: Sequence[Request],
+    batch_size: int | None,
+    on_token: OnToken | None = None,
+    drafter: str | None = None,
 ) -> Iterator[Completion]:
     """In the requests' order."""
     if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
         raise ValueError(f"batch_size must be at least 1, got {batch_size!r}")
     if (snapshot := snapshot_or_notice(model)) is None:
-        return _plain.complete(model, requests, on_token)
-    return on_engine(model, snapshot, requests, batch_size, on_token)
+        return without_engine(model, requests, on_token, drafter)
+    return on_engine(model, snapshot, requests, batch_size, on_token, drafter)
+
+
+def without_engine(
+    model: Any,
+    requests: Sequence[Request],
+    on_token: OnToken | None = None,
+    drafter: str | None = None,
+) -> Iterator[Completion]:
+    if drafter is not None:
+        raise ValueError("a drafter needs the engine, and this runs on transformers' own code")
+    return _plain.complete(model, requests, on_token)
 
 
 def on_engine(
@@ -135,12 +152,13 @@ def on_engine(
     requests: Sequence[Request],
     batch_size: int | None,
     on_token: OnToken | None,
+    drafter: str | None = None,
 ) -> Iterator[Completion]:
     """With a cache that is sized to the call."""
     if not requests:
         return
     view = snapshot.view
-    usual = Sizes.usual(view.device, context_of(model))
+    usual = Sizes.usual(view.device, context_of(model), drafter)
     sizes = usual._replace(sequences=min(batch_size or usual.sequences, 16384)).for_call(requests)
     core = _KEPT.pop(model, None)  # other threads get their own
     if core is None or not core.serves(view, sizes):

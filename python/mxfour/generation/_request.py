@@ -67,6 +67,8 @@ class Completion:
     prompt_log_probs: list[float] = field(default_factory=list)  # of every token but the first
     prompt_top_log_probs: list[dict[int, float]] = field(default_factory=list)
     tempered_log_probs: list[float] = field(default_factory=list)  # at the request's temperature
+    drafted: int = field(default=0, compare=False)  # a drafter's guesses that were checked
+    accepted: int = field(default=0, compare=False)  # and those of them that held
 
 
 def integers(name: str, given: Any) -> list[int]:

@@ -21,13 +21,15 @@ class Sizes(NamedTuple):
     batch_tokens: int
     sequences: int
     compresses_head: bool = False
+    drafts: bool = False  # by n-grams
 
     @classmethod
-    def usual(cls, device: torch.device, context: int) -> "Sizes":
+    def usual(cls, device: torch.device, context: int, drafter: str | None = None) -> "Sizes":
+        if drafter not in (None, "ngram"):
+            raise ValueError(f"the only drafter is 'ngram', got {drafter!r}")
         batch_tokens, sequences = (8192, 512) if device.type == "cuda" else (2048, 256)
-        return cls(
-            min(_MOST_CACHE_TOKENS, sequences * _whole_pages(context)), batch_tokens, sequences
-        )
+        cache_tokens = min(_MOST_CACHE_TOKENS, sequences * _whole_pages(context))
+        return cls(cache_tokens, batch_tokens, sequences, drafts=drafter is not None)
 
     def for_call(self, requests: Sequence[Request]) -> "Sizes":
         """No more than these can use."""
@@ -37,6 +39,7 @@ class Sizes(NamedTuple):
             min(sum(needs[-self.sequences :]), max(needs[-1], _MOST_CACHE_TOKENS)),
             min(self.batch_tokens, _whole_pages(prompts)),
             min(self.sequences, len(requests)),
+            drafts=self.drafts,
         )
 
     def with_head(self, model: Owned, device: torch.device) -> "Sizes":
@@ -46,7 +49,8 @@ class Sizes(NamedTuple):
         return wanted if 0 < extra <= _HEAD_SHARE * free_bytes(device, _GPU_SLACK) else self
 
     def covers(self, other: "Sizes") -> bool:
-        return all(own >= wanted for own, wanted in zip(self, other, strict=True))
+        is_alike = (self.sequences, self.drafts) == (other.sequences, other.drafts)
+        return is_alike and all(own >= wanted for own, wanted in zip(self, other, strict=True))
 
     def bytes(self, model: Owned) -> int:
         with refusals():

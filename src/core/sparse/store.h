@@ -70,8 +70,8 @@ class Channel {
     Pool next;
   };
 
-  template <class Close>
-  [[nodiscard]] MXFOUR_INLINE Pools fold(bool follows, const Close& close) const {
+  /// As the token before the piece left them.
+  [[nodiscard]] MXFOUR_INLINE Pools resume(bool follows) const {
     Pools pools;
     if (row_.position % kPageTokens != 0) {
       pools.current = load(kCurrent, row_.position);
@@ -79,6 +79,12 @@ class Channel {
     } else if (follows && p_.is_fine() && row_.position > 0) {
       pools.current = load(kEnded, row_.position - 1);
     }
+    return pools;
+  }
+
+  template <class Close>
+  [[nodiscard]] MXFOUR_INLINE Pools fold(bool follows, const Close& close) const {
+    Pools pools = resume(follows);
     constexpr int kAhead = 4;  // tokens that are read together
     for (int first = 0; first < piece_.count; first += kAhead) {
       Pool terms[kAhead][2];

@@ -18,7 +18,8 @@ void launch_sparse_sm90(const Stream& stream, const sparse::Problem& problem);
 inline void sparse_attend(const sparse::Problem& p, Device device, const Context& context) {
   const Stream stream(device, context);
   if (p.scores != nullptr) return launch_sparse_split(stream, p);
-  const bool is_few = int64_t{p.sizes.tokens} * p.shape.heads <= 16 * stream.card().multiprocessors;
+  const bool is_few =
+      int64_t{p.sizes.tokens} * p.shape.heads <= 16L * stream.card().multiprocessors;
   (stream.card().sm90 && !is_few ? launch_sparse_sm90 : launch_sparse_mma)(stream, p);
 }
 

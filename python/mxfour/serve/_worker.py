@@ -1,0 +1,99 @@
+"""The thread that runs the engine. Everything that touches the device happens on it."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import TypeVar
+
+from mxfour.generation._engine import FixedEngine, Handle
+from mxfour.generation._request import Request
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Job:
+    """One client's requests. Their completions only grow, so other threads may read them."""
+
+    handles: list[Handle] = field(default_factory=list)
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Worker:
+    """Runs within a `with`, for the event loop that enters it."""
+
+    def __init__(self, engine: FixedEngine) -> None:
+        self.engine, self.load = engine, engine.load()
+        self._orders = SimpleQueue[Callable[[], None] | None]()
+        self._jobs: dict[Handle, Job] = {}
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    def __enter__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Between two steps."""
+        future = Future[T]()
+
+        def order() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._orders.put(order)
+        return await asyncio.wrap_future(future)
+
+    async def submit(self, job: Job, requests: Sequence[Request]) -> None:
+        """None of them runs if one is refused."""
+
+        def submit_all() -> None:
+            try:
+                for request in requests:
+                    job.handles.append(self.engine.submit(request))
+                    self._jobs[job.handles[-1]] = job
+            except Exception:
+                self._cancel(job.handles)
+                raise
+
+        await self.call(submit_all)
+
+    def cancel(self, handles: Iterable[Handle]) -> None:
+        self._orders.put(lambda: self._cancel(handles))
+
+    def _cancel(self, handles: Iterable[Handle]) -> None:
+        for handle in handles:
+            self.engine.cancel(handle)
+            self._jobs.pop(handle, None)
+
+    def _run(self) -> None:
+        while True:
+            while not self._jobs or not self._orders.empty():
+                if (order := self._orders.get()) is None:
+                    return
+                order()
+                self.load = self.engine.load()
+            try:
+                touched = self.engine.step()
+            except Exception as error:  # such as the device's, which no one request has caused
+                touched = list(self._jobs)
+                for handle in touched:
+                    self.engine.fail(handle, error)
+            self.load = self.engine.load()
+            jobs = {self._jobs.pop(each) if each.done else self._jobs[each] for each in touched}
+            if jobs:
+                self._loop.call_soon_threadsafe(_wake, jobs)
+
+
+def _wake(jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        job.has_news.set()
