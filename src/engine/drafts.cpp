@@ -8,7 +8,7 @@ namespace {
 
 // The bytes that could be read while one row is multiplied by one weight.
 constexpr double kGpuProduct = 0.02;  // 4 TB/s against 400 TFLOP/s
-constexpr double kHostProduct = 0.3;
+constexpr double kHostProduct = 0.5;  // with AVX2
 
 constexpr double kLeastGain = 1.05;  // for which a GPU gives up running ahead of the host
 constexpr double kFading = 0.99;

@@ -62,11 +62,12 @@ class Reply:
             (_harmony.RESPONSE_TEMPLATE, _harmony.STRUCTURE) if is_harmony else (_TAGGED, _TAGS)
         )
         self._hidden = {key for key, text in specials.items() if text not in structure}
-        ending = tokenizer.backend_tokenizer.decode(list(map(int, prompt))[-16:], False)
+        prompt = list(prompt)
+        ending = tokenizer.backend_tokenizer.decode(list(map(int, prompt[-16:])), False)
         opened = "<think>" if OPENS_THOUGHT.search(ending) and not is_harmony else ""
         self._parser = tokenizer.get_response_parser(template, prefix=opened, token_ids=True)
         self._is_over = False
-        self._seen = hashlib.sha256()  # from which the calls get ids that repeat with the reply
+        self._place = len(prompt)
         self.message: dict[str, Any] = {
             "role": "assistant",
             CONTENT: "",
@@ -74,9 +75,9 @@ class Reply:
             "tool_calls": [],
         }
 
-    def put(self, token: int) -> list[tuple[str, str]]:
-        self._seen.update(b"%d " % token)
-        return [] if token in self._hidden else self._take(self._parser.feed([token]))
+    def put(self, *tokens: int) -> list[tuple[str, str]]:
+        shown = [token for token in tokens if token not in self._hidden]
+        return self._take(self._parser.feed(shown)) if shown else []
 
     def end(self) -> list[tuple[str, str]]:
         self._is_over = True
@@ -110,8 +111,10 @@ class Reply:
                         self._add_call(*call)
 
     def _add_call(self, name: str, arguments: str) -> None:
+        """Its id repeats with the reply, and differs from those of a conversation's other turns."""
         calls, function = self.message["tool_calls"], {"name": name, "arguments": arguments}
-        own = f"call_{self._seen.hexdigest()[:16]}{len(calls)}"
+        seen = json.dumps([self._place, self.message[REASONING], self.message[CONTENT], function])
+        own = f"call_{hashlib.sha256(seen.encode()).hexdigest()[:16]}{len(calls)}"
         calls.append({"id": own, "type": "function", "function": function})
 
 

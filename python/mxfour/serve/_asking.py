@@ -70,6 +70,12 @@ class Asking:
         pairs = zip(requests, masks, strict=True)
         return [replace(request, mask=mask, min_new_tokens=0) for request, mask in pairs]
 
+    def has_only_added_tags(self, served: Served) -> bool:
+        """Whether all that sets the parts of its reply apart are tokens of their own."""
+        added, template = served.vocabulary.added, str(served.vocabulary.tokenizer.chat_template)
+        spells_thoughts = "think>" in template and "</think>" not in added
+        return "<|channel|>" in added or not (self.tools or spells_thoughts)
+
     def _allowed(
         self, options: ChatOptions, served: Served, functions: list[dict[str, Any]]
     ) -> Allowed | None:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from mxfour.generation._engine import Handle
 from mxfour.generation._request import Request
 from mxfour.serve._choices import Choice, Delta, Reader, Usage
 from mxfour.serve._errors import Refusal
@@ -25,6 +26,7 @@ class Call(ABC):
 
     requests: list[Request]
     n = 1
+    in_runs = True  # as in Choice
 
     def __init__(self, options: Options, served: Served) -> None:
         self.options, self.served, self.vocabulary = options, served, served.vocabulary
@@ -33,6 +35,13 @@ class Call(ABC):
 
     @abstractmethod
     def reader(self, request: Request) -> Reader: ...
+
+    def begin(self, handles: Sequence[Handle], readers: Sequence[Reader]) -> None:
+        stops, added = self.options.stops, self.vocabulary.added_ids
+        self.choices = [
+            Choice(i, handle, readers[i], stops, self.most_of(handle.request), added, self.in_runs)
+            for i, handle in enumerate(handles)
+        ]
 
     def most_of(self, request: Request) -> int:
         """How many of its new tokens the reply may have."""
@@ -80,15 +89,15 @@ class ChoicesCall(Call):
 
     def whole(self) -> Json:
         choices = [self._choice(each.whole(), True) for each in self.choices]
-        return self._envelope(self.OBJECTS[0], choices, True)
+        return self.envelope(self.OBJECTS[0], choices, True)
 
     def events(self, delta: Delta) -> Iterator[Event]:
         counts = self.options.stream_options.continuous_usage_stats
-        yield self._envelope(self.OBJECTS[1], [self._choice(delta, False)], counts)
+        yield self.envelope(self.OBJECTS[1], [self._choice(delta, False)], counts)
 
     def closing(self) -> Iterator[Event]:
         if self.options.stream_options.include_usage:
-            yield self._envelope(self.OBJECTS[1], [], True)
+            yield self.envelope(self.OBJECTS[1], [], True)
         yield "[DONE]"
 
     def failure(self, refusal: Refusal) -> Iterable[Event]:
@@ -101,7 +110,7 @@ class ChoicesCall(Call):
             own["prompt_token_ids"] = handle.request.token_ids if delta.is_first else None
         return {"index": delta.choice.index, **own, "finish_reason": delta.finish}
 
-    def _envelope(self, kind: str, choices: list[Json], counts: bool) -> Json:
+    def envelope(self, kind: str, choices: list[Json], counts: bool) -> Json:
         found = {"id": self.id, "object": kind, "created": self.created, "model": self.served.name}
         return found | {"choices": choices, "usage": self._usage() if counts else None}
 

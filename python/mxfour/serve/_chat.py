@@ -1,5 +1,6 @@
 """/v1/chat/completions"""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -7,7 +8,7 @@ from pydantic import Field
 from mxfour.chat._replies import CONTENT, REASONING, Reply
 from mxfour.generation._request import Request
 from mxfour.serve._asking import Asking, ChatOptions, Mode, PlainFormat, Schema
-from mxfour.serve._call import ChoicesCall, Json
+from mxfour.serve._call import ChoicesCall, Event, Json
 from mxfour.serve._choices import Delta
 from mxfour.serve._errors import Refusal
 from mxfour.serve._models import Served
@@ -70,13 +71,22 @@ class Chat(ChoicesCall):
             body.reasoning_effort,
         )
         self.requests = asking.requests(body, served, most, body.n)
+        self.in_runs = asking.has_only_added_tags(served)
 
     def reader(self, request: Request) -> Reply:
         return Reply(self.vocabulary.tokenizer, request.token_ids)
 
+    def events(self, delta: Delta) -> Iterator[Event]:
+        """The role comes alone, or the openai client would count the first scores twice."""
+        if delta.is_first:
+            role = {"role": "assistant", CONTENT: ""}
+            own = {"index": delta.choice.index, "delta": role, "finish_reason": None}
+            yield self.envelope(self.OBJECTS[1], [own], False)
+        yield from super().events(delta)
+
     def choice(self, delta: Delta, is_whole: bool) -> Json:
         content, reasoning, calls = delta.text(CONTENT), delta.text(REASONING), delta.calls
-        message: Json = {"role": "assistant"} if delta.is_first else {}
+        message: Json = {"role": "assistant"} if is_whole else {}
         if content or is_whole:
             message[CONTENT] = None if calls and not content else content
         if reasoning:  # vLLM's name, and SGLang's

@@ -1,10 +1,11 @@
 """From a request's tokens, as they come, to the pieces of its reply.
 
-Tokens are read one by one, so a reply is the same however they arrive.
+A reply is the same however its tokens arrive.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from tokenizers.decoders import DecodeStream
@@ -22,7 +23,7 @@ class Reader(Protocol):
 
     message: dict[str, Any]
 
-    def put(self, token: int) -> list[tuple[str, str]]: ...
+    def put(self, *tokens: int) -> list[tuple[str, str]]: ...
     def end(self) -> list[tuple[str, str]]: ...
 
 
@@ -32,13 +33,15 @@ class PlainText:
         self._backend = tokenizer.backend_tokenizer
         self._stream = DecodeStream(skip_special_tokens=True)
         self._held: list[int] = []  # within a character
-        for token in prompt[-_CONTEXT:]:
-            self.put(token)
+        self.put(*prompt[-_CONTEXT:])
 
-    def put(self, token: int) -> list[tuple[str, str]]:
-        text = self._stream.step(self._backend, token)
-        self._held = [*self._held, token] if text is None else []
-        return [(CONTENT, text)] if text else []
+    def put(self, *tokens: int) -> list[tuple[str, str]]:
+        said = ""
+        for token in tokens:
+            text = self._stream.step(self._backend, token)
+            self._held = [*self._held, token] if text is None else []
+            said += text or ""
+        return [(CONTENT, said)]
 
     def end(self) -> list[tuple[str, str]]:
         return [(CONTENT, self._backend.decode(self._held))]
@@ -70,18 +73,25 @@ class Delta:
 
 @dataclass
 class Choice:
-    """Its content ends before the first of the `stops`. It takes at most `most` tokens."""
+    """Its content ends before the first of the `stops`. It takes at most `most` tokens.
+
+    A parser takes a run of tokens in little more time than one. So `in_runs`, for a reply in which
+    only `added` tokens change anything, those between them are read together.
+    """
 
     index: int
     handle: Handle
     reader: Reader
     stops: Sequence[str]
     most: int
+    added: Container[int]
+    in_runs: bool
     count: int = 0  # of the tokens read
     reasoning_count: int = 0
     finish: str | None = None
     pieces: list[Piece] = field(default_factory=list)
     _calls: int = 0
+    _thinks: bool = False
     _held: str = ""  # which may be the start of a stop
 
     def advance(self) -> Delta | None:
@@ -92,28 +102,40 @@ class Choice:
             return None
         if self.handle.error:
             raise self.handle.error
-        has_stopped = False
-        for token in completion.tokens[first : min(available, self.most)]:
-            self.count += 1
-            has_stopped = token in (self.handle.request.stop_tokens or ())
-            if has_stopped or self._take(self.reader.put(token)):
+        tokens = completion.tokens[first : min(available, self.most)]
+        has_stopped = bool(tokens) and tokens[-1] in (self.handle.request.stop_tokens or ())
+        for run in self._runs(tokens[:-1] if has_stopped else tokens):
+            self.count += len(run)
+            if self._take(self.reader.put(*run)):
                 break
+            if self._thinks:
+                self.reasoning_count, self._thinks = self.count, run[0] not in self.added
+        else:
+            self.count += has_stopped
         is_over = has_stopped or self.count == self.most or is_done
         if is_over and not self.finish and not self._take(self.reader.end()):
             self._release(len(self._held))
+            if self._thinks:
+                self.reasoning_count = self.count - has_stopped
             self.finish = ("tool_calls" if self._calls else "stop") if has_stopped else "length"
         return Delta(self, range(first, self.count), self.pieces[said:], first == 0, self.finish)
 
     def whole(self) -> Delta:
         return Delta(self, range(self.count), self.pieces, True, self.finish)
 
+    def _runs(self, tokens: list[int]) -> Iterator[list[int]]:
+        for is_added, group in groupby(tokens, self.added.__contains__):
+            run = list(group)
+            is_apart = is_added or self.stops or not self.in_runs
+            yield from ([token] for token in run) if is_apart else [run]
+
     def _take(self, pieces: list[tuple[str, str]]) -> bool:
         """Whether a stop has come."""
         for kind, text in pieces:
-            if kind == REASONING:
+            self._thinks = kind == REASONING
+            if self._thinks:
                 self._release(len(self._held))
                 self.pieces.append(Piece(kind, text, self.count))
-                self.reasoning_count = self.count
             elif self._say(text):
                 self.finish = "stop"
                 return True

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from mxfour.serve._call import Call, Event
-from mxfour.serve._choices import Choice, Delta
+from mxfour.serve._choices import Delta
 from mxfour.serve._errors import Refusal
 from mxfour.serve._metrics import Metrics
 from mxfour.serve._options import MAX_BODY_BYTES
@@ -102,10 +102,7 @@ class Exchange(Response):
         self._take_places(len(call.requests) - 1)
         readers = await run_in_threadpool(list, map(call.reader, call.requests))
         await self._service.worker.submit(self._job, call.requests)
-        call.choices = [
-            Choice(index, handle, readers[index], call.options.stops, call.most_of(handle.request))
-            for index, handle in enumerate(self._job.handles)
-        ]
+        call.begin(self._job.handles, readers)
         hanging_up = asyncio.ensure_future(request.receive())  # which is all that can still come
         hanging_up.add_done_callback(lambda _: self._job.has_news.set())
         try:

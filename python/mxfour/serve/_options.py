@@ -29,7 +29,13 @@ _TokenId = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
 # They label a request, or ask for storing or for speed, and change no reply.
 _WITHOUT_EFFECT = {
     *("user", "metadata", "client_metadata", "safety_identifier", "service_tier", "store"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"),
+    *(
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "prediction",
+        "cache_prompt",
+    ),
 }
 _GREEDY_BELOW = 1e-5  # where dividing by the temperature could overflow
 

@@ -72,6 +72,7 @@ class Responses(Call):
         )
         self.requests = asking.requests(body, served, body.max_output_tokens)
         self._scores = _SCORES in body.include or body.top_logprobs > 0
+        self.in_runs = asking.has_only_added_tags(served) and not self._scores
         self._numbers = count()
         self._output: list[Json] = []  # the items that are done
         self._kind: str | None = None  # of the one that is open

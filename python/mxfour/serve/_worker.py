@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -12,6 +13,10 @@ from mxfour.generation._engine import FixedEngine, Handle
 from mxfour.generation._request import Request
 
 T = TypeVar("T")
+
+# Sending a chunk takes a fraction of this, whatever it holds. So many streams get longer chunks,
+# and leave the interpreter to the engine.
+_SECONDS_A_CHUNK = 5e-4
 
 
 @dataclass(eq=False)
@@ -29,6 +34,7 @@ class Worker:
         self.engine, self.load = engine, engine.load()
         self._orders = SimpleQueue[Callable[[], None] | None]()
         self._jobs: dict[Handle, Job] = {}
+        self._untold, self._due = set[Job](), 0.0
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     def __enter__(self) -> None:
@@ -89,9 +95,19 @@ class Worker:
                 for handle in touched:
                     self.engine.fail(handle, error)
             self.load = self.engine.load()
-            jobs = {self._jobs.pop(each) if each.done else self._jobs[each] for each in touched}
-            if jobs:
-                self._loop.call_soon_threadsafe(_wake, jobs)
+            self._tell(touched)
+
+    def _tell(self, touched: Iterable[Handle]) -> None:
+        """A first or a last token at once, and the others as often as the loop can afford."""
+        jobs = set[Job]()
+        for handle in touched:
+            job = self._jobs.pop(handle) if handle.done else self._jobs[handle]
+            (jobs if handle.done or len(handle.completion.tokens) == 1 else self._untold).add(job)
+        if (now := time.monotonic()) >= self._due or not self._jobs:
+            jobs, self._untold = jobs | self._untold, set()
+            self._due = now + _SECONDS_A_CHUNK * len(self._jobs)
+        if jobs:
+            self._loop.call_soon_threadsafe(_wake, jobs)
 
 
 def _wake(jobs: Iterable[Job]) -> None:
