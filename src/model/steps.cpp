@@ -128,7 +128,7 @@ std::optional<Tensor> Steps::project_backward(Site site, const Tensor& x, const 
 // The router
 
 RouteProblem Steps::route_problem() const {
-  const bool has_bias = weights.v4 && weights.v4->router_bias;
+  const std::optional<Tensor> bias = weights.v4 ? weights.v4->router_bias : std::nullopt;
   return {.tokens = sizes.tokens,
           .experts = static_cast<int>(logits().shape[1]),
           .top_k = architecture.top_k,
@@ -137,7 +137,7 @@ RouteProblem Steps::route_problem() const {
           .scoring = architecture.scoring,
           .chooses = !weights.v4 || !weights.v4->choices,
           .scale = architecture.v4 ? architecture.v4->route_scale : 1,
-          .bias = has_bias ? weights.v4->router_bias->as<float>() : nullptr,
+          .bias = bias ? bias->as<float>() : nullptr,
           .logits = buffers.logits.data,
           .ids = buffers.routing.ids.as<int32_t>(),
           .weights = buffers.routing.weights.data,
