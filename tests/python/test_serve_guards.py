@@ -3,6 +3,7 @@
 MXFOUR_SOAK_SECONDS lengthens the soak.
 """
 
+import asyncio
 import json
 import os
 import random
@@ -12,12 +13,15 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import mxfour
 import openai
 import pytest
 from checkpoints import with_random_adapter
 from mxfour.cli import main
+from mxfour.generation._engine import FixedEngine
+from mxfour.serve._worker import Job, Worker
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 from serving import Server, wait_until
@@ -329,12 +333,38 @@ def test_a_soak_leaks_nothing_and_changes_no_reply(server):
 def test_sigterm_lets_a_reply_end(small_gpt_oss):
     with Server(small_gpt_oss, "--device", "cpu") as server:
         assert server.ask("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "."})[0] == 403
+        for host, status in (("localhost:1", 200), ("[::1]", 200), ("page.invalid", 403)):
+            assert server.ask("/v1/models", None, {"Host": host})[0] == status
         connection = server.send(TEXT, ENDLESS)
         wait_until(lambda: not server.is_idle())
         server.process.send_signal(signal.SIGTERM)
         assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 4000
         connection.close()
         assert server.process.wait(60) == 0
+
+
+def test_a_step_that_fails_ends_its_requests_and_no_others(small_gpt_oss):
+    model = mxfour.load(small_gpt_oss, "cpu")
+    engine, request = FixedEngine(model, 256), mxfour.Request([1, 2], 3, seed=0)
+    worker = Worker(engine)
+
+    async def run():
+        await worker.submit(job := Job(), [request] * 2)
+        while not all(handle.done for handle in job.handles):
+            await asyncio.wait_for(job.has_news.wait(), 60)
+            job.has_news.clear()
+        return job.handles, await worker.call(lambda: worker.is_well)
+
+    async def twice():
+        with worker:
+            with mock.patch.object(engine._core, "step", side_effect=MemoryError):
+                first = await run()
+            return first, await run()
+
+    (failed, was_well), (served, is_well) = asyncio.run(twice())
+    assert [type(handle.error) for handle in failed] == [MemoryError] * 2
+    assert (was_well, is_well, worker.load.held_pages) == (False, True, 0)
+    assert served[0].completion == mxfour.Engine(model, 64).generate([request])[0]
 
 
 def test_bad_flags_are_named_before_anything_loads(small_gpt_oss, capsys, monkeypatch):

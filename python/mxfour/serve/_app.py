@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,9 +31,14 @@ _APIS: dict[str, tuple[type[Options], Callable[[Any, Served], Call]]] = {
 
 
 def make_app(
-    worker: Worker, models: Models, places: int, api_key: str | None, adapters: Path | None
+    worker: Worker,
+    models: Models,
+    places: int,
+    api_key: str | None,
+    adapters: Path | None,
+    is_local: bool,
 ) -> FastAPI:
-    """Adapters may be loaded from within the folder `adapters`."""
+    """Adapters may be loaded from within the folder `adapters`. `is_local` is on loopback."""
     service, started = Service(worker, Metrics(worker), places), int(time.time())
 
     @asynccontextmanager
@@ -44,6 +50,9 @@ def make_app(
         given = request.headers.get("authorization", "").encode("latin-1")
         if api_key and not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
             raise Refusal("the API key is wrong or missing", status=401, code="invalid_api_key")
+        # A web page could reach loopback under a name of its own.
+        if not api_key and is_local and not is_loopback(request.url.hostname or ""):
+            raise Refusal("without an --api-key, the Host must be localhost", status=403)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
@@ -96,6 +105,8 @@ def make_app(
 
     @app.get("/health")
     async def health() -> Response:
+        if not worker.is_well:
+            raise Refusal("the engine's latest step has failed", status=503)
         return as_json({"status": "ok"})
 
     @app.get("/metrics")
@@ -112,6 +123,13 @@ class _Unloading(Strict):
 
 class _Loading(_Unloading):
     lora_path: Annotated[str, StringConstraints(max_length=4096)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _allowed(adapters: Path | None) -> Path:

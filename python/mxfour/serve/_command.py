@@ -17,7 +17,7 @@ from mxfour.kernels import choose_device
 from mxfour.models._load import from_source
 from mxfour.models._settings import beyond_the_sampler
 from mxfour.models._source import open_source
-from mxfour.serve._app import make_app
+from mxfour.serve._app import is_loopback, make_app
 from mxfour.serve._models import Models
 from mxfour.serve._worker import Worker
 
@@ -55,8 +55,9 @@ def run(arguments: Namespace) -> None:
             models.add(models.prepare(name, adapter), adapter)
         engine.generate([Request([0], 2, seed=0)])  # so that no client waits for the first step
 
-        app = make_app(Worker(engine), models, arguments.max_requests, api_key, folder)
         host, port = listener.getsockname()[:2]
+        places, is_local = arguments.max_requests, is_loopback(host)
+        app = make_app(Worker(engine), models, places, api_key, folder, is_local)
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(f"Serving {', '.join(models.by_name)} at {address}", file=sys.stderr, flush=True)
         sys.setswitchinterval(_SWITCH_SECONDS)

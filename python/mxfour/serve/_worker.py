@@ -1,8 +1,10 @@
 """The thread that runs the engine. Everything that touches the device happens on it."""
 
 import asyncio
+import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -32,6 +34,7 @@ class Worker:
 
     def __init__(self, engine: FixedEngine) -> None:
         self.engine, self.load = engine, engine.load()
+        self.is_well = True  # unless the latest step has failed
         self._orders = SimpleQueue[Callable[[], None] | None]()
         self._jobs: dict[Handle, Job] = {}
         self._untold, self._due = set[Job](), 0.0
@@ -82,6 +85,14 @@ class Worker:
             self._jobs.pop(handle, None)
 
     def _run(self) -> None:
+        """Without this thread every client would wait for ever, so the process ends with it."""
+        try:
+            self._work()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def _work(self) -> None:
         while True:
             while not self._jobs or not self._orders.empty():
                 if (order := self._orders.get()) is None:
@@ -89,9 +100,9 @@ class Worker:
                 order()
                 self.load = self.engine.load()
             try:
-                touched = self.engine.step()
+                touched, self.is_well = self.engine.step(), True
             except Exception as error:  # such as the device's, which no one request has caused
-                touched = list(self._jobs)
+                touched, self.is_well = list(self._jobs), False
                 for handle in touched:
                     self.engine.fail(handle, error)
             self.load = self.engine.load()
