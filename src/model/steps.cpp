@@ -128,16 +128,16 @@ std::optional<Tensor> Steps::project_backward(Site site, const Tensor& x, const 
 // The router
 
 RouteProblem Steps::route_problem() const {
-  const std::optional<Tensor> bias = weights.v4 ? weights.v4->router_bias : std::nullopt;
+  const V4Weights* v4 = weights.v4 ? &*weights.v4 : nullptr;
   return {.tokens = sizes.tokens,
           .experts = static_cast<int>(logits().shape[1]),
           .top_k = architecture.top_k,
           .is_f32 = buffers.logits.dtype == DType::kFloat32,
           .weights_are_f32 = architecture.wide_routing,
           .scoring = architecture.scoring,
-          .chooses = !weights.v4 || !weights.v4->choices,
+          .chooses = v4 == nullptr || !v4->choices,
           .scale = architecture.v4 ? architecture.v4->route_scale : 1,
-          .bias = bias ? bias->as<float>() : nullptr,
+          .bias = v4 != nullptr && v4->router_bias ? v4->router_bias->as<float>() : nullptr,
           .logits = buffers.logits.data,
           .ids = buffers.routing.ids.as<int32_t>(),
           .weights = buffers.routing.weights.data,
