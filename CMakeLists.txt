@@ -50,6 +50,8 @@ add_library(mxfour STATIC
   src/engine/runner.cpp
   src/engine/scheduler.cpp
   src/model/batch.cpp
+  src/model/block_context.cpp
+  src/model/block_drafter.cpp
   src/model/buffers.cpp
   src/model/checks.cpp
   src/model/connection.cpp

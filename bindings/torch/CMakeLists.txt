@@ -5,8 +5,8 @@ execute_process(
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(mxfour_torch MODULE
-  attention.cpp convert.cpp dense.cpp engine.cpp experts.cpp files.cpp library.cpp mhc.cpp model.cpp
-  rows.cpp sampling.cpp sparse.cpp training.cpp weights.cpp)
+  attention.cpp convert.cpp dense.cpp drafting.cpp engine.cpp experts.cpp files.cpp library.cpp
+  mhc.cpp model.cpp rows.cpp sampling.cpp sparse.cpp training.cpp weights.cpp)
 target_include_directories(mxfour_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(mxfour_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(mxfour_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

@@ -14,14 +14,14 @@ struct Plan {
 
 /// `pages` (int32, on the host) has a row for each sequence, which may be empty.
 int64_t plan_op(In cache, int64_t heads, int64_t window, const std::vector<int64_t>& starts,
-                const std::vector<int64_t>& counts, In pages) {
+                const std::vector<int64_t>& counts, In pages, int64_t role) {
   const Tensor site = view("cache", cache);
   const std::span<const int32_t> numbers = host_words("pages", pages);
   std::vector<Extent> batch;
   for (size_t i = 0; i < starts.size(); ++i) {
     const size_t each = numbers.size() / starts.size();
-    batch.push_back(
-        {saturated(starts[i]), saturated(counts.at(i)), numbers.subspan(i * each, each)});
+    batch.push_back({saturated(starts[i]), saturated(counts.at(i)), numbers.subspan(i * each, each),
+                     to_enum("role", role, Role::kBlock)});
   }
   const AttentionPlan plan =
       plan_attention({saturated(heads), saturated(site.shape[1]),
@@ -82,7 +82,7 @@ void attend_backward_op(int64_t number, In qkv, In turns, double scale, Maybe qu
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def(
       "plan_attention(Tensor cache, int heads, int window, int[] starts, int[] counts, Tensor "
-      "pages) -> int");
+      "pages, int role=0) -> int");
   m.def(
       "attend(int plan, Tensor qkv, Tensor(a!) cache, Tensor turns, float scale, Tensor? sinks, "
       "Tensor? query_gain, Tensor? key_gain, str kernels, Tensor(b!) out, Tensor(c!)? "

@@ -22,11 +22,14 @@ struct Session {
       : engine(std::move(model), std::move(options)), like(std::move(tensor)) {}
 };
 
+/// `drafter` is a block drafter's number, 0 for none, or negative for n-grams.
 EngineOptions options_of(int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
-                         bool compresses_head, bool drafts) {
+                         bool compresses_head, int64_t drafter, int64_t draft_tokens) {
   EngineOptions options{cache_tokens, saturated(batch_tokens), saturated(sequences),
                         compresses_head};
-  if (drafts) options.drafter = draft_ngram;
+  if (drafter < 0) options.drafter = draft_ngram;
+  if (drafter > 0) options.block_drafter = find<const BlockDrafter>(drafter);
+  options.draft_tokens = saturated(draft_tokens);
   return options;
 }
 
@@ -36,17 +39,17 @@ std::vector<uint32_t> mask_of(In allowed) {
 }
 
 Integers bytes_op(int64_t model, int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
-                  bool compresses_head, bool drafts) {
-  const auto [cache, buffers] =
-      engine_bytes(*find<const Model>(model),
-                   options_of(cache_tokens, batch_tokens, sequences, compresses_head, drafts));
+                  bool compresses_head, int64_t drafter, int64_t draft_tokens) {
+  const auto [cache, buffers] = engine_bytes(
+      *find<const Model>(model),
+      options_of(cache_tokens, batch_tokens, sequences, compresses_head, drafter, draft_tokens));
   return {cache, buffers};
 }
 
 int64_t new_engine_op(int64_t model, int64_t cache_tokens, int64_t batch_tokens, int64_t sequences,
-                      bool compresses_head, bool drafts, In like) {
+                      bool compresses_head, int64_t drafter, int64_t draft_tokens, In like) {
   EngineOptions options =
-      options_of(cache_tokens, batch_tokens, sequences, compresses_head, drafts);
+      options_of(cache_tokens, batch_tokens, sequences, compresses_head, drafter, draft_tokens);
   options.outside = run_experts_in_python;
   options.allocate = [like](int64_t bytes) {
     const auto tensor = std::make_shared<TorchTensor>(
@@ -126,10 +129,10 @@ std::tuple<Integers, Floats> step_op(int64_t number, int64_t seen, const std::st
 STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def(
       "engine_bytes(int model, int cache_tokens, int batch_tokens, int sequences, bool "
-      "compresses_head, bool drafts) -> int[]");
+      "compresses_head, int drafter, int draft_tokens) -> int[]");
   m.def(
       "new_engine(int model, int cache_tokens, int batch_tokens, int sequences, bool "
-      "compresses_head, bool drafts, Tensor like) -> int");
+      "compresses_head, int drafter, int draft_tokens, Tensor like) -> int");
   m.def(
       "submit(int engine, Tensor prompt, int max_new_tokens, int min_new_tokens, float "
       "temperature, "

@@ -2,63 +2,15 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include <map>
 #include <numeric>
-#include <sstream>
 
 #include "mxfour/loading.h"
-#include "objects.h"
+#include "named.h"
 
 namespace mxfour::binding {
 namespace {
 
 int64_t new_layers_op() { return keep(std::make_shared<std::vector<LayerWeights>>()); }
-
-/// Tensors under the names of their fields, which `names` lists with spaces between them.
-class Named {
- public:
-  Named(const std::string& names, const std::vector<TorchTensor>& tensors) {
-    std::istringstream words(names);
-    for (const TorchTensor& tensor : tensors) {
-      std::string name;
-      words >> name;
-      all_[name] = view(name, tensor);
-    }
-  }
-
-  [[nodiscard]] std::optional<Tensor> maybe(const std::string& name) const {
-    return all_.contains(name) ? std::optional(all_.at(name)) : std::nullopt;
-  }
-
-  Tensor operator[](const std::string& name) const { return all_.at(name); }
-
-  [[nodiscard]] Linear linear(const std::string& name) const {
-    Linear found{all_.at(name), maybe(name + ".bias"), maybe(name + ".scales")};
-    const auto has_side = [&](int axis) {
-      return found.scales && found.scales->shape[axis] == (found.weight.shape[axis] + 127) / 128;
-    };
-    if (found.scales)
-      found.block = has_side(found.weight.rank - 2) && has_side(found.weight.rank - 1) ? 128 : 32;
-    return found;
-  }
-
-  [[nodiscard]] Connection connection(const std::string& name) const {
-    return {all_.at(name + ".fn"), all_.at(name + ".scale"), all_.at(name + ".base")};
-  }
-
-  [[nodiscard]] Compressor compressor(const std::string& name) const {
-    return {all_.at(name), all_.at(name + ".gain")};
-  }
-
-  template <class T>
-  [[nodiscard]] std::optional<T> maybe(T (Named::*make)(const std::string&) const,
-                                       const std::string& name) const {
-    return all_.contains(name) ? std::optional((this->*make)(name)) : std::nullopt;
-  }
-
- private:
-  std::map<std::string, Tensor> all_;
-};
 
 V4Weights v4_weights(const Named& own) {
   const Linear narrow = own.linear("narrow");
@@ -83,6 +35,7 @@ void add_layer_op(int64_t layers, const std::string& names,
                      own.maybe("sinks"),      own.linear("out"),
                      own["experts_gain"],     own.maybe(&Named::linear, "router")};
   if (own.maybe("narrow")) layer.v4 = v4_weights(own);
+  if (own.maybe("up")) layer.mlp = {own.linear("up"), own.linear("down")};
   find<std::vector<LayerWeights>>(layers)->push_back(layer);
 }
 
@@ -107,11 +60,7 @@ std::vector<int64_t> describe_op(const std::string& config) {
 
 int64_t new_model_op(const std::string& config, int64_t layers, const std::string& names,
                      const std::vector<TorchTensor>& tensors) {
-  const Named own(names, tensors);
-  ModelWeights weights{own["embedding"], *find<std::vector<LayerWeights>>(layers), own["gain"],
-                       own["head"]};
-  if (own.maybe("last.fn")) weights.connection = own.connection("last");
-  return keep(std::make_shared<const Model>(describe(config), std::move(weights)));
+  return keep(std::make_shared<const Model>(describe(config), Named(names, tensors).model(layers)));
 }
 
 /// `factors` has a pair for each of `places`, which count LayerAdapter's fields through the layers.
@@ -137,14 +86,18 @@ std::vector<int64_t> new_adapter_op(int64_t count, const std::vector<int64_t>& p
 /// Whole texts of these `lengths`. If the cache has `pages`, each text fills an equal share.
 void forward_op(int64_t number, int64_t adapter_number, In tokens,
                 const std::vector<int64_t>& lengths, int64_t count, In full, In windowed,
-                const std::string& kernels, In hidden) {
+                const std::string& kernels, In hidden, const std::vector<int64_t>& taps,
+                Maybe tapped) {
   const auto model = find<const Model>(number);
   const auto adapter = find<const Adapter>(adapter_number);
   if (adapter) model->check(*adapter);
+  const std::vector<int> layers = saturated(taps);
   Pass pass{.words = {},
             .cache = {view("cache", full), view("cache", windowed)},
             .hidden = view("hidden", hidden),
-            .outside = run_experts_in_python};
+            .outside = run_experts_in_python,
+            .taps = layers,
+            .tapped = view("tapped", tapped).value_or(Tensor{})};
   const int pages = saturated(count);
   std::vector<int32_t> numbers(pages);
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -223,7 +176,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
   m.def("new_adapter(int layers, int[] places, Tensor[] factors) -> int[]");
   m.def(
       "forward(int model, int adapter, Tensor tokens, int[] lengths, int pages, Tensor(a!) full, "
-      "Tensor(b!) windowed, str kernels, Tensor(c!) hidden) -> ()");
+      "Tensor(b!) windowed, str kernels, Tensor(c!) hidden, int[] taps=[], Tensor(d!)? "
+      "tapped=None) -> ()");
   m.def("join_factors(Tensor[] factors, Tensor(a!) a, Tensor(b!) b, Tensor(c!)? spread_b) -> ()");
   m.def("checksum(Tensor[] tensors, Tensor(a!) sum) -> ()");
 }

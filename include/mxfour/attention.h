@@ -25,6 +25,15 @@ struct AttentionShape {
   bool operator==(const AttentionShape&) const = default;
 };
 
+constexpr int kMaxDraftRows = 16;
+
+/// What a sequence's new tokens are. The last two have pages, and at most kMaxDraftRows tokens.
+enum class Role {
+  kText,
+  kDraft,  ///< The same bits, for tokens that may be taken back. No other sequence sees their keys.
+  kBlock,  ///< A drafter's: each sees all of them, later ones too, and their keys need not last.
+};
+
 /// One sequence's new tokens. They follow those of the sequence before it in the batch.
 struct Extent {
   int start = 0;  ///< The first one's position
@@ -33,6 +42,7 @@ struct Extent {
   /// Entry i holds positions from i * kPageTokens. Those behind the window are not read. Without
   /// any, the sequence starts at 0 and nothing of it is kept.
   std::span<const int32_t> pages{};
+  Role role = Role::kText;
 };
 
 /// All that the launches depend on, so one CUDA graph serves any plans with equal sizes.

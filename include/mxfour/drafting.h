@@ -11,7 +11,7 @@
 
 namespace mxfour {
 
-constexpr int kMaxDraftTokens = 7;
+constexpr int kMaxDraftTokens = 15;
 constexpr int kEvidenceLevels = 8;
 
 struct Guess {
@@ -25,8 +25,9 @@ struct Guess {
 /// kMaxDraftTokens, or before a guess that is out of range.
 using Drafter = std::function<std::vector<Guess>(std::span<const int32_t> tokens)>;
 
-/// What followed the latest of the longest earlier matches of the text's end. Its evidence is the
-/// length of the match, and any of kEvidenceLevels tokens counts as the longest.
+/// Up to seven tokens that followed the latest of the longest earlier matches of the text's end.
+/// Its evidence is the length of the match, and any of kEvidenceLevels tokens counts as the
+/// longest.
 std::vector<Guess> draft_ngram(std::span<const int32_t> tokens);
 
 }  // namespace mxfour

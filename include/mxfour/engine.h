@@ -7,9 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "mxfour/drafting.h"
-#include "mxfour/model.h"
-#include "mxfour/sampling.h"
+#include "mxfour/block_drafter.h"
 
 // NOLINTBEGIN(readability-redundant-member-init): `{}` lets a caller omit a field with no warning
 namespace mxfour {
@@ -61,8 +59,10 @@ struct EngineOptions {
   std::function<std::shared_ptr<void>(int64_t bytes)> allocate{};
   OutsideExperts outside{};
 
-  /// Its guesses are checked where they promise more than they cost. Not for DeepSeek-V4.
+  /// At most one of these. Guesses are checked where they promise more than they cost.
   Drafter drafter{};
+  std::shared_ptr<const BlockDrafter> block_drafter{};
+  int draft_tokens = 0;  ///< Above 0, so many of each draft are checked, whatever they promise.
 };
 
 struct EngineLoad {

@@ -10,7 +10,8 @@ namespace mxfour {
 
 /// From the text of a config.json with all of its defaults spelled out, as transformers saves it.
 /// Throws, naming the setting, for a family or a setting that Model does not implement. For
-/// DeepSeek-V4, `"qdq": false` leaves out the quantisation of activations.
+/// DeepSeek-V4, `"qdq": false` leaves out the quantisation of activations, and
+/// `"is_v41_drafter": true` gives the layers of V4.1's drafter.
 Architecture describe(std::string_view config);
 
 /// A gpt-oss from a folder or a GGUF, with its experts packed and all else BF16. It owns its

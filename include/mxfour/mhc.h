@@ -48,7 +48,8 @@ struct MhcCollapse {
   std::optional<Tensor> pre{};        ///< [T, n], to sum by in place of the site's own
   std::optional<Tensor> gain{};       ///< [H]
   std::optional<Tensor> normed{};     ///< [T, H]: the sum's RMSNorm by `gain`. It may be `sum`.
-  std::optional<Tensor> quantised{};  ///< BF16 [T, H]: qdq() of `normed`, in blocks of 128
+  std::optional<Tensor> quantised{};  ///< BF16 [T, H]: qdq() of `normed`
+  int qdq_block = 128;                ///< Or 32
 };
 
 /// The gates of `x` [T, n, H], from the `sums` of its projection.

@@ -23,8 +23,11 @@ namespace mxfour {
 
 /// What DeepSeek-V4 adds. All its layers have a window.
 struct V4Architecture {
-  SparseShape attention{};    ///< If that is quantised, so are the inputs of the FP8 projections.
-  std::vector<int> ratios{};  ///< For each layer
+  /// If that is V4.1's, a sublayer reads the streams by the gates of the one before it, so there is
+  /// no last connection, and the heads are quantised as well.
+  SparseShape attention{};
+  int qdq_block = 128;                          ///< For the inputs of the FP8 projections, or 0
+  std::vector<int> ratios{};                    ///< For each layer
   std::vector<float> compressed_frequencies{};  ///< Of the layers that have a ratio
   int streams = 4;
   int iterations = 20;  ///< Sinkhorn's
@@ -90,6 +93,12 @@ struct V4Weights {
   Linear shared_down;
 };
 
+/// A drafter's gated MLP, which is not packed.
+struct Mlp {
+  Linear up;  ///< The gate's rows, and then up's
+  Linear down;
+};
+
 /// Gains and sinks are BF16, and FP32 in DeepSeek-V4.
 struct LayerWeights {
   Tensor attention_gain;
@@ -102,6 +111,7 @@ struct LayerWeights {
   std::optional<Linear> router{};    ///< Without one, a single expert takes every token.
   std::optional<Experts> experts{};  ///< Without them, the caller runs this layer's.
   std::optional<V4Weights> v4{};
+  std::optional<Mlp> mlp{};  ///< In place of a router and experts. It has no backward pass.
 };
 
 struct ModelWeights {
@@ -172,6 +182,8 @@ struct Sequence {
   ByKind<std::span<const int32_t>> pages{};  ///< As in Extent, so none for a whole text
   const Adapter* adapter = nullptr;          ///< Neighbours with the same one share launches.
   int outputs = 0;                           ///< How many of the last tokens are wanted
+  Role role = Role::kText;
+  Trail trail{};  ///< For DeepSeek-V4
 };
 
 using Batch = std::span<const Sequence>;
@@ -217,6 +229,12 @@ struct Pass {
   std::optional<Tensor> drawn{};  ///< What sample() wrote
   Tensor hidden;                  ///< BF16 [outputs, H], after the last norm
   OutsideExperts outside{};
+
+  /// For a drafter, BF16 [tokens, taps H]: the streams' mean as they enter each of these layers,
+  /// or at the number of layers, the last norm.
+  std::span<const int> taps{};
+  Tensor tapped{};
+  std::optional<Tensor> unnormed{};  ///< BF16 [tokens, H]: what DeepSeek-V4's last norm reads
 };
 
 /// Like the ops, it never allocates device memory or synchronises. Threads may share one.

@@ -27,6 +27,10 @@ struct SparseShape {
   /// transform, as in the reference. Otherwise all are BF16.
   bool quantised = true;
 
+  /// For V4.1's drafter, which is not `quantised`: queries have no norm, and all of a key passes
+  /// through qdq() in blocks of 32.
+  bool is_v41 = false;
+
   bool operator==(const SparseShape&) const = default;
 };
 
@@ -41,12 +45,22 @@ SparsePageBytes sparse_page_bytes(const SparseShape& shape, int ratio);
 /// The columns of SparseRows::projected.
 int64_t sparse_projections(const SparseShape& shape, int ratio);
 
-/// One sequence's new tokens, as in Extent. Either all of a batch bring pages, or none does.
+/// The compressors' state is a sum, which cannot take a token back. So a draft leaves it after each
+/// token but its last in spare windowed pages, and the sequence goes on from one of those.
+struct Trail {
+  int first = -1;    ///< The first token's page, which the others' follow; or negative
+  int resumes = -1;  ///< The page that has the state before these tokens, unless that is their own
+};
+
+/// One sequence's new tokens, as in Extent. Either all of a batch bring pages, or none does, and
+/// likewise all are blocks or none is. A block's window ends with its last token.
 struct SparseExtent {
   int start = 0;
   int count = 0;
   std::span<const int32_t> full{};
   std::span<const int32_t> windowed{};
+  Role role = Role::kText;
+  Trail trail{};
 };
 
 /// All that the launches depend on, so one CUDA graph serves any plans with equal sizes.
@@ -56,8 +70,9 @@ struct SparseSizes {
   int tokens = 0;
   int pieces = 0;           ///< Of sequences, each within a page
   bool has_chunks = false;  ///< of more than one token
-  int scored = 0;           ///< Room for a token's index scores, or 0 if all take every entry
-  int pages = 0;            ///< Of each kind, which a batch that brings none must be given
+  bool has_blocks = false;
+  int scored = 0;  ///< Room for a token's index scores, or 0 if all take every entry
+  int pages = 0;   ///< Of each kind, which a batch that brings none must be given
 
   bool operator==(const SparseSizes&) const = default;
 };

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mxfour.models import load
     from mxfour.models._adapter import load_adapter
     from mxfour.models._lora import add_lora
+    from mxfour.models.drafters.loading import load_drafter
     from mxfour.packed import Packed, quantize
     from mxfour.train._data import examples
     from mxfour.train._evaluate import evaluate
@@ -37,6 +38,7 @@ __all__ = [
     "generate",
     "load",
     "load_adapter",
+    "load_drafter",
     "nn",
     "ops",
     "parse_reply",
@@ -66,6 +68,7 @@ _HOMES = {
     "parse_reply": "chat._replies",
     "add_lora": "models._lora",
     "load_adapter": "models._adapter",
+    "load_drafter": "models.drafters.loading",
 }
 
 

@@ -1,9 +1,11 @@
 """Loads the compiled library. Its ops are declared in bindings/torch."""
 
+import operator
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -58,6 +60,11 @@ def refusals() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise ValueError(str(error)) from None
+
+
+def signed(seed: Any) -> int:
+    """Its low 64 bits, as the library takes a seed."""
+    return int((operator.index(seed) + 2**63) % 2**64 - 2**63)
 
 
 def cuda_index(device: torch.device) -> int:

@@ -6,6 +6,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
@@ -15,6 +17,7 @@ from mxfour import __version__, _ckpt
 from mxfour._terminal import printable
 from mxfour.bench import suites
 from mxfour.bench.shapes import ENGINE_CASES, TRAINER_CASES
+from mxfour.drafting.settings import DraftSettings
 from mxfour.train.settings import READING, Settings, flag
 
 
@@ -94,12 +97,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     model = _Parser(add_help=False, parents=[source])
     model.add_argument("--adapter", metavar="DIR", help="a PEFT adapter to apply, or to train on")
-    running = _Parser(add_help=False)
-    running.add_argument(
+    packing = _Parser(add_help=False)
+    packing.add_argument(
         "--quantize", action="store_true", help="pack a BF16 model while loading it"
     )
+    running = _Parser(add_help=False, parents=[packing])
     running.add_argument(
-        "--drafter", metavar="NAME", help="ngram guesses from the text so far, and changes no token"
+        "--drafter", metavar="D", help="ngram, or a drafter's folder or Hub id; it changes no token"
     )
     data = _Parser(add_help=False, parents=[model])
     data.add_argument(
@@ -110,36 +114,39 @@ def _parser() -> argparse.ArgumentParser:
         help="JSON Lines, JSON, CSV, Parquet, text, a folder of those, or a data set on the Hub",
     )
 
-    generate = commands.add_parser(
-        "generate", parents=[model, running], help="answer prompts, or chat"
-    )
-    generate.set_defaults(run=_generate)
-    asking = generate.add_mutually_exclusive_group(required=True)
-    asking.add_argument("--prompt", metavar="TEXT")
-    asking.add_argument("--prompts", metavar="FILE", help="answer each, as JSON Lines on stdout")
-    asking.add_argument("--chat", action="store_true", help="converse, a line at a time")
-    generate.add_argument("--system", metavar="TEXT", help="a system message")
-    generate.add_argument(
+    answering = _Parser(add_help=False)
+    answering.add_argument("--system", metavar="TEXT", help="a system message")
+    answering.add_argument(
         "--raw", action="store_true", help="continue the prompt without the chat template"
     )
-    _add_settings(generate, ("reasoning_effort", "chat_template_kwargs", "ignore_fields"), True)
-    generate.add_argument(
+    _add_settings(answering, ("reasoning_effort", "chat_template_kwargs", "ignore_fields"), True)
+    answering.add_argument(
         "--max-new-tokens", type=count, default=512, metavar="N", help="default: 512"
     )
-    generate.add_argument(
+    answering.add_argument(
         "--temperature",
         type=_number(float, 0, 100),
         metavar="T",
         help="0 always takes the likeliest token (default: the model's own setting)",
     )
-    generate.add_argument(
+    answering.add_argument(
         "--top-k", type=_number(int, 0, math.inf), metavar="K", help="0 keeps all tokens"
     )
-    generate.add_argument("--top-p", type=_number(float, 0, 1), metavar="P")
-    generate.add_argument("--stop", nargs="+", metavar="TOKEN", help="end at these too")
-    generate.add_argument(
+    answering.add_argument("--top-p", type=_number(float, 0, 1), metavar="P")
+    batching = _Parser(add_help=False)
+    batching.add_argument(
         "--batch-size", type=_number(int, 1, 16384), metavar="N", help="the most that run at once"
     )
+
+    generate = commands.add_parser(
+        "generate", parents=[model, running, answering, batching], help="answer prompts, or chat"
+    )
+    generate.set_defaults(run=partial(_run_in, "generation._command"))
+    asking = generate.add_mutually_exclusive_group(required=True)
+    asking.add_argument("--prompt", metavar="TEXT")
+    asking.add_argument("--prompts", metavar="FILE", help="answer each, as JSON Lines on stdout")
+    asking.add_argument("--chat", action="store_true", help="converse, a line at a time")
+    generate.add_argument("--stop", nargs="+", metavar="TOKEN", help="end at these too")
     generate.add_argument(
         "--expert-parallel",
         action="store_true",
@@ -177,7 +184,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_settings(serve, ("ignore_fields",), True)
 
-    finetune = commands.add_parser("finetune", parents=[data], help="train a LoRA adapter")
+    resuming = _Parser(add_help=False)
+    resuming.add_argument("--resume", action="store_true", help="go on with the run in --out")
+    resuming.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+    finetune = commands.add_parser(
+        "finetune", parents=[data, resuming], help="train a LoRA adapter"
+    )
     finetune.set_defaults(run=_finetune, refuse=finetune.error)
     finetune.add_argument(
         "--data-weights",
@@ -190,15 +202,13 @@ def _parser() -> argparse.ArgumentParser:
     finetune.add_argument(
         "--eval-data", nargs="+", metavar="FILE", help="held-out data, instead of --holdout"
     )
-    finetune.add_argument("--resume", action="store_true", help="go on with the run in --out")
-    finetune.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     finetune.add_argument(
         "--dry-run", action="store_true", help="show the examples and the needs, and train nothing"
     )
     _add_settings(finetune, [each.name for each in fields(Settings)], False)
 
     judge = commands.add_parser("eval", parents=[data], help="judge a model or an adapter on data")
-    judge.set_defaults(run=_evaluate)
+    judge.set_defaults(run=partial(_run_in, "train._evaluate"))
     judge.add_argument("--generate", action="store_true", help="also compare generated answers")
     judge.add_argument(
         "--max-new-tokens", type=count, default=512, metavar="N", help="default: 512"
@@ -211,6 +221,9 @@ def _parser() -> argparse.ArgumentParser:
         help="for the answers that differ (default: a new differences.jsonl)",
     )
     _add_settings(judge, (*READING, "quantize"), True)
+
+    draft = commands.add_parser("draft", help="train a drafter for a model, and judge it")
+    _add_draft_commands(draft, [model, packing], answering, batching, resuming)
 
     for name, text in _ckpt.COMMANDS.items():
         commands.add_parser(name, help=text)
@@ -229,7 +242,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--tokens", nargs="+", type=count, metavar="N")
     bench.add_argument(
-        "--batches", nargs="+", type=count, metavar="N", help="for model (default: 1)"
+        "--batches",
+        nargs="+",
+        type=count,
+        metavar="N",
+        help="for model (default: 1), engine and draft",
     )
     bench.add_argument(
         "--new-tokens", type=_number(int, 2, math.inf), metavar="N", help="for model (default: 256)"
@@ -268,11 +285,67 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_settings(
-    parser: argparse.ArgumentParser, names: Sequence[str], with_defaults: bool
+def _add_draft_commands(
+    draft: argparse.ArgumentParser,
+    target: list[argparse.ArgumentParser],
+    answering: argparse.ArgumentParser,
+    batching: argparse.ArgumentParser,
+    resuming: argparse.ArgumentParser,
 ) -> None:
-    """`Settings` checks the values. Without defaults, those that are not given are left out."""
-    for each in (each for each in fields(Settings) if each.name in names):
+    commands = draft.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    asking = _Parser(add_help=False, parents=[*target, answering])
+    asking.add_argument("--prompts", required=True, metavar="FILE", help="as for generate")
+    asking.add_argument(
+        "--seed", type=_number(int, 0, 2**63 - 1), default=0, metavar="S", help="default: 0"
+    )
+
+    capture = commands.add_parser(
+        "capture",
+        parents=[asking, batching],
+        help="store the model's own replies, or go on doing so",
+    )
+    capture.set_defaults(run=partial(_run_in, "drafting._capture"))
+    capture.add_argument("--out", required=True, metavar="DIR", help="for the store")
+    capture.add_argument(
+        "--replies", type=_number(int, 1, 1024), default=1, metavar="N", help="to each (default: 1)"
+    )
+    capture.add_argument(
+        "--no-states",
+        dest="states",
+        action="store_false",
+        help="leave the hidden states for training to compute",
+    )
+    capture.add_argument("--drafter", metavar="D", help="store the states that this one reads")
+
+    train = commands.add_parser(
+        "train", parents=[*target, resuming], help="train a new drafter, or LoRA on a given one"
+    )
+    train.set_defaults(run=partial(_run_in, "drafting._train"))
+    train.add_argument("--store", required=True, metavar="DIR", help="from capture")
+    train.add_argument("--out", required=True, metavar="DIR", help="for the drafter and the log")
+    train.add_argument("--drafter", metavar="D", help="train an adapter for this one")
+    _add_settings(train, [each.name for each in fields(DraftSettings)], False, DraftSettings)
+
+    judge = commands.add_parser(
+        "eval", parents=[asking], help="acceptance, and the speed it brings"
+    )
+    judge.set_defaults(run=partial(_run_in, "drafting._evaluate"))
+    judge.add_argument("--drafter", required=True, metavar="D", help="ngram, a folder or a Hub id")
+    judge.add_argument(
+        "--timed",
+        type=_number(int, 0, math.inf),
+        default=16,
+        metavar="N",
+        help="how many of the prompts are timed, one at a time (default: 16)",
+    )
+    judge.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+
+
+def _add_settings(
+    parser: argparse.ArgumentParser, names: Sequence[str], with_defaults: bool, of: Any = Settings
+) -> None:
+    """Their class checks the values. Without defaults, those that are not given are left out."""
+    for each in (each for each in fields(of) if each.name in names):
         kind, text, default = each.metadata["kind"], each.metadata["help"], each.default
         options: dict[str, Any]
         if kind is bool:
@@ -300,9 +373,8 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
     return number
 
 
-def _generate(arguments: argparse.Namespace) -> None:
-    from mxfour.generation._command import run
-
+def _run_in(module: str, arguments: argparse.Namespace) -> None:
+    run = import_module(f"mxfour.{module}").run
     _quieten()
     run(arguments)
 
@@ -311,10 +383,7 @@ def _serve(arguments: argparse.Namespace) -> None:
     for name in ("fastapi", "llguidance", "prometheus_client", "uvicorn"):
         if find_spec(name) is None:
             raise RuntimeError(f"serving needs {name}: pip install 'mxfour[serve]'")
-    from mxfour.serve._command import run
-
-    _quieten()
-    run(arguments)
+    _run_in("serve._command", arguments)
 
 
 def _finetune(arguments: argparse.Namespace) -> None:
@@ -349,13 +418,6 @@ def _finetune(arguments: argparse.Namespace) -> None:
         not result.finished and not arguments.dry_run
     ):  # by a signal that this process was started to ignore
         raise KeyboardInterrupt
-
-
-def _evaluate(arguments: argparse.Namespace) -> None:
-    from mxfour.train._evaluate import run
-
-    _quieten()
-    run(arguments)
 
 
 def _doctor(_arguments: argparse.Namespace) -> None:

@@ -5,9 +5,9 @@
 // the sink and the division come last. A tile or a span without a visible key changes no bit, so it
 // does not matter which of those a kernel visits.
 //
-// A hidden key has a weight of zero, and zero times NaN is NaN. So pages hold finite values alone:
-// their unwritten ends are cleared, and a value that is not finite is stored as zeros, with a NaN
-// in its key for the rows that see it.
+// A hidden key has a weight of zero, and zero times NaN is NaN. So a kernel reads finite values
+// alone: it first clears a page's unwritten end, and a value that is not finite is stored as zeros,
+// with a NaN in its key for the rows that see it.
 #pragma once
 
 #include <climits>
@@ -79,16 +79,20 @@ struct alignas(16) AttentionHeader {
   int unused[6];
 };
 
-/// A sequence's only new token, and either all of its keys or one span of them.
+/// One of a sequence's few new tokens, and either all of its keys or one span of them.
 struct alignas(16) Step {
-  int token;
-  int position;
-  int pages;  // the word that has, or would have, page 0
-  int first_key;
-  int last_key;
-  int parts;     // of the token's keys. The next two are for more than one
-  int partial;   // the first part's
-  int counters;  // the word of the first KV head's count of finished parts
+  int token = 0;
+  int position = 0;  // of the last key that it sees
+  int pages = 0;     // the word that has, or would have, page 0
+  int first_key = 0;
+  int last_key = 0;
+  int parts = 0;       // of the token's keys. The next two are for more than one
+  int partial = 0;     // the first part's
+  int counters = 0;    // the word of the first KV head's count of finished parts
+  int fresh = 0;       // how many keys up to `position` are new
+  int last_token = 0;  // which has the last of them
+  int stores = 0;      // whether it writes them to the pages
+  int unused = 0;
 };
 
 /// Some rows of one sequence, for each KV head. They count from their first token's first row.
@@ -99,7 +103,8 @@ struct alignas(16) Chunk {
   int end_row;
   int pages;
   int is_last;  // of its sequence
-  int unused[2];
+  int reach;    // in a block, the position up to which all its rows see. Only the host has these
+  int unused;
 };
 
 struct AttentionProblem {
@@ -179,6 +184,18 @@ struct AttentionProblem {
 
   [[nodiscard]] MXFOUR_INLINE float& log_total(int64_t token, int head) const {
     return log_totals[token * heads + head];
+  }
+};
+
+/// The keys and values of many layers at once, with no queries. A token has a row of `qkv` for each
+/// layer, and a layer has its own gain and its own pages.
+struct ContextProblem : AttentionProblem {
+  int layers;
+  int pages;
+  const int32_t* slots;  // each token's page times kPageTokens plus its place, or negative
+
+  [[nodiscard]] MXFOUR_INLINE Bf16* page_of(int token, int layer, int kv_head) const {
+    return page(layer * pages + slots[token] / kPageTokens, kv_head);
   }
 };
 

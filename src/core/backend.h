@@ -43,6 +43,7 @@ struct Backend {
 
   Launcher<AttentionProblem> attend;
   Launcher<AttentionGradientProblem> attend_backward;
+  Launcher<ContextProblem> store_context;
   Launcher<sparse::Problem> sparse_store;
   Launcher<sparse::Choice> sparse_choose;
   Launcher<sparse::Problem> sparse_attend;

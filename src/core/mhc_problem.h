@@ -6,7 +6,6 @@
 
 namespace mxfour {
 
-constexpr int kMixQdqBlock = 128;
 constexpr int kMostMixes = MhcSite::kMaxStreams * (MhcSite::kMaxStreams + 2);
 
 struct Streams {
@@ -42,6 +41,7 @@ struct MixProblem {
   const float* gain;
   void* normed;
   Bf16* quantised;  // or null
+  int qdq_block;
 
   float* grad_mixes;  // null in the forward pass
   float* terms;

@@ -6,18 +6,19 @@
 
 #include "core/sample_problem.h"
 #include "core/sparse/gradient.h"
+#include "core/sparse/store.h"
 #include "format/arithmetic.h"
-#include "format/qdq.h"
+#include "mxfour/drafting.h"
 
 namespace mxfour {
 
 /// A step whose result an FP8 projection reads, so it also quantises that. A task is one block.
 struct BeforeFp8 {
-  static constexpr int kBlock = qdq_block(Recipe::kDeepSeekV4);
+  static constexpr int kBlock = 128;
 
   int tokens;
   int columns;
-  bool quantises;
+  int qdq_block;  // kBlock, 32, or 0 for none
   Rows<const Bf16> x;
   Rows<Bf16> out;
 
@@ -29,14 +30,13 @@ struct BeforeFp8 {
   MXFOUR_INLINE void write(Team team, int64_t task, const Make& make) const {
     const int first = static_cast<int>(task % blocks()) * kBlock / 2;
     const auto is_inside = [&](int pair) { return first + pair < columns / 2; };
-    const Spread<kBlock / 2, Team> block(
+    Spread<kBlock / 2, Team> block(
         team, [&](int pair) { return is_inside(pair) ? make(first + pair).rounded() : Pair{}; });
-    const auto put = [&](Pair value, int pair, Pair largest) {
-      const QdqScale scale(to_bits(largest.low) >> 16);
-      if (quantises) value = {scale(value.low), scale(value.high)};
+    if (qdq_block == kBlock) block = sparse::quantised<kBlock>(block);
+    if (qdq_block == 32) block = sparse::quantised<32>(block);
+    block.for_each([&](Pair value, int pair) {
       if (is_inside(pair)) value.store(out[task / blocks()], first + pair);
-    };
-    block.for_each(put, block.template largest<kBlock>());
+    });
   }
 };
 
@@ -86,7 +86,7 @@ struct Unnorm {
   }
 };
 
-/// A shared expert's activation. A row of `x` has the gates, and then up.
+/// A shared expert's or a plain MLP's activation. A row of `x` has the gates, and then up.
 struct ActivateBeforeFp8 : BeforeFp8 {
   float limit;
 
@@ -147,7 +147,82 @@ struct RouteByToken {
   }
 };
 
-using Tasks = std::variant<NormBeforeFp8, Unnorm, ActivateBeforeFp8, Deactivate, RouteByToken,
-                           sparse::Gather, sparse::Weigh, sparse::Collect, sparse::Unprepare>;
+/// The mean of each token's streams, for a drafter.
+struct Tap {
+  static constexpr int kPairs = 128;  // in a task
+
+  int tokens;
+  int columns;
+  int streams;
+  Rows<const Bf16> x;
+  Rows<Bf16> out;
+
+  [[nodiscard]] MXFOUR_INLINE int parts() const { return ceil_div(columns / 2, kPairs); }
+  [[nodiscard]] MXFOUR_INLINE int64_t tasks() const { return int64_t{tokens} * parts(); }
+
+  template <class Team>
+  MXFOUR_INLINE void run(Team team, int64_t task) const {
+    const int first = static_cast<int>(task % parts()) * kPairs;
+    const auto mean = [&](int pair) {
+      Pair sum;
+      for (int64_t i = 0; i < streams && first + pair < columns / 2; ++i)
+        sum = sum + Pair::at(x[task / parts()] + i * columns, first + pair);
+      return sum * (1.0F / static_cast<float>(streams));
+    };
+    Spread<kPairs, Team>(team, mean).for_each([&](Pair value, int pair) {
+      if (first + pair < columns / 2) value.store(out[task / parts()], first + pair);
+    });
+  }
+};
+
+/// The gates by which V4.1's first sublayer reads the first stream alone.
+struct FirstStream {
+  int tokens;
+  int streams;
+  float* pre;
+
+  [[nodiscard]] MXFOUR_INLINE int64_t tasks() const { return tokens; }
+
+  template <class Team>
+  MXFOUR_INLINE void run(Team team, int64_t token) const {
+    for (int i = team.lane; i < streams; i += Team::kLanes) pre[token * streams + i] = i == 0;
+  }
+};
+
+/// From a block drafter's draws to its guesses. All rows go by place in the block, then by anchor.
+struct Judge {
+  int anchors;
+  int places;
+  int columns;
+  int rank;
+  const Scored* drawn;
+  const float* weights;  // of a confidence head: [columns + rank], and its bias. Or null
+  Rows<const Bf16> states;
+  Rows<const Bf16> previous;
+  Guess* guesses;
+
+  [[nodiscard]] MXFOUR_INLINE int64_t tasks() const { return int64_t{anchors} * places; }
+
+  template <class Team>
+  MXFOUR_INLINE void run(Team team, int64_t row) const {
+    auto evidence = static_cast<float>(static_cast<int>(row) / anchors);
+    if (weights != nullptr) {
+      Pair sum;
+      MXFOUR_UNROLL(16)
+      for (int pair = team.lane; pair < columns / 2; pair += Team::kLanes)
+        sum = sum + Pair::at(weights, pair) * Pair::at(states[row], pair);
+      for (int pair = team.lane; pair < rank / 2; pair += Team::kLanes)
+        sum = sum + Pair::at(weights + columns, pair) * Pair::at(previous[row], pair);
+      evidence = kEvidenceLevels * sigmoid(team.sum(sum.low + sum.high) + weights[columns + rank]);
+    }
+    if (team.lane != 0) return;
+    guesses[row] = {drawn[row * kScoredARow].token,
+                    static_cast<int>(fminf(fmaxf(evidence, 0), kEvidenceLevels - 1))};
+  }
+};
+
+using Tasks = std::variant<NormBeforeFp8, Unnorm, ActivateBeforeFp8, Deactivate, RouteByToken, Tap,
+                           FirstStream, Judge, sparse::Remember, sparse::Gather, sparse::Weigh,
+                           sparse::Collect, sparse::Unprepare>;
 
 }  // namespace mxfour

@@ -74,6 +74,7 @@ const Backend& backend() {
                                     input_gradient,
                                     attend,
                                     attend_backward,
+                                    store_context,
                                     sparse_store,
                                     sparse_choose,
                                     sparse_attend,

@@ -57,7 +57,7 @@ void mix_token(const MixProblem& p, int64_t token) {
     normalise(sum, hidden, {p.gain}, p.settings.norm_eps,
               static_cast<T*>(p.normed) + token * hidden);
   if (p.quantised != nullptr) {
-    qdq_row(static_cast<Bf16*>(p.normed) + token * hidden, hidden, kMixQdqBlock,
+    qdq_row(static_cast<Bf16*>(p.normed) + token * hidden, hidden, p.qdq_block,
             p.quantised + token * hidden);
   }
 }

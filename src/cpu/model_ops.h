@@ -8,6 +8,7 @@ namespace mxfour::cpu {
 void attend(const AttentionProblem& problem, Device device, const Context& context);
 void attend_backward(const AttentionGradientProblem& problem, Device device,
                      const Context& context);
+void store_context(const ContextProblem& problem, Device device, const Context& context);
 void sparse_store(const sparse::Problem& problem, Device device, const Context& context);
 void sparse_choose(const sparse::Choice& choice, Device device, const Context& context);
 void sparse_attend(const sparse::Problem& problem, Device device, const Context& context);

@@ -151,8 +151,8 @@ void attend(const Problem& p, const Kernels& kernels, int token, int first_head)
   Attending state(p, token, first_head);
   alignas(64) float tile[kBlockKeys][sparse::kMaxSize];
   std::array<const float*, kBlockKeys> keys{};
-  for (int first = 0; first < p.seen(row.position); first += kBlockKeys) {
-    const int count = std::min(kBlockKeys, p.seen(row.position) - first);
+  for (int first = 0; first < p.seen(row); first += kBlockKeys) {
+    const int count = std::min(kBlockKeys, p.seen(row) - first);
     for (int i = 0; i < count; ++i) {
       const uint8_t* key = p.seen_key(token, row, first + i);
       for (int pair = 0; pair < p.shape.size / 2; ++pair)

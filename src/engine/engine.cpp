@@ -1,5 +1,6 @@
 // Joins the scheduler to the runner, and plans each batch while the one before it runs.
 #include <algorithm>
+#include <utility>
 
 #include "core/fail.h"
 #include "core/sample_problem.h"
@@ -7,24 +8,6 @@
 #include "engine/runner.h"
 
 namespace mxfour {
-namespace {
-
-/// It runs in the middle of a commit, so a guess that is out of range ends its draft quietly.
-Drafter checked(const Drafter& drafter, int64_t vocabulary) {
-  if (!drafter) return {};
-  return [=](std::span<const int32_t> tokens) noexcept {
-    std::vector<Guess> draft = drafter(tokens);
-    const auto is_wrong = [&](const Guess& guess) {
-      return guess.token < 0 || guess.token >= vocabulary || guess.evidence < 0 ||
-             guess.evidence >= kEvidenceLevels;
-    };
-    const int64_t valid = std::ranges::find_if(draft, is_wrong) - draft.begin();
-    draft.resize(std::min<int64_t>(valid, kMaxDraftTokens));
-    return draft;
-  };
-}
-
-}  // namespace
 
 struct Engine::State {
   engine::Limits limits;
@@ -32,14 +15,15 @@ struct Engine::State {
   std::deque<engine::Runner::Flight> flights;  // they keep their adapters until the runner is gone
   engine::Runner runner;
   std::optional<std::string> kernels;  // that filled the cache
+  std::vector<Event> events;           // that have yet to be returned
 
   State(std::shared_ptr<const Model> model, EngineOptions options)
       : limits(engine::limits_of(*model, options)),
-        scheduler(limits, checked(options.drafter, model->vocabulary()),
-                  engine::StepCost::of(*model)),
+        scheduler(limits, engine::DraftSettings::of(*model, options)),
         runner(std::move(model), std::move(options)) {}
 
   void launch(const Context& context) {
+    if (flights.empty()) runner.draft(scheduler.anchors(), context);
     std::vector<engine::Piece> batch = scheduler.plan();
     if (!batch.empty()) flights.push_back(runner.launch(std::move(batch), context));
   }
@@ -51,6 +35,18 @@ struct Engine::State {
     return runner.runs_ahead() && flights.size() == 1 &&
            std::ranges::none_of(flights[0].batch, blocks) &&
            !scheduler.awaits_drafts(flights[0].batch);
+  }
+
+  /// Runs until a batch has given its events.
+  void advance(const Context& context) {
+    if (flights.empty()) launch(context);
+    if (flights.empty()) return;
+    if (can_plan_ahead()) launch(context);
+    flights.front().wait();
+    const engine::Runner::Flight flight = std::move(flights.front());
+    flights.pop_front();
+    events = scheduler.commit(flight.batch, flight.results, kScoredARow);
+    if (flights.empty() && runner.runs_ahead() && scheduler.is_unmasked()) launch(context);
   }
 
   void land() {
@@ -90,6 +86,7 @@ int64_t Engine::submit(Request request) {
 
 void Engine::cancel(int64_t request) {
   state_->scheduler.end(request);
+  std::erase_if(state_->events, [&](const Event& event) { return event.request == request; });
   if (!is_busy()) state_->land();
 }
 
@@ -101,7 +98,7 @@ void Engine::allow(int64_t request, std::vector<uint32_t> allowed) {
   job->request.allowed = std::move(allowed);
 }
 
-bool Engine::is_busy() const { return state_->scheduler.is_busy(); }
+bool Engine::is_busy() const { return state_->scheduler.is_busy() || !state_->events.empty(); }
 
 EngineLoad Engine::load() const { return state_->scheduler.load(); }
 
@@ -110,20 +107,14 @@ std::vector<Event> Engine::step(const Context& context) {
   if (state.kernels.value_or(context.kernels) != context.kernels) state.restart();  // other bits
   state.kernels = context.kernels;
   try {
-    if (state.flights.empty()) state.launch(context);
-    if (state.flights.empty()) return {};
-    if (state.can_plan_ahead()) state.launch(context);
-    state.flights.front().wait();
+    if (state.events.empty()) state.advance(context);
   } catch (...) {
     state.restart();
     throw;
   }
-  const engine::Runner::Flight flight = std::move(state.flights.front());
-  state.flights.pop_front();
-  std::vector<Event> events = state.scheduler.commit(flight.batch, flight.results, kScoredARow);
-  if (!is_busy())
-    state.land();  // a stop is seen a step late, and the caller may now change weights
-  return events;
+  // A stop is seen a step late, and the caller may now change weights.
+  if (!state.scheduler.is_busy()) state.land();
+  return std::exchange(state.events, {});
 }
 
 void Engine::rebind(std::shared_ptr<const Model> model) {

@@ -5,6 +5,7 @@
 namespace mxfour {
 
 std::vector<Guess> draft_ngram(std::span<const int32_t> tokens) {
+  constexpr int kGuesses = 7;
   const int size = static_cast<int>(tokens.size());
   int longest = 0;
   int after = 0;  // that match
@@ -18,7 +19,7 @@ std::vector<Guess> draft_ngram(std::span<const int32_t> tokens) {
   }
 
   // A match that lies close to the end is a period, which goes on.
-  std::vector<Guess> draft(longest == 0 ? 0 : kMaxDraftTokens);
+  std::vector<Guess> draft(longest == 0 ? 0 : kGuesses);
   for (int i = 0; i < std::ssize(draft); ++i)
     draft[i] = {tokens[after + i % (size - after)], std::min(longest + i, kEvidenceLevels) - 1};
   return draft;

@@ -1,6 +1,8 @@
 // Runs batches on the model's device. It owns the cache, the buffers and the graphs.
 #pragma once
 
+#include <variant>
+
 #include "core/runtime.h"
 #include "engine/scheduler.h"
 
@@ -29,6 +31,10 @@ class Runner {
   [[nodiscard]] bool runs_ahead() const;
 
   Flight launch(std::vector<Piece> batch, const Context& context);
+
+  /// Gives each job a block's guesses. No batch may be on its way.
+  void draft(std::span<Job* const> jobs, const Context& context);
+
   void rebind(std::shared_ptr<const Model> model);
 
  private:
@@ -37,9 +43,9 @@ class Runner {
     int64_t bytes = 0;
   };
 
-  /// All that a batch's launches depend on.
+  /// All that the launches of a batch or of a draft depend on.
   struct Step {
-    BatchSizes sizes;
+    std::variant<BatchSizes, DraftSizes> sizes;
     int turn;            // which staging buffers it uses
     int64_t word_bytes;  // how much of them it fetches
     bool operator==(const Step&) const = default;
@@ -54,14 +60,22 @@ class Runner {
   [[nodiscard]] BatchPlan plan(std::span<const Piece> batch) const;
   void reserve(Buffer& buffer, int64_t bytes, bool is_staging = false);
   void compress_head(const Context& context);
-  void run(const Step& step, Context context) const;
+  Step stage(decltype(Step::sizes) sizes, std::span<const int32_t> words, const Context& context);
+  void start(const Step& step, bool in_a_graph, const Context& context);
   void replay(const Step& step, const Context& context);
+  void make_room(const Step& step);
+  void run(const Step& step, Context context) const;
+  void run(const BatchSizes& sizes, void* results, Context context) const;
+  void run(const DraftSizes& sizes, void* results, Context context) const;
+  [[nodiscard]] Tensor view(const Buffer& buffer, DType type, int64_t count,
+                            int64_t first = 0) const;
 
   std::shared_ptr<const Model> model_;
   EngineOptions options_;
   Limits limits_;
   const Runtime* runtime_;
   ByKind<Buffer> cache_;
+  Buffer block_cache_;
   Buffer workspace_;
   Buffer head_;
   std::optional<Tensor> compressed_head_;  // in head_

@@ -70,7 +70,8 @@ std::vector<Piece> Scheduler::plan() {
     take(job, end, budget, batch);
   }
 
-  if (drafter_) add_drafts(batch);
+  is_full_ = !waiting_.empty();
+  if (drafts_.is_on()) add_drafts(batch);
   std::ranges::stable_sort(batch, {}, [](const Piece& piece) { return piece.job->adapter(); });
   return batch;
 }
@@ -108,6 +109,7 @@ void Scheduler::take(const std::shared_ptr<Job>& job, int end, Budget& budget,
   batch.push_back(piece);
   budget = {budget.tokens - piece.count, budget.outputs - piece.outputs};
   job->computed = end;
+  job->trail = {.resumes = std::exchange(job->kept, kNoPage)};
   if (piece.outputs > 0) job->scored = end;
   if (piece.draws()) ++job->pending;
   // A chunk's keys are stored before anyone in its batch attends. A single token's are not.
@@ -124,21 +126,55 @@ std::vector<int> Scheduler::lengths_for(std::span<const Piece> batch) const {
     drafts.emplace_back(job->guesses.data(),
                         can_draft ? std::min<size_t>(job->guesses.size(), left) : 0);
   }
-  return draft_lengths(drafts, odds_, cost_, limits_.guesses);
+  return drafts_.lengths(drafts, limits_.guesses);
 }
 
 bool Scheduler::awaits_drafts(std::span<const Piece> batch) const {
-  return drafter_ &&
-         (std::ranges::any_of(batch, [](const Piece& p) { return p.job->checking > 0; }) ||
-          std::ranges::any_of(lengths_for(batch), std::identity{}));
+  return drafts_.is_on() &&
+         (drafts_.length > 0 ||
+          std::ranges::any_of(batch, [](const Piece& p) { return p.job->checking > 0; }) ||
+          std::ranges::any_of(lengths_for(batch), std::identity{}) || wants_blocks());
 }
 
+/// Only before a batch of single steps.
+bool Scheduler::wants_blocks() const {
+  const auto count = static_cast<int>(running_.size());
+  const auto is_decoding = [](const std::shared_ptr<Job>& job) {
+    return job->computed + 1 == job->length() && job->computed >= job->prompt();
+  };
+  return (waiting_.empty() || is_full_) && std::ranges::all_of(running_, is_decoding) &&
+         drafts_.wants_blocks(count, limits_.guesses);
+}
+
+std::vector<Job*> Scheduler::anchors() {
+  std::vector<Job*> jobs;
+  if (!wants_blocks()) return jobs;
+  drafts_.note_blocks(static_cast<int>(running_.size()), limits_.guesses);
+  for (const std::shared_ptr<Job>& job : running_) {
+    const int end = job->computed + drafts_.block_rows;
+    publish(*job);
+    if (job->request.allowed.empty() && pages_.advance(job->lease, job->computed, end) == end)
+      jobs.push_back(job.get());
+  }
+  return jobs;
+}
+
+bool Scheduler::is_unmasked() const {
+  return std::ranges::all_of(running_,
+                             [](const auto& job) { return job->request.allowed.empty(); });
+}
+
+/// A trail lasts for the next batch, which has every job of this one that is still running: older
+/// ones go first, and they all need one token.
 void Scheduler::add_drafts(std::span<Piece> batch) {
+  trail_turn_ ^= 1;
+  int spare = limits_.pages[kWindowed] + trail_turn_ * limits_.guesses;
   for (auto piece = batch.begin(); const int length : lengths_for(batch)) {
     auto& [job, start, count, outputs] = *piece++;
     job->computed = pages_.advance(job->lease, start, start + 1 + length);
     outputs = count = job->computed - start;
     job->checking = count - 1;
+    if (limits_.has_trails && count > 1) job->trail.first = std::exchange(spare, spare + count - 1);
   }
 }
 
@@ -153,11 +189,13 @@ void Scheduler::preempt_newest() {
   publish(job);
   pages_.release(job.lease);
   job.computed = 0;
+  job.kept = kNoPage;
 }
 
 std::vector<Event> Scheduler::commit(std::span<const Piece> batch, const Scored* results,
                                      int stride) {
   std::vector<Event> events;
+  drafts_.note_step();
   for (const auto& [job, start, count, outputs] : batch) {
     if (outputs == 0) continue;
     job->drafted += job->checking;
@@ -168,8 +206,8 @@ std::vector<Event> Scheduler::commit(std::span<const Piece> batch, const Scored*
         events.push_back(record(*job, position, {results, results + stride}));
       results += stride;
     }
-    if (drafter_ && !job->is_over && std::ssize(job->tokens) > job->prompt())
-      job->guesses = drafter_(job->tokens);
+    if (drafts_.function && !job->is_over && std::ssize(job->tokens) > job->prompt())
+      job->expect(drafts_.function(job->tokens));
   }
   return events;
 }
@@ -200,12 +238,14 @@ Event Scheduler::record(Job& job, int position, std::span<const Scored> row) {
 /// Also one that was not checked: so the odds are known before any row is spent on them.
 void Scheduler::judge_guess(Job& job, int32_t token) {
   const bool holds = !job.guesses.empty() && job.guesses.front().token == token;
-  if (!job.guesses.empty()) odds_.note(job.guesses.front(), holds);
+  if (!job.guesses.empty()) drafts_.note(job.guesses.front(), job.place++, holds);
   job.guesses.erase(job.guesses.begin(), holds ? job.guesses.begin() + 1 : job.guesses.end());
   if (holds && job.checking > 0) {  // then the next row draws too
     --job.checking;
     ++job.accepted;
+    if (job.trail.first >= 0) ++job.trail.first;
   } else {
+    if (job.checking > 0) job.kept = job.trail.first;
     job.computed -= std::exchange(job.checking, 0);
     --job.pending;
   }

@@ -29,13 +29,22 @@ struct Job {
 
   std::vector<Guess> guesses;  // at what follows `tokens`
   int checking = 0;            // how many of them are in a batch that has yet to come back
+  int place = 0;               // of the first, in its draft
   int drafted = 0;
   int accepted = 0;
+
+  Trail trail;             // of its latest piece
+  int32_t kept = kNoPage;  // the page of that from which the next piece resumes
 
   /// Past `tokens`, it is a guess.
   [[nodiscard]] int32_t token(int position) const {
     return position < std::ssize(tokens) ? tokens[position]
                                          : guesses[position - tokens.size()].token;
+  }
+
+  void expect(std::vector<Guess> draft) {
+    guesses = std::move(draft);
+    place = 0;
   }
 
   [[nodiscard]] int prompt() const { return static_cast<int>(request.prompt.size()); }
@@ -62,15 +71,19 @@ struct Limits {
   int tokens;       // in a batch
   int sequences;    // that run at once, and outputs of a batch
   int guesses = 0;  // in a batch, beside its tokens and outputs
+
+  /// Whether drafts leave trails. Two batches' take turns in pages after the windowed ones.
+  bool has_trails = false;
+
+  [[nodiscard]] ByKind<int> with_trails() const {
+    return {pages[kFull], pages[kWindowed] + (has_trails ? 2 * guesses : 0)};
+  }
 };
 
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits, Drafter drafter = {}, const StepCost& cost = {})
-      : limits_(limits),
-        pages_(limits.pages, limits.window),
-        drafter_(std::move(drafter)),
-        cost_(cost) {}
+  explicit Scheduler(const Limits& limits, DraftSettings drafts = {})
+      : limits_(limits), pages_(limits.pages, limits.window), drafts_(std::move(drafts)) {}
 
   int64_t submit(Request request);
   void end(int64_t id);
@@ -86,6 +99,12 @@ class Scheduler {
 
   /// Whether the batch checks drafts, or its results are likely to bring some worth checking.
   [[nodiscard]] bool awaits_drafts(std::span<const Piece> batch) const;
+
+  /// With no batch uncommitted: the jobs that are to get a block's guesses, with pages for it.
+  std::vector<Job*> anchors();
+
+  /// Whether the caller has no mask to give before the next batch.
+  [[nodiscard]] bool is_unmasked() const;
 
   /// Takes a batch's results, which have `stride` entries for each output.
   std::vector<Event> commit(std::span<const Piece> batch, const Scored* results, int stride);
@@ -103,6 +122,7 @@ class Scheduler {
   void take(const std::shared_ptr<Job>& job, int end, Budget& budget, std::vector<Piece>& batch);
   bool plan_running(Budget& budget, std::vector<Piece>& batch);
   [[nodiscard]] std::vector<int> lengths_for(std::span<const Piece> batch) const;
+  [[nodiscard]] bool wants_blocks() const;
   void add_drafts(std::span<Piece> batch);
   void publish(Job& job);
   void preempt_newest();
@@ -111,9 +131,9 @@ class Scheduler {
 
   Limits limits_;
   PageTable pages_;
-  Drafter drafter_;
-  StepCost cost_;
-  Odds odds_;
+  Drafts drafts_;
+  int trail_turn_ = 0;
+  bool is_full_ = false;  // whether the latest batch left a job waiting
   std::map<int64_t, std::shared_ptr<Job>> jobs_;
   std::deque<std::shared_ptr<Job>> waiting_;
   std::vector<std::shared_ptr<Job>> running_;

@@ -39,7 +39,8 @@ std::vector<int32_t> plan_kind(const Model& model, Batch batch, LayerKind kind, 
   std::vector<Extent> extents;
   extents.reserve(batch.size());
   for (const Sequence& each : batch)
-    extents.push_back({each.start, static_cast<int>(each.tokens.size()), each.pages[kind]});
+    extents.push_back(
+        {each.start, static_cast<int>(each.tokens.size()), each.pages[kind], each.role});
   AttentionPlan plan =
       plan_attention({a.heads, a.kv_heads, a.head_size, kind == kWindowed ? a.window : 0},
                      model.device(), extents, sizes.pages[kind], sizes.tokens);
@@ -50,8 +51,10 @@ std::vector<int32_t> plan_kind(const Model& model, Batch batch, LayerKind kind, 
 std::vector<int32_t> plan_v4(const Model& model, Batch batch, BatchSizes& sizes) {
   std::vector<SparseExtent> extents;
   extents.reserve(batch.size());
-  for (const auto& [tokens, start, pages, adapter, outputs] : batch)
-    extents.push_back({start, static_cast<int>(tokens.size()), pages[kFull], pages[kWindowed]});
+  for (const Sequence& each : batch) {
+    extents.push_back({each.start, static_cast<int>(each.tokens.size()), each.pages[kFull],
+                       each.pages[kWindowed], each.role, each.trail});
+  }
   SparsePlan plan = plan_sparse(model.architecture().v4.value().attention, model.device(), extents,
                                 sizes.pages, sizes.tokens);
   sizes.sparse = plan.sizes;

@@ -19,20 +19,6 @@ int64_t most(const Model& model, const Size& size) {
   return found;
 }
 
-/// All of a layer's dense matrices.
-std::vector<DenseWeight> matrices_of(const Model& model, int layer) {
-  const LayerWeights& own = model.weights().layers[layer];
-  std::vector<DenseWeight> all;
-  for (const Site site : kAllSites) {
-    if (const Linear* linear = projections_at(model, layer, site).linear)
-      all.push_back(dense_of(*linear));
-  }
-  if (own.router) all.push_back(dense_of(*own.router));
-  if (own.v4) all.push_back(own.v4->narrow);
-  if (own.v4 && own.v4->compressing) all.push_back(dense_of(*own.v4->compressing));
-  return all;
-}
-
 /// What the ops of a forward pass need beside their arguments.
 int64_t scratch_bytes(const Model& model, const BatchSizes& sizes, int first_layer, int end_layer) {
   int64_t bytes = sparse_workspace_bytes(sizes.sparse);
@@ -122,7 +108,7 @@ V4Buffers take_v4(const Taker& rows, const SparseSizes& sizes) {
   b.connections = {rows.arena, model, rows.tokens, trains && rows.keeping->is_backward};
   for (Tensor& sums : b.sums)
     sums = rows(kAll, ConnectionBuffers::sum_columns(model), DType::kFloat32);
-  b.quantised = rows(shape.quantised ? model.hidden_size() : 0);
+  b.quantised = rows(v4.qdq_block != 0 ? model.hidden_size() : 0);
   b.low_queries = rows(kAll, inputs(kQuery));
   b.queries = rows(kAll, int64_t{shape.heads} * shape.size);
   b.projected =
@@ -139,8 +125,7 @@ V4Buffers take_v4(const Taker& rows, const SparseSizes& sizes) {
   }
   b.narrow = rows(kAll, inputs(kOut));
   b.attended = rows(kAll, model.hidden_size());
-  b.gates = rows(kAll, 2 * inputs(kSharedDown));
-  b.activation = rows(kAll, inputs(kSharedDown));
+  for (Tensor& pre : b.pres) pre = rows(shape.is_v41 ? v4.streams : 0, DType::kFloat32);
   b.shared = rows(model.hidden_size());
   if (!trains) return b;
   b.factors = rows(kAll, shape.heads, DType::kFloat32);
@@ -195,6 +180,10 @@ Buffers::Buffers(Arena& arena, const Model& model, const BatchSizes& sizes, Keep
   routing = {rows(kAll, a.top_k, DType::kInt32),
              rows(kAll, a.top_k, a.wide_routing ? DType::kFloat32 : DType::kBFloat16)};
   status = reshaped(take(arena, model, DType::kInt32, 1, 1), {1});
+  const int64_t inner = layers[0].mlp ? layers[0].mlp->down.weight.shape[1]
+                                      : projections_at(model, 0, kSharedDown).inputs();
+  gates = rows(kAll, 2 * inner);
+  activation = rows(kAll, inner);
 
   int64_t adapted_rows = 0;
   int64_t adapted_columns = 0;

@@ -52,8 +52,7 @@ struct V4Buffers {
   ByKind<Tensor> pages;  // of one layer, for a batch that brings none
   Tensor narrow;
   Tensor attended;
-  Tensor gates;  // and up, of the shared expert
-  Tensor activation;
+  std::array<Tensor, 2> pres;  // V4.1's, of a layer's connections
   Tensor shared;
 };
 
@@ -69,6 +68,8 @@ struct Buffers {
   Tensor logits;  // the router's
   Routing routing;
   Tensor status;
+  Tensor gates;  // and up, of a shared expert or an MLP
+  Tensor activation;
   Tensor sums;  // of an adapted projection, before its rounding
   BySite<Tensor> low;
   std::vector<Tensor> saved;  // by the experts, for each range

@@ -65,6 +65,8 @@ void check_v4(const Architecture& a, const V4Architecture& v4) {
     fail(kWhere, "every layer must have a window and a ratio");
   if (v4.compressed_frequencies.size() != kTurnedPairs)
     fail(kWhere, "there must be ", kTurnedPairs, " compressed frequencies");
+  if (v4.qdq_block != 0 && v4.qdq_block != 32 && v4.qdq_block != 128)
+    fail(kWhere, "qdq_block must be 0, 32 or 128, got ", v4.qdq_block);
   if (v4.streams < 1 || v4.streams > MhcSite::kMaxStreams)
     fail(kWhere, "there must be 1 to ", MhcSite::kMaxStreams, " streams, got ", v4.streams);
 }
@@ -127,6 +129,15 @@ void check_layer(const Model& model, int index) {
     check("out", layer.out, hidden, architecture.heads * size);
     check("query gain", layer.query_gain, {size});
   }
+  const std::optional<Mlp>& first = model.weights().layers[0].mlp;
+  if (layer.mlp.has_value() != first.has_value() || (first && (layer.router || layer.v4)))
+    fail(kWhere, "either all layers have an MLP and no router, or none has one");
+  if (layer.mlp && first) {
+    const int64_t inner = first->down.weight.shape[1];
+    if (inner % 8 != 0) fail(kWhere, "an MLP's width must be a multiple of 8, got ", inner);
+    check("up", layer.mlp->up, 2 * inner, hidden);
+    check("down", layer.mlp->down, hidden, inner);
+  }
   const int64_t experts = layer.experts ? layer.experts->gate_up.data.shape[0] : kAny;
   if (layer.router) check("router", *layer.router, experts, hidden);
   if (layer.router &&
@@ -155,7 +166,7 @@ Model::Model(Architecture architecture, ModelWeights weights)
   check("head", weights_.head, {kAny, kAny});
   check("embedding", weights_.embedding, {vocabulary(), hidden_size()});
   check("last gain", weights_.gain, {hidden_size()}, gain_type(a));
-  if (weights_.connection.has_value() != a.v4.has_value())
+  if (weights_.connection.has_value() != (a.v4 && !a.v4->attention.is_v41))
     fail(kWhere, "DeepSeek-V4, and no other model, has a last connection");
   if (weights_.connection) check("last connection", *weights_.connection, *this, true);
   if (!weights_.embedding.has_aligned_rows()) fail(kWhere, "the embedding must be 16-byte aligned");

@@ -55,9 +55,13 @@ void Connector::follow(const Connector& before, const Tensor& result) const {
   mhc_blend(before.blend(result), streams_, projection(), *context_);
 }
 
-void Connector::open(const Tensor& normed, const std::optional<Tensor>& quantised) const {
-  const Tensor& sum = buffers_->sum.rank == 0 ? normed : buffers_->sum;
-  mhc_mix(streams_, sums_, site(), gates_in(buffers_->gates), {sum, {}, gain_, normed, quantised},
+void Connector::open(const Opening& opening) const {
+  const auto& [normed, quantised, sum, own_pre, given_pre] = opening;
+  MhcGates gates = gates_in(buffers_->gates);
+  gates.pre = own_pre.value_or(gates.pre);
+  mhc_mix(streams_, sums_, site(), gates,
+          {sum.value_or(buffers_->sum.rank == 0 ? normed : buffers_->sum), given_pre, gain_, normed,
+           quantised, model_->architecture().v4.value().qdq_block},
           *context_);
 }
 

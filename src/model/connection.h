@@ -34,6 +34,15 @@ struct ConnectionBuffers {
   static int64_t sum_columns(const Model& model);
 };
 
+/// Where an opening writes, beside its gates.
+struct Opening {
+  Tensor normed;
+  std::optional<Tensor> quantised{};
+  std::optional<Tensor> sum{};
+  std::optional<Tensor> own_pre{};  // in V4.1, for the next connection
+  std::optional<Tensor> given_pre{};
+};
+
 /// A sublayer reads the norm of a sum of the `streams` [T, n H], and its result joins them all.
 /// The last connection only reads.
 class Connector {
@@ -47,7 +56,7 @@ class Connector {
   void follow(const Connector& before, const Tensor& result) const;
 
   /// Then this writes the gates, which last until the next connection opens.
-  void open(const Tensor& normed, const std::optional<Tensor>& quantised = {}) const;
+  void open(const Opening& opening) const;
   void close(const Tensor& result, const Tensor& out) const;
 
   /// These two follow open(). `more` is added to `grad_normed`.

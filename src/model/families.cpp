@@ -7,6 +7,7 @@
 
 #include "core/attention_problem.h"
 #include "core/fail.h"
+#include "format/arithmetic.h"
 #include "model/rotation.h"
 #include "mxfour/loading.h"
 
@@ -110,11 +111,14 @@ void deepseek_v4(const Config& config, Architecture& a) {
   a.wide_routing = true;
   window_every_layer(config, a);
   a.frequencies = frequencies("main");
+  const bool quantises = config["qdq"] != false;
+  const bool is_v41 = config["is_v41_drafter"] == true;
   a.v4 = {{having("num_attention_heads", [](int heads) { return heads % 4 == 0; }),
            having("head_dim", [](int size) { return size == 128 || size == 512; }),
            having("sliding_window", [](int window) { return window >= kCoarseRatio; }),
            having("index_n_heads", [](int heads) { return heads <= 64; }),
-           count(config, "index_topk"), config["qdq"] != false},
+           count(config, "index_topk"), quantises && !is_v41, is_v41},
+          quantises ? qdq_block(is_v41 ? Recipe::kDeepSeekV41 : Recipe::kDeepSeekV4) : 0,
           ratios_of(config),
           frequencies("compress"),
           count(config, "hc_mult"),

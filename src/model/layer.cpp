@@ -4,11 +4,11 @@
 
 namespace mxfour::model {
 
-void ask_for_turns(LookUpProblem& problem, const Architecture& architecture, const Tensor& words,
-                   const Tensor& turns) {
+void ask_for_turns(LookUpProblem& problem, const Architecture& architecture,
+                   const int32_t* positions, const Tensor& turns) {
   problem.pairs = static_cast<int>(turn_columns(architecture) / 2);
   problem.amplitude = architecture.amplitude;
-  problem.positions = words.as<int32_t>() + first_word(kPositions, problem.rows);
+  problem.positions = positions;
   problem.turns = turns.as<Bf16>();
   std::ranges::copy(architecture.frequencies, problem.frequencies);
 }
@@ -16,11 +16,21 @@ void ask_for_turns(LookUpProblem& problem, const Architecture& architecture, con
 void Layer::forward(bool follows) const {
   const Buffers& b = buffers;
   norm(b.x, weights.attention_gain, follows);
+  tap(index);
   project(kQkv, b.normed, b.qkv);
   attend();
   project(kOut, b.heads, b.branch);
   norm_and_route();
-  run_experts();
+  weights.mlp ? run_mlp(*weights.mlp) : run_experts();
+}
+
+void Layer::run_mlp(const Mlp& mlp) const {
+  const Buffers& b = buffers;
+  multiply(mlp.up, b.normed, b.gates, context);
+  run(ActivateBeforeFp8{{sizes.tokens, static_cast<int>(b.activation.shape[1]), 0, rows_in(b.gates),
+                         rows_in<Bf16>(b.activation)},
+                        INFINITY});
+  multiply(mlp.down, b.activation, b.branch, context);
 }
 
 void Layer::add_branch(const Tensor& out) const {
@@ -29,6 +39,7 @@ void Layer::add_branch(const Tensor& out) const {
 
 void Layer::finish(const Tensor& out) const {
   rms_norm(buffers.x, norm_with(architecture, model.weights().gain), out, context, buffers.branch);
+  tap(index + 1);
 }
 
 /// Each norm's gradient comes in `branch`, which the forward pass no longer needs.

@@ -23,6 +23,7 @@ class Layer : Steps {
  private:
   void norm(const Tensor& x, const Tensor& gain, bool adds = false) const;
   void attend() const;
+  void run_mlp(const Mlp& mlp) const;
   void norm_and_route() const;
   [[nodiscard]] bool try_norm_and_route(const NormProblem& norm, const Linear& router) const;
 
@@ -40,7 +41,7 @@ inline Norm norm_with(const Architecture& architecture, const Tensor& gain) {
 }
 
 /// Has a look-up write each token's turns as well.
-void ask_for_turns(LookUpProblem& problem, const Architecture& architecture, const Tensor& words,
-                   const Tensor& turns);
+void ask_for_turns(LookUpProblem& problem, const Architecture& architecture,
+                   const int32_t* positions, const Tensor& turns);
 
 }  // namespace mxfour::model

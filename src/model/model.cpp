@@ -8,19 +8,6 @@ namespace {
 
 constexpr std::string_view kWhere = "model";
 
-/// out[i] = scale * table[indices[i]], as often as that fits
-LookUpProblem look_up(const Tensor& table, const int32_t* indices, float scale, const Tensor& out) {
-  LookUpProblem problem{};
-  problem.columns = static_cast<int>(table.shape[1]);
-  problem.copies = static_cast<int>(out.shape[1] / table.shape[1]);
-  problem.rows = static_cast<int>(out.shape[0]) * problem.copies;
-  problem.multiplier = scale;
-  problem.table = table.as<Bf16>();
-  problem.indices = indices;
-  problem.out = out.as<Bf16>();
-  return problem;
-}
-
 int64_t new_adapter_id() {
   static std::atomic<int64_t> latest = 0;
   return ++latest;
@@ -37,7 +24,7 @@ int Model::layers_of(LayerKind kind) const {
 
 bool Model::has_all_experts() const {
   return std::ranges::all_of(weights_.layers,
-                             [](const LayerWeights& layer) { return layer.experts.has_value(); });
+                             [](const LayerWeights& layer) { return layer.experts || layer.mlp; });
 }
 
 int64_t Model::page_bytes(LayerKind kind, int end) const {
@@ -70,6 +57,11 @@ void Model::forward(const BatchSizes& sizes, const Pass& pass, const Context& co
     if (const int64_t bytes = sizes.pages[kind] * page_bytes(kind); bytes > 0)
       std::ignore = arguments.aligned<void>("cache", pass.cache[kind], DType::kUInt8, {bytes});
   }
+  for (const int tap : pass.taps) {
+    if (tap < 0 || tap > std::ssize(weights_.layers)) fail(kWhere, "there is no layer ", tap);
+    std::ignore = arguments.aligned<Bf16>("tapped", pass.tapped, DType::kBFloat16,
+                                          {sizes.tokens, std::ssize(pass.taps) * hidden_size()});
+  }
   Arena arena(context.workspace.data());
   const model::Buffers buffers(arena, *this, sizes);
   Context inner = arguments.resolve(context, arena.used());
@@ -78,10 +70,10 @@ void Model::forward(const BatchSizes& sizes, const Pass& pass, const Context& co
     return words + first_word(which, sizes.tokens);
   };
 
-  LookUpProblem embedding =
-      look_up(weights_.embedding, array(model::kTokens), architecture_.embedding_scale, buffers.x);
+  LookUpProblem embedding = model::look_up(weights_.embedding, array(model::kTokens),
+                                           architecture_.embedding_scale, buffers.x);
   embedding.drawn = pass.drawn ? pass.drawn->as<Scored>() : nullptr;
-  model::ask_for_turns(embedding, architecture_, pass.words, buffers.turns);
+  model::ask_for_turns(embedding, architecture_, array(model::kPositions), buffers.turns);
   arguments.backend().look_up(embedding, device(), inner);
 
   const bool wants_all = sizes.outputs == sizes.tokens;
@@ -93,7 +85,7 @@ void Model::forward(const BatchSizes& sizes, const Pass& pass, const Context& co
     });
   }
   arguments.run(arguments.backend().look_up,
-                look_up(buffers.normed, array(model::kWanted), 1, pass.hidden),
+                model::look_up(buffers.normed, array(model::kWanted), 1, pass.hidden),
                 wants_all ? 0 : sizes.outputs, inner);
 }
 

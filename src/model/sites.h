@@ -48,4 +48,19 @@ inline DenseWeight dense_of(const Linear& linear) {
   return weight;
 }
 
+/// All of a layer's dense matrices.
+inline std::vector<DenseWeight> matrices_of(const Model& model, int layer) {
+  const LayerWeights& own = model.weights().layers[layer];
+  std::vector<DenseWeight> all;
+  for (const Site site : kAllSites) {
+    if (const Linear* linear = projections_at(model, layer, site).linear)
+      all.push_back(dense_of(*linear));
+  }
+  if (own.router) all.push_back(dense_of(*own.router));
+  if (own.mlp) all.insert(all.end(), {dense_of(own.mlp->up), dense_of(own.mlp->down)});
+  if (own.v4) all.push_back(own.v4->narrow);
+  if (own.v4 && own.v4->compressing) all.push_back(dense_of(*own.v4->compressing));
+  return all;
+}
+
 }  // namespace mxfour::model

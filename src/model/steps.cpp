@@ -35,6 +35,29 @@ NormProblem norm_of(const Architecture& architecture, const Tensor& x, const Ten
   return problem;
 }
 
+LookUpProblem look_up(const Tensor& table, const int32_t* indices, float scale, const Tensor& out) {
+  LookUpProblem problem{};
+  problem.columns = static_cast<int>(table.shape[1]);
+  problem.copies = static_cast<int>(out.shape[1] / table.shape[1]);
+  problem.rows = static_cast<int>(out.shape[0]) * problem.copies;
+  problem.multiplier = scale;
+  problem.table = table.as<Bf16>();
+  problem.indices = indices;
+  problem.out = out.as<Bf16>();
+  return problem;
+}
+
+void Steps::tap(int entered) const {
+  const auto columns = static_cast<int>(model.hidden_size());
+  for (int64_t i = 0; i < std::ssize(pass.taps); ++i) {
+    if (pass.taps[i] != entered) continue;
+    run(Tap{sizes.tokens, columns, model.streams(), rows_in(buffers.x),
+            rows_in<Bf16>(columns_of(pass.tapped, columns, i * columns))});
+  }
+}
+
+void Steps::run(const Tasks& tasks) const { launch(&Backend::run, tasks, model.device(), context); }
+
 void Steps::add(const Tensor* x, const Tensor& branch, float scale, const Tensor& out) const {
   launch(&Backend::add,
          {out.size(), scale, x == nullptr ? nullptr : x->as<Bf16>(), branch.as<Bf16>(),

@@ -49,6 +49,10 @@ class Steps : protected Place {
   [[nodiscard]] RouteProblem route_problem() const;
   [[nodiscard]] Tensor logits() const;
 
+  /// Of `x`, if the pass wants the streams that enter this layer.
+  void tap(int entered) const;
+  void run(const Tasks& tasks) const;
+
   /// out = x + scale * branch, where x may be null.
   void add(const Tensor* x, const Tensor& branch, float scale, const Tensor& out) const;
   void add_to(const Tensor& total, const std::optional<Tensor>& more) const;
@@ -86,6 +90,14 @@ void multiply_back(const Tensor& grad, const Linear& linear, const Tensor& out,
 
 NormProblem norm_of(const Architecture& architecture, const Tensor& x, const Tensor& gain,
                     const Tensor& out);
+
+/// out[i] = scale * table[indices[i]], as often as that fits
+LookUpProblem look_up(const Tensor& table, const int32_t* indices, float scale, const Tensor& out);
+
+template <class T = const Bf16>
+Rows<T> rows_in(const Tensor& tensor) {
+  return {tensor.as<T>(), tensor.strides[0]};
+}
 
 inline LayerKind kind_of(const Architecture& architecture, int layer) {
   return architecture.windowed[layer] ? kWindowed : kFull;

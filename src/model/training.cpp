@@ -110,7 +110,7 @@ struct Training::Ending {
     const model::Connector last(model, model.weights().connection.value(), model.weights().gain, x,
                                 sums, buffers, inner);
     last.project();
-    last.open(normed);
+    last.open({normed});
     go_on(last);
   }
 };
@@ -118,6 +118,9 @@ struct Training::Ending {
 Training::Training(std::shared_ptr<const Model> model, std::span<const int> lengths,
                    std::span<const int32_t> tokens)
     : model_(std::move(model)), lengths_(lengths.begin(), lengths.end()) {
+  const std::optional<V4Architecture>& v4 = model_->architecture().v4;
+  if (model_->weights().layers[0].mlp || (v4 && v4->attention.is_v41))
+    fail(kWhere, "a drafter's layers have no backward pass here");
   for (const int length : lengths) {
     if (length < 1 || length > kMaxSide)
       fail(kWhere, "a text must have from 1 to ", kMaxSide, " tokens, got ", length);
@@ -163,7 +166,8 @@ void Training::begin(const Tensor& words, const Tensor& turns, const Context& co
   problem.indices = arguments.aligned<int32_t>("words", words, DType::kInt32, {plan_.sizes.words});
   std::ignore =
       arguments.aligned<Bf16>("turns", turns, DType::kBFloat16, {problem.rows, turn_columns()});
-  model::ask_for_turns(problem, architecture, words, turns);
+  model::ask_for_turns(problem, architecture,
+                       problem.indices + first_word(model::kPositions, problem.rows), turns);
   arguments.run(arguments.backend().look_up, problem, turns.size(), context);
 }
 

@@ -5,11 +5,6 @@
 namespace mxfour::model {
 namespace {
 
-template <class T = const Bf16>
-Rows<T> rows_in(const Tensor& tensor) {
-  return {tensor.as<T>(), tensor.strides[0]};
-}
-
 /// Contiguous rows that are as wide as `like`'s, in a buffer with room for them.
 Tensor shaped_like(const Tensor& like, const Tensor& buffer) {
   return reshaped(buffer, {like.shape[0], like.shape[1]});
@@ -21,8 +16,10 @@ void V4Layer::forward(bool follows) const {
   if (follows) {  // only the buffers of the connection before count, and all layers have the same
     connector(kAttention).follow(connector(kExperts), buffers.branch);
   } else {
+    if (is_v41()) run(FirstStream{sizes.tokens, v4_.streams, b_.pres[kExperts].as<float>()});
     connector(kAttention).project();
   }
+  tap(index);
   open(kAttention);
   attend(false);
   connector(kExperts).follow(connector(kAttention), b_.attended);
@@ -36,10 +33,20 @@ void V4Layer::add_branch(const Tensor& out) const {
 }
 
 void V4Layer::finish(const Tensor& out) const {
-  const Connector last(model, model.weights().connection.value(), model.weights().gain, buffers.x,
-                       b_.sums[kAttention], b_.connections, context);
-  last.follow(connector(kExperts), buffers.branch);
-  last.open(out);
+  const Tensor& gain = model.weights().gain;
+  if (const std::optional<Connection>& connection = model.weights().connection) {
+    const Connector last(model, *connection, gain, buffers.x, b_.sums[kAttention], b_.connections,
+                         context);
+    last.follow(connector(kExperts), buffers.branch);
+    last.open({.normed = out, .sum = pass.unnormed});
+  } else {
+    const Tensor sum = pass.unnormed.value_or(b_.attended);
+    add_branch(buffers.x);
+    mhc_blend({in_groups_of(buffers.x, sum.shape[1]), in_groups_of(b_.pres[kExperts], 1), {}, {}},
+              in_groups_of(sum, sum.shape[1]), {}, context);
+    rms_norm(sum, {gain, architecture.eps}, out, context);
+  }
+  tap(index + 1);
 }
 
 /// Quantising has the gradient of the identity. The routed experts' result is always kept.
@@ -80,8 +87,13 @@ Connector V4Layer::connector(Sublayer sublayer) const {
 }
 
 void V4Layer::open(Sublayer sublayer) const {
-  connector(sublayer).open(buffers.normed,
-                           v4_.attention.quantised ? std::optional(b_.quantised) : std::nullopt);
+  Opening opening{buffers.normed};
+  if (v4_.qdq_block != 0) opening.quantised = b_.quantised;
+  if (is_v41()) {
+    opening.own_pre = b_.pres[sublayer];
+    opening.given_pre = b_.pres[1 - sublayer];
+  }
+  connector(sublayer).open(opening);
 }
 
 // The attention
@@ -93,15 +105,16 @@ void V4Layer::attend(bool has_heads) const {
   if (own_.compressing) multiply(*own_.compressing, buffers.normed, own.projected.value(), context);
   run(NormBeforeFp8{before_fp8(buffers.qkv, b_.low_queries), weights.query_gain.value().as<float>(),
                     architecture.eps});
-  project(kQuery, b_.low_queries, b_.queries);
-  if (own.chosen && !has_heads) {
+  if (own.chosen && !has_heads) {  // first, so that its weights arrive during the norm
     multiply(own_.index_query.value(), b_.low_queries, b_.index_queries, context);
     own.index_queries = in_groups_of(b_.index_queries, kIndexSize);
   }
+  project(kQuery, b_.low_queries, b_.queries);
   sparse_store(layer, sizes.sparse, own, context);
   if (!has_heads) sparse_attend(layer, sizes.sparse, own, context);
 
   const auto& [groups, outputs, inputs, unused] = own_.narrow.values.shape;
+  if (is_v41()) quantise(buffers.heads);
   const Projection narrow{own_.narrow, in_groups_of(b_.narrow, outputs)};
   dense_forward({&narrow, 1}, in_groups_of(buffers.heads, inputs), {}, context);
   quantise(b_.narrow);
@@ -188,12 +201,12 @@ void V4Layer::route_and_share() const {
                      ids.as<int32_t>()});
   }
   multiply(weights.router.value(), buffers.normed, logits(), context);
-  project(kSharedUp, quantised(), b_.gates);
+  project(kSharedUp, quantised(), buffers.gates);
   Context waiting = context;
   waiting.overlap = std::min(context.overlap, Overlap::kPrepare);
-  launch(&Backend::run, ActivateBeforeFp8{before_fp8(b_.gates, b_.activation), v4_.limit},
+  launch(&Backend::run, ActivateBeforeFp8{before_fp8(buffers.gates, buffers.activation), v4_.limit},
          model.device(), waiting);
-  project(kSharedDown, b_.activation, b_.shared);
+  project(kSharedDown, buffers.activation, b_.shared);
 
   RouteProblem choice = route_problem();
   choice.is_independent = true;
@@ -203,10 +216,10 @@ void V4Layer::route_and_share() const {
 /// From `result`, which it then uses up. It adds to `normed`.
 void V4Layer::shared_backward(const Backward& back) const {
   const GradientBuffers& grads = back.buffers;
-  const Tensor grad = shaped_like(b_.activation, grads.inner);
-  const Tensor grad_gates = shaped_like(b_.gates, grads.outer);
-  add_to(grad, project_backward(kSharedDown, b_.activation, grads.result, grad, back));
-  run(Deactivate{sizes.tokens, static_cast<int>(grad.shape[1]), v4_.limit, rows_in(b_.gates),
+  const Tensor grad = shaped_like(buffers.activation, grads.inner);
+  const Tensor grad_gates = shaped_like(buffers.gates, grads.outer);
+  add_to(grad, project_backward(kSharedDown, buffers.activation, grads.result, grad, back));
+  run(Deactivate{sizes.tokens, static_cast<int>(grad.shape[1]), v4_.limit, rows_in(buffers.gates),
                  rows_in(grad), rows_in<Bf16>(grad_gates)});
   add_to(grads.result, project_backward(kSharedUp, quantised(), grad_gates, grads.result, back));
   add_to(grads.normed, grads.result);
@@ -215,24 +228,19 @@ void V4Layer::shared_backward(const Backward& back) const {
 // The inputs of FP8 projections
 
 const Tensor& V4Layer::quantised() const {
-  return v4_.attention.quantised ? b_.quantised : buffers.normed;
+  return v4_.qdq_block != 0 ? b_.quantised : buffers.normed;
 }
 
 void V4Layer::quantise(const Tensor& x) const {
-  if (!v4_.attention.quantised) return;
-  launch(
-      &Backend::qdq,
-      {rows_in(x), rows_in<Bf16>(x), x.shape[0], static_cast<int>(x.shape[1]), BeforeFp8::kBlock},
-      x.device, context);
+  if (v4_.qdq_block == 0) return;
+  launch(&Backend::qdq,
+         {rows_in(x), rows_in<Bf16>(x), x.shape[0], static_cast<int>(x.shape[1]), v4_.qdq_block},
+         x.device, context);
 }
 
 BeforeFp8 V4Layer::before_fp8(const Tensor& x, const Tensor& out) const {
-  return {sizes.tokens, static_cast<int>(out.shape[1]), v4_.attention.quantised, rows_in(x),
+  return {sizes.tokens, static_cast<int>(out.shape[1]), v4_.qdq_block, rows_in(x),
           rows_in<Bf16>(out)};
-}
-
-void V4Layer::run(const Tasks& tasks) const {
-  launch(&Backend::run, tasks, model.device(), context);
 }
 
 }  // namespace mxfour::model

@@ -18,6 +18,7 @@ class V4Layer : Steps {
  private:
   enum Sublayer { kAttention, kExperts };
 
+  [[nodiscard]] bool is_v41() const { return v4_.attention.is_v41; }
   [[nodiscard]] Connector connector(Sublayer sublayer) const;
   void open(Sublayer sublayer) const;
   void attend(bool has_heads) const;
@@ -29,7 +30,6 @@ class V4Layer : Steps {
   [[nodiscard]] const Tensor& quantised() const;
   void quantise(const Tensor& x) const;
   [[nodiscard]] BeforeFp8 before_fp8(const Tensor& x, const Tensor& out) const;
-  void run(const Tasks& tasks) const;
   [[nodiscard]] SparseAttention attention() const;
   [[nodiscard]] SparseRows rows() const;
   [[nodiscard]] Tensor keys_of(const Tensor& qkv) const;

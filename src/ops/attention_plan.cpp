@@ -44,20 +44,30 @@ class Planner {
     const int group = sizes_.shape.heads / sizes_.shape.kv_heads;
     Arguments(kOp).at_most("tokens times heads to a key",
                            (int64_t{sizes_.tokens} + extent.count) * group, INT_MAX / 2);
-    if (sizes_.device.is_cuda() && extent.count == 1 && !extent.pages.empty() &&
-        group <= kStepRows) {
-      add_steps(extent.start, pages);
+    const bool has_steps = sizes_.device.is_cuda() && group <= kStepRows && !extent.pages.empty();
+    const bool is_block = extent.role == Role::kBlock;
+    const int last = extent.count - 1;
+    if (extent.role != Role::kText && (extent.count > kMaxDraftRows || extent.pages.empty()))
+      fail(kOp, "a draft or a block needs pages, and at most ", kMaxDraftRows, " tokens");
+    if (is_block && sizes_.device.is_cuda() && !has_steps)
+      fail(kOp, "on a GPU a block may have ", kStepRows, " heads to a key, got ", group);
+    if (has_steps && (extent.count == 1 || extent.role != Role::kText)) {
+      for (int i = 0; i <= last; ++i) {
+        const int seen = is_block ? last : i;
+        add_steps({.token = sizes_.tokens + i,
+                   .position = extent.start + seen,
+                   .pages = pages,
+                   .fresh = seen + 1,
+                   .last_token = sizes_.tokens + seen,
+                   .stores = i == last && !is_block ? 1 : 0});
+      }
     } else {
       const int most = sizes_.device.is_cuda() ? kGpuChunkRows : kHostChunkRows;
       for (int row = 0; row < extent.count * group; row += most) {
         const int rows = std::min(most, extent.count * group - row);
-        chunks_.push_back({sizes_.tokens + row / group,
-                           extent.start + row / group,
-                           row % group,
-                           row % group + rows,
-                           pages,
-                           row + rows == extent.count * group ? 1 : 0,
-                           {}});
+        chunks_.push_back({sizes_.tokens + row / group, extent.start + row / group, row % group,
+                           row % group + rows, pages, row + rows == extent.count * group ? 1 : 0,
+                           is_block ? extent.start + last : 0, 0});
       }
     }
     sizes_.tokens += extent.count;
@@ -118,18 +128,24 @@ class Planner {
     return at;
   }
 
-  void add_steps(int position, int pages) {
+  /// Fills in its keys and its parts.
+  void add_steps(Step step) {
+    const int position = step.position;
     const int first = first_key(position);
     const int parts = position / kSpanKeys - first / kSpanKeys + 1;
     const bool has_spans = sizes_.shape.window == 0 || sizes_.shape.window > kSpanKeys;
-    if (!has_spans || parts == 1 || sizes_.partials + parts > kMaxAttentionPartials) {
-      steps_.push_back({sizes_.tokens, position, pages, first, position, 1, 0, 0});
-      return;
-    }
+    step.first_key = first;
+    step.last_key = position;
+    step.parts = 1;
+    if (!has_spans || parts == 1 || sizes_.partials + parts > kMaxAttentionPartials)
+      return steps_.push_back(step);
+    step.parts = parts;
+    step.partial = sizes_.partials;
+    step.counters = static_cast<int>(rest_.size());
     for (int key = first / kSpanKeys * kSpanKeys; key <= position; key += kSpanKeys) {
-      steps_.push_back({sizes_.tokens, position, pages, std::max(key, first),
-                        std::min(key + kSpanKeys - 1, position), parts, sizes_.partials,
-                        static_cast<int>(rest_.size())});
+      step.first_key = std::max(key, first);
+      step.last_key = std::min(key + kSpanKeys - 1, position);
+      steps_.push_back(step);
     }
     sizes_.partials += parts;
     rest_.resize(rest_.size() + sizes_.shape.kv_heads);

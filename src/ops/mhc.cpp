@@ -135,6 +135,9 @@ void mhc_mix(const Tensor& x, const Tensor& sums, const MhcSite& site, const Mhc
   if (collapse.quantised) {
     if (!collapse.normed || hidden % 32 != 0)
       fail("mhc_mix", "quantised needs normed, and a multiple of 32 values");
+    if (collapse.qdq_block != 32 && collapse.qdq_block != 128)
+      fail("mhc_mix", "qdq_block must be 32 or 128, got ", collapse.qdq_block);
+    problem.qdq_block = collapse.qdq_block;
     std::ignore =
         arguments.aligned<Bf16>("normed", *collapse.normed, DType::kBFloat16, {tokens, hidden});
     problem.quantised = arguments.aligned<Bf16>("quantised", *collapse.quantised, DType::kBFloat16,

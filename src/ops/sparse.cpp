@@ -25,7 +25,7 @@ int64_t split_score_bytes(const SparseSizes& sizes) {
 
 sparse::Problem checked(const Arguments& arguments, const SparseAttention& layer,
                         const SparseSizes& sizes, const SparseRows& rows) {
-  const auto [heads, size, window, index_heads, top_k, quantised] = sizes.shape;
+  const auto [heads, size, window, index_heads, top_k, quantised, is_v41] = sizes.shape;
   const int64_t tokens = sizes.tokens;
   sparse::Problem p{};
   static_cast<sparse::Layout&>(p) = checked_layout(sizes.shape, layer.ratio);

@@ -23,7 +23,7 @@ int append_pages(std::vector<int32_t>& numbers, std::span<const int32_t> pages, 
 }  // namespace
 
 sparse::Layout checked_layout(const SparseShape& shape, int ratio) {
-  const auto [heads, size, window, index_heads, top_k, quantised] = shape;
+  const auto [heads, size, window, index_heads, top_k, quantised, is_v41] = shape;
   if (heads < 4 || heads > 1024 || heads % 4 != 0)
     fail(kSparse, "the number of heads must be a multiple of 4 up to 1024, got ", heads);
   if (size != 128 && size != sparse::kMaxSize)
@@ -57,12 +57,18 @@ SparsePlan plan_sparse(const SparseShape& shape, Device device, std::span<const 
   std::vector<sparse::Piece> pieces;
   std::vector<int32_t> numbers;
   int most_entries = 0;
-  for (const auto& [start, count, full, windowed] : batch) {
+  bool has_prompts = false;
+  for (const auto& [start, count, full, windowed, role, trail] : batch) {
     if (start < 0 || count < 0 || count > kMaxPosition - start ||
         count > kMaxPosition - std::ssize(rows))
       fail(kSparse, "positions, and the tokens of a batch, must be from 0 to ", kMaxPosition);
     if (full.empty() != batch.front().full.empty() || (full.empty() && start > 0))
       fail(kSparse, "either all sequences bring pages, or none does and all start at 0");
+    sizes.has_blocks = batch.front().role == Role::kBlock;
+    if ((role == Role::kBlock) != sizes.has_blocks)
+      fail(kSparse, "blocks share no batch with texts");
+    if (trail.resumes >= pages[1] || (trail.first >= 0 && trail.first > pages[1] - count + 1))
+      fail(kSparse, "a trail must lie within the ", pages[1], " windowed pages");
     const int end = start + count;
     const int end_page = ceil_div(end, kPageTokens);
     sparse::Row row{0, end, sizes.pages, sizes.pages};
@@ -70,26 +76,29 @@ SparsePlan plan_sparse(const SparseShape& shape, Device device, std::span<const 
       for (int i = 0; i < end_page; ++i) numbers.push_back(sizes.pages++);
     } else {
       const int first_page = std::max(0, start - shape.window + 1) / kPageTokens;
-      row.full = append_pages(numbers, full, 0, end_page, pages[0]);
+      if (!sizes.has_blocks) row.full = append_pages(numbers, full, 0, end_page, pages[0]);
       row.windowed = append_pages(numbers, windowed, first_page, end_page, pages[1]);
     }
     for (row.position = start; row.position < end; ++row.position) {
-      if (row.position == start || row.position % kPageTokens == 0)
-        pieces.push_back({static_cast<int>(rows.size()), 0});
+      if (row.position == start || row.position % kPageTokens == 0) {
+        const int first = trail.first < 0 ? -1 : trail.first + row.position - start;
+        pieces.push_back({static_cast<int>(rows.size()), 0, {first, trail.resumes}});
+      }
       ++pieces.back().count;
       rows.push_back(row);
     }
     sizes.has_chunks = sizes.has_chunks || count > 1;
-    most_entries = std::max(most_entries, end / kFineRatio);
+    has_prompts = has_prompts || (count > 1 && role == Role::kText);
+    if (!sizes.has_blocks) most_entries = std::max(most_entries, end / kFineRatio);
   }
 
   if (tokens > std::ssize(rows)) rows.resize(tokens, {-1, 0, 0, 0});
-  if (!sizes.has_chunks) pieces.resize(rows.size());
+  if (!has_prompts) pieces.resize(rows.size());  // so that a graph serves wherever pages end
   sizes.tokens = static_cast<int>(rows.size());
   sizes.pieces = static_cast<int>(pieces.size());
   if (most_entries > shape.top_k)
     sizes.scored = static_cast<int>(std::bit_ceil<uint32_t>(std::max(most_entries, 64)));
-  const int first_number = 4 * sizes.tokens + 2 * sizes.pieces;
+  const int first_number = 4 * (sizes.tokens + sizes.pieces);
   for (sparse::Row& row : rows) {
     row.full += first_number;
     row.windowed += first_number;

@@ -25,18 +25,18 @@ TEST(Ngram, FollowsTheLatestOfTheLongestMatches) {
 }
 
 TEST(Drafts, AreCheckedOnlyWhereTheyPay) {
-  Odds odds;
-  for (int i = 0; i < 500; ++i) {
-    odds.note({0, 0}, i % 50 == 0);
-    odds.note({0, 1}, i % 2 == 0);
-    odds.note({0, 2}, i % 20 != 0);
-  }
-  const auto lengths = [&](const std::vector<int>& evidence, const StepCost& cost, int rows = 256) {
+  const auto lengths = [&](const std::vector<int>& evidence, const StepCost& cost, int rows = 256,
+                           int length = 0) {
+    Drafts policy({.cost = cost, .length = length});
+    for (int i = 0; i < 500; ++i) {
+      policy.note({0, 0}, 0, i % 50 == 0);
+      policy.note({0, 1}, 0, i % 2 == 0);
+      policy.note({0, 2}, 0, i % 20 != 0);
+    }
     std::vector<std::vector<Guess>> drafts;
     drafts.reserve(evidence.size());
-    for (const int level : evidence) drafts.emplace_back(kMaxDraftTokens, Guess{0, level});
-    return draft_lengths(std::vector<std::span<const Guess>>(drafts.begin(), drafts.end()), odds,
-                         cost, rows);
+    for (const int level : evidence) drafts.emplace_back(7, Guess{0, level});
+    return policy.lengths(std::vector<std::span<const Guess>>(drafts.begin(), drafts.end()), rows);
   };
   const StepCost cost{.fixed = 1, .row = 0.1};
   EXPECT_EQ(lengths({0}, cost), std::vector{0});
@@ -45,6 +45,25 @@ TEST(Drafts, AreCheckedOnlyWhereTheyPay) {
   EXPECT_EQ(lengths({1, 2}, cost, 3), (std::vector{0, 3}));
   EXPECT_EQ(lengths(std::vector(40, 1), cost), std::vector(40, 0));
   EXPECT_EQ(lengths({1}, {.fixed = 1, .experts = 30, .share = 0.05}), std::vector{0});
+  EXPECT_EQ(lengths({0, 0, 0}, cost, 5, 4), (std::vector{4, 1, 0}));
+}
+
+TEST(Drafts, BlocksStopWhenTheyFailAndComeBackWhenTheyHold) {
+  Drafts policy(
+      {.block_rows = 5, .block_guesses = 5, .block_cost = {0.3}, .cost = {1, 0, 0, 0.02}});
+  const auto blocks_in = [&](int steps, bool holds) {
+    int blocks = 0;
+    for (int i = 0; i < steps; ++i, policy.note_step()) {
+      if (!policy.wants_blocks(1, 256)) continue;
+      policy.note_blocks(1, 256);
+      for (int place = 0; place < (holds ? 5 : 1); ++place) policy.note({}, place, holds);
+      ++blocks;
+    }
+    return blocks;
+  };
+  EXPECT_LT(blocks_in(2000, false), 20);
+  EXPECT_GT(blocks_in(4000, true), 2000);
+  EXPECT_FALSE(policy.wants_blocks(kMaxAnchors + 1, 256));
 }
 
 }  // namespace

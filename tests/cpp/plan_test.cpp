@@ -75,11 +75,13 @@ TEST(Plan, TheBoundsHoldForAnyRouting) {
 }
 
 TEST(Plan, OnlyAFewTokensThatRarelyShareAnExpertGoDirectly) {
-  EXPECT_TRUE(goes_directly({1, 1, 1, false}));
-  EXPECT_TRUE(goes_directly({3, 12, 32, false}));
-  EXPECT_FALSE(goes_directly({3, 12, 8, false}));
-  EXPECT_FALSE(goes_directly({16, 64, 256, false}));
-  EXPECT_FALSE(goes_directly({1, kMaxDirectTopK + 1, 256, false}));
+  EXPECT_TRUE(goes_directly({1, 1, 1, false}, {2880, 2880}));
+  EXPECT_TRUE(goes_directly({3, 12, 32, false}, {2880, 2880}));
+  EXPECT_TRUE(goes_directly({8, 8, 1, false}, {576, 1536}));
+  EXPECT_FALSE(goes_directly({8, 8, 1, false}, {2880, 2880}));
+  EXPECT_FALSE(goes_directly({3, 12, 8, false}, {2880, 2880}));
+  EXPECT_FALSE(goes_directly({16, 64, 256, false}, {2880, 2880}));
+  EXPECT_FALSE(goes_directly({1, kMaxDirectTopK + 1, 256, false}, {2880, 2880}));
 }
 
 TEST(Plan, FewItemsCannotCrowdOntoOneMultiprocessor) {

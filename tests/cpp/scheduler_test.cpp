@@ -11,6 +11,7 @@ namespace mxfour::engine {
 namespace {
 
 constexpr int kVocabulary = 50;
+constexpr int kBlockRows = 6;
 
 uint64_t mixed(uint64_t history, uint64_t token) {
   history = (history + token + 1) * 0x9E3779B97F4A7C15;
@@ -45,10 +46,7 @@ struct Truth {
 class Simulation {
  public:
   explicit Simulation(int seed)
-      : random_(seed),
-        limits_(draw_limits()),
-        scheduler_(
-            limits_, seed % 2 == 0 ? Drafter{} : [this](auto tokens) { return guess(tokens); }) {
+      : random_(seed), limits_(draw_limits()), scheduler_(limits_, drafts_for(seed)) {
     for (const LayerKind kind : {kFull, kWindowed}) cache_[kind].resize(limits_.pages[kind]);
     for (std::vector<int32_t>& stem : stems_) stem = text(room());
   }
@@ -97,7 +95,14 @@ class Simulation {
             window,
             between(1, 150),
             between(1, 9),
-            between(0, 20)};
+            between(0, 20),
+            true};
+  }
+
+  DraftSettings drafts_for(int seed) {
+    if (seed % 3 == 0) return {};
+    if (seed % 3 == 1) return {[this](auto tokens) { return guess(tokens); }};
+    return {.block_rows = kBlockRows, .block_guesses = kBlockRows, .block_cost = {0.1}};
   }
 
   /// Mostly right, for a request without an adapter.
@@ -147,8 +152,12 @@ class Simulation {
   void launch() {
     if (flights_.size() == 2 || (!flights_.empty() && scheduler_.awaits_drafts(flights_[0].batch)))
       return;
+    if (flights_.empty()) draft_blocks();
     Flight flight{scheduler_.plan(), {}};
     check_progress(flight.batch);
+    for (const Piece& piece : flight.batch) keep_states(piece);
+    for (const Piece& piece : flight.batch) resume(piece);
+    for (const Piece& piece : flight.batch) keep_own_state(piece);
     // A chunk's keys are there for the whole batch, and a single token's for itself alone.
     for (const Piece& piece : flight.batch) {
       if (piece.count > 1) store(piece);
@@ -156,6 +165,35 @@ class Simulation {
     for (const Piece& piece : flight.batch) attend(piece, flight.results);
     for (const Piece& piece : flight.batch) store(piece);
     if (!flight.batch.empty()) flights_.push_back(std::move(flight));
+  }
+
+  /// A block spoils the keys that it takes the place of.
+  void draft_blocks() {
+    for (Job* job : scheduler_.anchors()) {
+      for (int i = 0; i < kBlockRows; ++i) key(*job, kFull, job->computed + i) = 0;
+      job->expect(guess(job->tokens));
+    }
+  }
+
+  // The states are as DeepSeek-V4's compressors'. All trails are written before any is read.
+  void keep_states(const Piece& piece) {
+    const int first = piece.job->trail.first;
+    for (int i = 0; first >= 0 && i + 1 < piece.count; ++i) {
+      ASSERT_GE(first, limits_.pages[kWindowed]);
+      ASSERT_LT(first + i, limits_.with_trails()[kWindowed]);
+      trails_[first + i] = new_key(piece, piece.start + i);
+    }
+  }
+
+  void resume(const Piece& piece) {
+    const Job& job = *piece.job;
+    if (piece.start % kPageTokens == 0) return;
+    ASSERT_EQ(job.trail.resumes >= 0 ? trails_.at(job.trail.resumes) : states_.at(job.id),
+              new_key(piece, piece.start - 1));
+  }
+
+  void keep_own_state(const Piece& piece) {
+    states_[piece.job->id] = new_key(piece, piece.start + piece.count - 1);
   }
 
   void check_progress(std::span<const Piece> batch) {
@@ -236,6 +274,8 @@ class Simulation {
   ByKind<std::vector<Page>> cache_;
   std::map<int64_t, Truth> live_;
   std::map<int64_t, int> reached_;
+  std::map<int, uint64_t> trails_;
+  std::map<int64_t, uint64_t> states_;
   std::deque<Flight> flights_;
   int idle_ = 0;  // batches without the oldest request
 };

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import mxfour
 import pytest
-from checkpoints import prompt, with_random_adapter, write_family
+from checkpoints import edit_config, prompt, with_random_adapter, write_family
 from deepseek import write_small_v4
 from mxfour import Engine, Request
 from mxfour.cli import main
@@ -77,9 +77,20 @@ def test_from_generate_and_the_command(small_gpt_oss, capsys):
     assert "guesses held" in outputs[1].err
 
 
-def test_what_cannot_draft_is_refused(small_gpt_oss, tmp_path):
-    with pytest.raises(ValueError, match="the only drafter is 'ngram', got 'other'"):
-        Engine(mxfour.load(small_gpt_oss, "cpu"), 64, "other")
+@pytest.mark.parametrize("qdq", [True, False])
+def test_rejected_tokens_leave_no_trace_in_the_compressors(device, tmp_path, qdq):
+    """Drafts cross the ends of pages and of both ratios' groups, while the indexer chooses."""
     write_small_v4(tmp_path)
-    with pytest.raises(ValueError, match="DeepSeek-V4 takes no drafter"):
-        Engine(mxfour.load(tmp_path, "cpu"), 64, "ngram")
+    edit_config(tmp_path, index_topk=20)
+    model = mxfour.load(tmp_path, device, qdq=qdq)
+    requests = [replace(each, token_ids=prompt(85 + 9 * each.seed)) for each in repetitive(4)]
+    expected = Engine(model, 1024).generate(requests)
+    for cache_tokens in (1024, 416):  # which preempts
+        engine = Engine(model, cache_tokens, "ngram", draft_tokens=7)
+        found = engine.generate(requests)
+        assert found == expected
+        assert 50 < sum(done.accepted for done in found) < sum(done.drafted for done in found) - 50
+    longer = replace(requests[1], token_ids=requests[1].token_ids + expected[1].tokens)
+    again = [engine.generate([each])[0] for each in (requests[1], longer)][1]
+    assert again.cached_tokens == 128
+    assert again == Engine(model, 256).generate([longer])[0]

@@ -27,7 +27,7 @@ class Layer:
         self.pages = torch.randperm(rows * each, generator=seeded()).int().view(rows, each)
         self.cache = self.qkv.new_full((rows * each, kv_heads, 2, PAGE_TOKENS * size), torch.nan)
 
-    def attend(self, *pieces, paged=True):
+    def attend(self, *pieces, paged=True, role=0):
         """Each piece is a sequence's row, its first position and its end."""
         rows, starts, ends = map(list, zip(*pieces, strict=True))
         counts = [end - start for start, end in zip(starts, ends, strict=True)]
@@ -35,7 +35,9 @@ class Layer:
         for own, start in zip(pages, starts, strict=True):  # what lies behind the window is gone
             own[: max(0, start - self.window + 1) // PAGE_TOKENS if self.window else 0] = -1
         plan = Owned(
-            native.plan_attention(self.cache, self.counts[0], self.window, starts, counts, pages)
+            native.plan_attention(
+                self.cache, self.counts[0], self.window, starts, counts, pages, role
+            )
         )
         places = [place for _, start, end in pieces for place in range(start, end)]
         out = self.qkv.new_full((len(places), self.counts[0], self.size), torch.nan)
@@ -44,15 +46,17 @@ class Layer:
             native.attend(plan.number, *given, *self.gains, forced_kernels(out.device), out)
         return out
 
-    def exact(self):
+    def turned(self):
         q, k, v = self.qkv.transpose(0, 1)[None].split(self.counts, 1)
         if self.sinks is None:
             q, k = (
                 gain * torch.rms_norm(each.float(), (self.size,), eps=1e-6).bfloat16()
                 for each, gain in zip((q, k), self.gains, strict=True)
             )
-        q, k = (rotate(each, *self.turns.chunk(2, 1)) for each in (q, k))
-        return reference.attention(q, k, v, sinks=self.sinks, window=self.window or None)[0]
+        return *(rotate(each, *self.turns.chunk(2, 1)) for each in (q, k)), v
+
+    def exact(self):
+        return reference.attention(*self.turned(), sinks=self.sinks, window=self.window or None)[0]
 
     def backward(self, lengths, grad):
         """For texts that each begin with the first token."""
@@ -132,6 +136,34 @@ def test_a_ragged_batch(device, shape):
         expected = torch.cat([whole[start:end] for _, start, end in pieces])
         assert same_bits(layer.attend(*pieces), expected)
         starts = [end for _, _, end in pieces]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_drafts_have_the_same_bits_whatever_was_taken_back(path, shape):
+    layer = Layer(path, *shape, 1100, rows=2)
+    whole, true = layer.attend((0, 0, 1100), paged=False), layer.qkv
+    for first, counts in ((0, [3, 16, 15, 2]), (110, [16, 5, 1, 9]), (1010, [16, 7, 12, 16, 16])):
+        for row in range(2 * (first > 0)):
+            layer.attend((row, 0, first))
+        for count in counts:
+            layer.qkv = -true
+            layer.attend((0, first, first + 16), role=1)
+            layer.qkv = true
+            found = layer.attend((0, first, first + count), (1, first, first + count), role=1)
+            assert same_bits(found, whole[first : first + count].repeat(2, 1, 1))
+            first += count
+
+
+@pytest.mark.parametrize("shape", [(16, 2, 64, 0), (4, 2, 32, 0), (8, 1, 128, 0)])
+def test_every_row_of_a_block_sees_all_of_it(path, shape):
+    layer = Layer(path, *shape, 1040, extras=False)
+    for start, end in ((1, 9), (28, 44), (120, 128), (1020, 1036)):
+        layer.attend((0, 0, start))
+        found = layer.attend((0, start, end), role=2)
+        q, k, v = (each[0, :, :end].double() for each in layer.turned())
+        k, v = (each.repeat_interleave(shape[0] // shape[1], 0) for each in (k, v))
+        expected = (q[:, start:] @ k.mT / shape[2] ** 0.5).softmax(-1) @ v
+        assert row_errors(found, expected.transpose(0, 1)).max() < 0.012
 
 
 @pytest.mark.gpu

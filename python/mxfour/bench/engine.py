@@ -21,6 +21,7 @@ from mxfour.bench.shapes import ENGINE_CASES
 from mxfour.bench.timing import measure
 from mxfour.bench.whole import config_of, packed_model
 from mxfour.generated import random_normal
+from mxfour.generation._engine import Engine
 from mxfour.models import deepseek_v4
 
 _ROUNDS, _ENOUGH_SECONDS = 5, 2
@@ -56,26 +57,32 @@ class Cases:
     """Every round has new prompts, unless it starts its clock after them. Replies are sampled, so
     that the routing varies, and never stop early."""
 
-    def __init__(self, model: Any, tokens: list[int] | None, batches: list[int] | None) -> None:
-        self.model, self.engine = model, mxfour.Engine(model)
+    def __init__(
+        self,
+        model: Any,
+        tokens: list[int] | None = None,
+        batches: list[int] | None = None,
+        engine: Engine | None = None,
+    ) -> None:
+        self.model, self.engine = model, engine or Engine(model)
         self.tokens, self.batches = tokens, batches or [256]
 
     def stream(self, name: str = "") -> Figures:
-        yield f"1 x (512 + 256){name}", self._rate([(512, 256)]), "tokens/s"
+        yield f"1 x (512 + 256){name}", self.rate([(512, 256)]), "tokens/s"
 
     def many(self) -> Figures:
         for count in self.batches:
-            yield f"{count} x (512 + 256)", self._rate([(512, 256)] * count), "tokens/s"
+            yield f"{count} x (512 + 256)", self.rate([(512, 256)] * count), "tokens/s"
 
     def ragged(self) -> Figures:
         draw = random.Random(0)
         prompts, replies = ([draw.randint(100, 1024) for _ in range(256)] for _ in range(2))
         work = list(zip(prompts, replies, strict=True))
-        yield "256 x (100 to 1,024 + 100 to 1,024)", self._rate(work), "tokens/s"
+        yield "256 x (100 to 1,024 + 100 to 1,024)", self.rate(work), "tokens/s"
 
     def prompt(self) -> Figures:
         for length in self.tokens or (4096, 32768):
-            yield f"a prompt of {length:,}", length * self._rate([(length, 1)]), "tokens/s"
+            yield f"a prompt of {length:,}", length * self.rate([(length, 1)]), "tokens/s"
 
     def context(self) -> Figures:
         def after_the_first(ids: list[int]) -> float:
@@ -84,12 +91,12 @@ class Cases:
             return times[-1] - times[0]
 
         for length in self.tokens or [32768]:
-            seconds = _typical(partial(after_the_first, self._ids(length)))
+            seconds = typical(partial(after_the_first, self._ids(length)))
             yield f"one stream at a context of {length:,}", 256 / seconds, "tokens/s"
 
     def cached(self) -> Figures:
         history = self._ids(16384)
-        seconds = _typical(lambda: self._seconds([(history + self._ids(50), 1)]))
+        seconds = typical(lambda: self._seconds([(history + self._ids(50), 1)]))
         yield "first token after 16,384 cached and 50 new", 1e3 * seconds, "ms"
 
     def attention(self) -> Figures:
@@ -125,13 +132,13 @@ class Cases:
             raise RuntimeError("the timed call stopped early")
         return seconds
 
-    def _rate(self, work: Work) -> float:
+    def rate(self, work: Work) -> float:
         """New tokens a second, over the whole call."""
-        seconds = _typical(lambda: self._seconds([(self._ids(n), new) for n, new in work]))
+        seconds = typical(lambda: self._seconds([(self._ids(n), new) for n, new in work]))
         return sum(new for _, new in work) / seconds
 
 
-def _typical(seconds: Callable[[], float]) -> float:
+def typical(seconds: Callable[[], float]) -> float:
     """The median, after a round that captures the graphs."""
     seconds()
     times = list[float]()

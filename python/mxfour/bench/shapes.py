@@ -14,11 +14,13 @@ class Shape(NamedTuple):
     tokens: tuple[int, ...] = _ALL_TOKENS
 
 
+V41_DRAFTER = "deepseek-v4.1-drafter"
+
 SHAPES = {
     "gpt-oss-20b": Shape(32, 2880, 2880, 4, "gpt-oss"),
     "gpt-oss-120b": Shape(128, 2880, 2880, 4, "gpt-oss"),
     "deepseek-v4-flash": Shape(256, 4096, 2048, 6, "deepseek-v4"),
-    "deepseek-v4.1-drafter": Shape(128, 5120, 1152, 3, "deepseek-v4.1", (1, 5, 10, 20)),
+    V41_DRAFTER: Shape(128, 5120, 1152, 3, "deepseek-v4.1", (1, 5, 10, 20)),
 }
 
 # Where each differs from transformers' GptOssConfig.

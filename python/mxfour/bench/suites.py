@@ -14,6 +14,7 @@ from mxfour.bench.shapes import (
     SHAPES,
     TRAINER_CASES,
     V4_MODELS,
+    V41_DRAFTER,
 )
 from mxfour.train.settings import flag
 
@@ -40,6 +41,7 @@ SUITES = {
     ),
     "train": Suite("train", [*MODELS, *V4_MODELS], (*_USUAL, "expert_ranks", "max_memory")),
     "trainers": Suite("trainers", MODELS, ("device", "cases"), TRAINER_CASES),
+    "draft": Suite("draft", ["gpt-oss-20b", V41_DRAFTER], ("device", "kernels", "batches")),
     "convert": Suite("convert", [*MODELS, QWEN3], ()),
 }
 

@@ -11,7 +11,8 @@ from mxfour.data._messages import Message
 from mxfour.data._records import Record, read_prompts, template_options
 from mxfour.generation._engine import OnToken, context_of, unwrapped
 from mxfour.generation._generate import complete, pattern_of, requests_of
-from mxfour.generation._request import Completion
+from mxfour.generation._request import Completion, Request
+from mxfour.generation._sizes import Drafter
 from mxfour.models._tokenizer import tokenizer_of
 
 Prompts = dict[str, list[int]]  # by their places, for errors
@@ -33,7 +34,7 @@ def ask(
     seed: int | None = None,
     stop: Sequence[str] = (),
     batch_size: int | None = None,
-    drafter: str | None = None,
+    drafter: Drafter = None,
 ) -> Any:
     """Answers a text, a list of messages or a record with an OpenAI message, and a list of those
     with a list. `model` comes from `mxfour.load`. The keywords are `mxfour generate`'s flags.
@@ -80,7 +81,7 @@ class Answerer:
         seed: int | None = None,
         stop: Sequence[str] = (),
         batch_size: int | None = None,
-        drafter: str | None = None,
+        drafter: Drafter = None,
     ) -> None:
         self.model, self.tokenizer, self.seed = unwrapped(model), tokenizer, seed
         pattern = pattern_of(self.model, 1, temperature, top_k, top_p, None)
@@ -91,18 +92,20 @@ class Answerer:
         )
 
     def complete(self, prompts: Prompts, on_token: OnToken | None = None) -> Iterator[Completion]:
+        return self.run(self.requests([*prompts.items()]), on_token=on_token)
+
+    def requests(self, prompts: Sequence[tuple[str, list[int]]]) -> list[Request]:
         """An answer ends with the context, if not before."""
         context = context_of(self.model)
-        for place, ids in prompts.items():
+        for place, ids in prompts:
             if len(ids) >= context:
                 raise ValueError(
                     f"{place} has {len(ids)} tokens, and the model's context is {context}"
                 )
-        requests = [
+        return [
             replace(request, max_new_tokens=min(self.most, context - len(request.token_ids)))
-            for request in requests_of(self.model, prompts.values(), self.pattern, self.seed)
+            for request in requests_of(self.model, (p for _, p in prompts), self.pattern, self.seed)
         ]
-        return self.run(requests, on_token=on_token)
 
     def replies(self, prompts: Prompts) -> Iterator[tuple[Message, Completion]]:
         for done, ids in zip(self.complete(prompts), prompts.values(), strict=True):

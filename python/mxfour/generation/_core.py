@@ -1,6 +1,5 @@
 """The native engine, kept true to a model whose tensors may change at any time."""
 
-import operator
 from array import array
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from mxfour._native import Owned, native, refusals
+from mxfour._native import Owned, native, refusals, signed
 from mxfour._ranks import Ranks
 from mxfour.generation._request import Request
 from mxfour.generation._sizes import Sizes
@@ -70,7 +69,7 @@ class Core:
         self.bytes = sizes.bytes(model)
         like = torch.empty(0, dtype=torch.uint8, device=view.device)
         try:
-            self._engine = Owned(native.new_engine(model.number, *sizes, like))
+            self._engine = Owned(native.new_engine(model.number, *sizes.for_native(), like))
         except RuntimeError as error:
             raise MemoryError(
                 f"{view.device} has no room for a cache of {sizes.cache_tokens} tokens, which with "
@@ -121,7 +120,6 @@ class Core:
     ) -> int:
         """`request` has its seed and its stop tokens."""
         biases: Any = request.logit_bias or {}
-        seed: Any = request.seed
         with refusals():
             number = native.submit(
                 self._engine.number,
@@ -132,7 +130,7 @@ class Core:
                 request.top_k,
                 request.top_p,
                 request.min_p,
-                (operator.index(seed) + 2**63) % 2**64 - 2**63,
+                signed(request.seed),
                 request.stop_tokens,
                 request.repetition_penalty,
                 request.presence_penalty,

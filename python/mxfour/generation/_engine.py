@@ -21,7 +21,7 @@ from mxfour.generation._request import (
     own_stop_tokens,
     token_ids,
 )
-from mxfour.generation._sizes import Sizes
+from mxfour.generation._sizes import Drafter, Sizes
 from mxfour.models._folder import ADAPTER_CONFIG, readable
 from mxfour.models._origin import origin_of
 from mxfour.models._sharded import ShardedExperts
@@ -54,22 +54,27 @@ class Engine:
 
     `model` comes from `mxfour.load`, with any adapter. `cache_tokens` defaults to a share of the
     free memory. A step has at most `batch_tokens` tokens, of at most `sequences` requests. A
-    `drafter` changes the speed alone. Threads may share an engine.
+    `drafter` changes the speed alone: "ngram", a folder, a Hub id, or one from `load_drafter`.
+    `draft_tokens` fixes how many of its guesses are checked. Threads may share an engine.
     """
 
     def __init__(
         self,
         model: Any,
         cache_tokens: int | None = None,
-        drafter: str | None = None,
+        drafter: Drafter = None,
         *,
         batch_tokens: int | None = None,
         sequences: int | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         model = unwrapped(model)
         view = _snapshot_of(model).view
         given = {"cache_tokens": cache_tokens, "batch_tokens": batch_tokens, "sequences": sequences}
-        sizes = Sizes.usual(view.device, context_of(model), drafter)
+        given["draft_tokens"] = draft_tokens
+        if draft_tokens is not None and drafter is None:
+            raise ValueError("draft_tokens needs a drafter")
+        sizes = Sizes.usual(context_of(model), drafter, view)
         for name, value in given.items():
             if value is not None and (not isinstance(value, int) or not 1 <= value < 2**31):
                 raise ValueError(f"{name} must be a positive whole number, got {value!r}")
@@ -306,10 +311,10 @@ def new_core(view: View, sizes: Sizes, share: float | None, lasts: bool = False)
     if share is not None:
         sizes = sizes.within(model, view.device, share)
     if ranks.size > 1:
-        table = torch.zeros((ranks.size, len(sizes)), dtype=torch.int64, device="cpu")
-        table[ranks.rank] = table.new_tensor(sizes)
-        cache, batch, sequences, head, drafts = ranks.sum(table).amin(0).tolist()
-        sizes = Sizes(cache, batch, sequences, bool(head), bool(drafts))
+        table = torch.zeros((ranks.size, 4), dtype=torch.int64, device="cpu")
+        table[ranks.rank] = table.new_tensor(sizes[:4])
+        cache, batch, sequences, head = ranks.sum(table).amin(0).tolist()
+        sizes = Sizes(cache, batch, sequences, bool(head), *sizes[4:])
     return Core(view, model, sizes, ranks)
 
 

@@ -14,7 +14,7 @@ from mxfour.generation._request import (
     seeds_of,
     token_ids,
 )
-from mxfour.generation._sizes import Sizes
+from mxfour.generation._sizes import NGRAM, Drafter, Sizes
 from mxfour.models._backbone import notify
 from mxfour.models._settings import beyond_the_sampler
 from mxfour.models._sharded import ranks_of
@@ -39,7 +39,7 @@ def generate(
     stop_tokens: Iterable[int] | None = None,
     batch_size: int | None = None,
     on_token: OnToken | None = None,
-    drafter: str | None = None,
+    drafter: Drafter = None,
 ) -> list[Completion]:
     """Continues each prompt of token ids. `model` comes from `mxfour.load`, with any adapter.
 
@@ -125,7 +125,7 @@ def complete(
     requests: Sequence[Request],
     batch_size: int | None,
     on_token: OnToken | None = None,
-    drafter: str | None = None,
+    drafter: Drafter = None,
 ) -> Iterator[Completion]:
     """In the requests' order."""
     if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
@@ -139,7 +139,7 @@ def without_engine(
     model: Any,
     requests: Sequence[Request],
     on_token: OnToken | None = None,
-    drafter: str | None = None,
+    drafter: Drafter = None,
 ) -> Iterator[Completion]:
     if drafter is not None:
         raise ValueError("a drafter needs the engine, and this runs on transformers' own code")
@@ -152,13 +152,13 @@ def on_engine(
     requests: Sequence[Request],
     batch_size: int | None,
     on_token: OnToken | None,
-    drafter: str | None = None,
+    drafter: Drafter = None,
 ) -> Iterator[Completion]:
     """With a cache that is sized to the call."""
     if not requests:
         return
     view = snapshot.view
-    usual = Sizes.usual(view.device, context_of(model), drafter)
+    usual = Sizes.usual(context_of(model), drafter, view)
     sizes = usual._replace(sequences=min(batch_size or usual.sequences, 16384)).for_call(requests)
     core = _KEPT.pop(model, None)  # other threads get their own
     if core is None or not core.serves(view, sizes):
@@ -171,5 +171,5 @@ def on_engine(
             f"with its new ones has {longest}"
         )
     yield from Engine.on(model, core, snapshot).stream(requests, on_token)
-    if core.ranks.size == 1 and core.bytes <= _KEPT_BYTES:
+    if core.ranks.size == 1 and core.bytes <= _KEPT_BYTES and drafter in (None, NGRAM):
         _KEPT[model] = core

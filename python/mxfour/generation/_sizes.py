@@ -8,6 +8,14 @@ import torch
 from mxfour._memory import free_bytes
 from mxfour._native import PAGE_TOKENS, Owned, native, refusals
 from mxfour.generation._request import Request
+from mxfour.models._source import Where
+from mxfour.models._view import View
+from mxfour.models.drafters.drafter import BlockDrafter
+from mxfour.models.drafters.loading import Stored
+
+NGRAM = "ngram"
+
+Drafter = Where | BlockDrafter | None
 
 _MOST_CACHE_TOKENS = 2**22  # unless more are asked for
 _GPU_SLACK = 2**28
@@ -21,15 +29,17 @@ class Sizes(NamedTuple):
     batch_tokens: int
     sequences: int
     compresses_head: bool = False
-    drafts: bool = False  # by n-grams
+    drafter: str | BlockDrafter | None = None
+    draft_tokens: int = 0
 
     @classmethod
-    def usual(cls, device: torch.device, context: int, drafter: str | None = None) -> "Sizes":
-        if drafter not in (None, "ngram"):
-            raise ValueError(f"the only drafter is 'ngram', got {drafter!r}")
+    def usual(cls, context: int, drafter: Drafter, view: View) -> "Sizes":
+        if not (drafter is None or isinstance(drafter, BlockDrafter) or drafter == NGRAM):
+            drafter = BlockDrafter(Stored(drafter).read(view))
+        device = view.device
         batch_tokens, sequences = (8192, 512) if device.type == "cuda" else (2048, 256)
         cache_tokens = min(_MOST_CACHE_TOKENS, sequences * _whole_pages(context))
-        return cls(cache_tokens, batch_tokens, sequences, drafts=drafter is not None)
+        return cls(cache_tokens, batch_tokens, sequences, drafter=drafter)
 
     def for_call(self, requests: Sequence[Request]) -> "Sizes":
         """No more than these can use."""
@@ -39,7 +49,7 @@ class Sizes(NamedTuple):
             min(sum(needs[-self.sequences :]), max(needs[-1], _MOST_CACHE_TOKENS)),
             min(self.batch_tokens, _whole_pages(prompts)),
             min(self.sequences, len(requests)),
-            drafts=self.drafts,
+            drafter=self.drafter,
         )
 
     def with_head(self, model: Owned, device: torch.device) -> "Sizes":
@@ -49,12 +59,19 @@ class Sizes(NamedTuple):
         return wanted if 0 < extra <= _HEAD_SHARE * free_bytes(device, _GPU_SLACK) else self
 
     def covers(self, other: "Sizes") -> bool:
-        is_alike = (self.sequences, self.drafts) == (other.sequences, other.drafts)
-        return is_alike and all(own >= wanted for own, wanted in zip(self, other, strict=True))
+        is_alike = (self.sequences, self.drafter) == (other.sequences, other.drafter)
+        return is_alike and all(
+            own >= wanted for own, wanted in zip(self[:4], other[:4], strict=True)
+        )
+
+    def for_native(self) -> tuple[int, ...]:
+        drafter = self.drafter
+        number = drafter.native.number if isinstance(drafter, BlockDrafter) else -bool(drafter)
+        return *self[:4], number, self.draft_tokens
 
     def bytes(self, model: Owned) -> int:
         with refusals():
-            return sum(native.engine_bytes(model.number, *self))
+            return sum(native.engine_bytes(model.number, *self.for_native()))
 
     def within(self, model: Owned, device: torch.device, share: float) -> "Sizes":
         """With as much of its cache as fits in this share of the free memory, or else one page."""

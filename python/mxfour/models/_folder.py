@@ -13,6 +13,7 @@ from mxfour.models._checkpoint import Checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+LORA_CONFIG = "drafter_lora.json"  # of an adapter for a drafter
 MAX_TEXT_BYTES = 256 * 2**20
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -24,7 +25,8 @@ _TOKENIZER_FILES = (
     _TEMPLATE,
     "additional_chat_templates",
 )
-_TEXT_FILES = ("config.json", "generation_config.json", _INDEX, ADAPTER_CONFIG, *_TOKENIZER_FILES)
+_CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG, LORA_CONFIG)
+_TEXT_FILES = (*_CONFIGS, _INDEX, *_TOKENIZER_FILES)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +49,18 @@ def read_config(folder: Path) -> Any:
     given = json.loads((folder / "config.json").read_bytes())
     if str(given.get("model_type")).startswith("deepseek_v41"):
         raise ValueError("config.json: this is DeepSeek-V4.1, whose backbone is not supported")
+    check_sizes(given)
+    with blaming("config.json"):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def check_sizes(given: Mapping[str, Any]) -> None:
     limits = {"num_hidden_layers": MAX_LAYERS} | dict.fromkeys(_SIDES, MAX_SIDE)
     if given.get("use_sliding_window", True):
         limits["sliding_window"] = 2**31 - 1
     for name, most in limits.items():
         if type(value := given.get(name)) is int and not 1 <= value <= most:
             raise ValueError(f"config.json: {name} must be from 1 to {most:,}, got {value:,}")
-    with blaming("config.json"):
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def read_generation_config(folder: Path) -> Any:

@@ -32,7 +32,7 @@ class View:
         backbone = model.base_model
         self.config = model.config
         self.is_v4 = self.config.model_type == deepseek_v4.MODEL_TYPE
-        self.settings = _settings_of(self.config, not self.is_v4 or v4.quantises(backbone))
+        self.settings = settings_of(self.config, not self.is_v4 or v4.quantises(backbone))
         self.windowed = describe(self.settings)
         if has_global_hooks():
             raise Unsupported("a hook on all modules")
@@ -96,12 +96,12 @@ class View:
         """The native model, which is good for as long as these tensors are."""
         layers = Owned(native.new_layers())
         for index, experts in enumerate(self.experts):
-            native.add_layer(layers.number, *_named(self.layers[index]))
+            native.add_layer(layers.number, *named(self.layers[index]))
             if self.is_inside(index):
                 sizes = experts.hidden_size, experts.intermediate_size
                 recipe = list(LIMITS).index(experts.recipe), experts.limit
                 native.add_experts(layers.number, *self.packed[index], *sizes, *recipe)
-        return Owned(native.new_model(self.settings, layers.number, *_named(self.ends)))
+        return Owned(native.new_model(self.settings, layers.number, *named(self.ends)))
 
     def _all_checked(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
         return {
@@ -142,7 +142,7 @@ def describe(settings: str) -> list[int]:
 def native_windows(config: Any) -> list[int] | None:
     """The same from a config, or None unless the native model can train it."""
     try:
-        windowed = describe(_settings_of(config))
+        windowed = describe(settings_of(config))
     except Unsupported:
         return None
     return None if any(getattr(config, name, 0) for name in NOISES) else windowed
@@ -159,11 +159,11 @@ def checksums(tensors: Iterable[Tensor]) -> list[Tensor]:
     return sums
 
 
-def _named(tensors: dict[str, Tensor]) -> tuple[str, list[Tensor]]:
+def named(tensors: dict[str, Tensor]) -> tuple[str, list[Tensor]]:
     return " ".join(tensors), list(tensors.values())
 
 
-def _settings_of(config: Any, qdq: bool = True) -> str:
+def settings_of(config: Any, qdq: bool = True) -> str:
     own = {name: value for name, value in vars(config).items() if not name.startswith("_")}
     own |= {"model_type": config.model_type, "use_cache": None, "qdq": qdq}
     return json.dumps(own, skipkeys=True, default=lambda _: None)

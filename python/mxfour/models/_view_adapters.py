@@ -56,7 +56,7 @@ class LayerFactors:
         """By their fields. Unless it `trains`, they are copies."""
         sites = zip(self.dense, view.parts[index].sites, strict=True)
         fields: dict[int, Sequence[Tensor]] = {
-            field: _joined_factors(loras, layers, view.device, trains)
+            field: joined_factors(loras, layers, view.device, trains)
             for field, (loras, layers) in enumerate(sites)
             if any(loras)
         }
@@ -173,7 +173,7 @@ def _for_experts(lora: Lora, device: torch.device, copy: bool = False) -> Lora:
     return a, b
 
 
-def _joined_factors(
+def joined_factors(
     loras: Sequence[Lora | None], layers: Sequence[Any], device: torch.device, spreads: bool
 ) -> list[Tensor]:
     """As mxfour::DenseLora."""

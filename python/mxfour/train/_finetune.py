@@ -34,8 +34,6 @@ from mxfour.train.settings import Settings
 
 MAX_WEIGHT = 100
 
-_LENGTHS = {"steps", "epochs"}
-
 
 @dataclass(frozen=True)
 class Result:
@@ -90,12 +88,7 @@ def finetune(
         folder = Folder(Path(out).expanduser())
         saved = ranks.from_first(lambda: stack.enter_context(folder.claim(resume, overwrite)))
         if saved:
-            kept = {
-                n: v
-                for n, v in saved.identity.settings.items()
-                if n != "checkpointing" and not (n in _LENGTHS and settings.keys() & _LENGTHS)
-            }
-            chosen = Settings(**kept | settings)
+            chosen = Settings.resuming(saved.identity.settings, settings)
         now = ranks.from_first(lambda: datetime.now().replace(microsecond=0))
         started = datetime.fromisoformat(saved.identity.started) if saved else now
         # Seeding reaches every card, but a rank must not open its neighbours'.

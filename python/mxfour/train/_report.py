@@ -17,6 +17,7 @@ from mxfour.models._folder import ADAPTER_WEIGHTS
 Entry = dict[str, Any]
 
 BEFORE = "held_out_loss_before"  # in the first entry
+ROUND, ROUND_BEFORE = "tokens_a_round", "tokens_a_round_before"  # a drafter's
 _LEARNED = 0.98  # of the loss before training
 
 
@@ -40,14 +41,17 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Entry], None]]:
         task = bar.add_task("starting", total=steps, completed=done)
 
         def show(entry: Entry) -> None:
+            unit = "blocks" if "blocks" in entry else "tokens"
             text = (
-                f"loss {entry['loss']:.4f}  {entry['tokens_per_second']:,.0f} tokens/s  "
+                f"loss {entry['loss']:.4f}  {entry[f'{unit}_per_second']:,.0f} {unit}/s  "
                 f"{entry['peak_gib']:.1f} GiB"
             )
             bar.update(task, completed=entry["step"], description=text)
             if "held_out_loss" in entry:
                 text += f"  held-out loss {entry['held_out_loss']:.4f}"
-            if "held_out_loss" in entry or not on_terminal:
+            if ROUND in entry:
+                text += f"  held-out tokens a round {entry[ROUND]:.3f}"
+            if "held_out_loss" in entry or ROUND in entry or not on_terminal:
                 say(f"step {entry['step']}/{steps}  {text}")
 
         yield show
@@ -91,6 +95,10 @@ def plot(log: list[Entry]) -> bytes:
                 points.insert(0, (0, log[0][BEFORE]))
             axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=label)
             axes.legend()
+    if rounds := [(entry["step"], entry[ROUND]) for entry in log if ROUND in entry]:
+        right = axes.twinx()
+        right.plot(*zip((0, log[0][ROUND_BEFORE]), *rounds, strict=True), "C1o-", markersize=4)
+        right.set_ylabel("held-out tokens a round", color="C1")
     axes.grid(alpha=0.3)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=120)

@@ -1,11 +1,9 @@
 """A run's folder. The state is the truth, and every other file can be rewritten from it."""
 
-import fcntl
 import hashlib
 import json
-import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -19,6 +17,7 @@ from torch import Tensor
 
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, readable, tokenizer_files
+from mxfour.train._folder import OutFolder
 from mxfour.train._report import is_best
 from mxfour.train.settings import FREE, Settings, flag
 
@@ -31,7 +30,6 @@ BEST = "best"  # a folder with the adapter of the lowest held-out loss
 FORMAT_1_KEPT = "state/format-1.safetensors"
 _FORMAT_1 = "state.safetensors"
 
-_SCRATCH = ".partial"
 _ENTRY = "mxfour"
 
 
@@ -82,81 +80,32 @@ def model_digests(folder: Path, start: Path | None) -> dict[str, str]:
     return digests | {"config.json": hashlib.sha256(config.encode()).hexdigest()}
 
 
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.holds_another_run = False  # which the next save replaces
+class RunFolder(OutFolder):
+    check_settings: Callable[..., object]
+    holds_another_run = False  # which the next save replaces
 
     @contextmanager
     def claim(self, resume: bool, overwrite: bool) -> Iterator[State | None]:
         """Locks the folder against other runs, and gives the state to resume from, if any."""
         if resume and overwrite:
             raise ValueError("give --resume or --overwrite, not both")
-        if self.path.exists() and not self.path.is_dir():
-            raise NotADirectoryError(f"{self.path} is a file; --out must name a folder")
-        is_new = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        handle = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                is_new = False
-                raise RuntimeError(f"another run is writing to {self.path}") from None
-            except OSError:
-                pass  # some network file systems have no such locks
+        with self.locked():
             yield self._inspect(resume, overwrite)
-        finally:
-            if is_new and not any(self.path.iterdir()):
-                self.path.rmdir()
-            os.close(handle)
 
     def read_tensors(self) -> dict[str, Tensor]:
         tensors = load_file(self._state_file())
         del tensors["log"]
         return tensors
 
-    def save(
-        self, state: State, tensors: dict[str, Tensor], model: Any, start: Path | None
-    ) -> None:
-        """The state and then the adapter, each file whole or as it was. The adapter has the
-        tokenizer's files of the one that it started from."""
-        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+    def write_state(self, scratch: Path, state: State, tensors: dict[str, Tensor]) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise FloatingPointError(
-                f"step {len(state.log)} made the adapter non-finite, so it was not saved; "
+                f"step {len(state.log)} made the weights non-finite, so it was not saved; "
                 "try a lower --learning-rate"
             )
         log = torch.frombuffer(bytearray(json.dumps(state.log).encode()), dtype=torch.uint8)
-        adapter = {
-            k.removeprefix("adapter/"): v for k, v in tensors.items() if k.startswith("adapter/")
-        }
         header = {"format_version": FORMAT_VERSION, **asdict(state.identity)}
-        inherited = tokenizer_files(start) if start else []
-        own = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *inherited]
-        best = [f"{BEST}/{name}" for name in own] if is_best(state.log) else []
-        with self._staging(STATE, *own, *best) as scratch:
-            try:
-                save_file(tensors | {"log": log}, scratch / STATE, {_ENTRY: json.dumps(header)})
-                model.save_pretrained(scratch, state_dict=adapter, save_embedding_layers=False)
-            except SafetensorError as error:
-                raise OSError(f"could not save to {self.path}: {error}") from error
-            for name in inherited:
-                shutil.copyfile(Path(start or "", name), scratch / name)
-            for name, copy in zip(own, best, strict=False):
-                shutil.copyfile(scratch / name, scratch / copy)
-            if self.holds_another_run:
-                for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-                    (self.path / BEST / name).unlink(missing_ok=True)
-        if (self.path / _FORMAT_1).exists():
-            (self.path / _FORMAT_1).replace(self.path / FORMAT_1_KEPT)
-        if self.holds_another_run:
-            (self.path / FORMAT_1_KEPT).unlink(missing_ok=True)
-            self.holds_another_run = False
-
-    def replace(self, name: str, content: bytes) -> None:
-        with self._staging(name) as scratch:
-            (scratch / name).write_bytes(content)
+        save_file(tensors | {"log": log}, scratch / STATE, {_ENTRY: json.dumps(header)})
 
     def write_log(self, log: list[dict[str, Any]]) -> None:
         self.replace(LOG, "".join(json.dumps(entry) + "\n" for entry in log).encode())
@@ -169,13 +118,16 @@ class Folder:
         has_state = self._state_file().exists()
         if resume and has_state:
             return self._read_state()
-        own = {self.path / _SCRATCH, (self.path / STATE).parent}  # which a kill may leave empty
-        self.holds_another_run = has_state or any(path not in own for path in self.path.iterdir())
+        own = (self.path / STATE).parent  # which a kill may leave empty
+        self.holds_another_run = has_state or self.has_files(own)
         if self.holds_another_run and not overwrite:
             problem = f"has no {STATE} to resume from" if resume else "is in use"
             choices = "--resume continues its run, and " if has_state else ""
             raise FileExistsError(f"{self.path} {problem}; {choices}--overwrite starts anew there")
         return None
+
+    def _replaced_by(self, name: str) -> Path:
+        return self._state_file() if name == STATE else self.path / name
 
     def _state_file(self) -> Path:
         is_old = (self.path / _FORMAT_1).exists() and not (self.path / STATE).exists()
@@ -189,8 +141,9 @@ class Folder:
                 if (version := header.pop("format_version")) in (1, FORMAT_VERSION):
                     log = json.loads(file.get_tensor("log").numpy().tobytes())
                     identity = Identity(**{"arithmetic": 1} | header)
-                    identity.settings.setdefault("min_steps", 0)  # as format 1 planned its steps
-                    Settings(**identity.settings)
+                    if version == 1:  # as that planned its steps
+                        identity.settings.setdefault("min_steps", 0)
+                    self.check_settings(**identity.settings)
                     return State(identity, log, version)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged, or is not a training state: {error}") from error
@@ -198,32 +151,36 @@ class Folder:
             f"{path} has format version {version}, and this mxfour reads up to {FORMAT_VERSION}"
         )
 
-    @contextmanager
-    def _staging(self, *names: str) -> Iterator[Path]:
-        scratch = self.path / _SCRATCH
-        shutil.rmtree(scratch, ignore_errors=True)
-        for name in names:
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-            for name in names:
-                like = (
-                    self.path / name if (self.path / name).exists() else scratch
-                )  # or the umask's
-                like = self._state_file() if name == STATE and self._state_file().exists() else like
-                (scratch / name).chmod(like.stat().st_mode & 0o666)
-                _sync(scratch / name)
-            for name in names:
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / name).replace(self.path / name)
-                _sync((self.path / name).parent)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
+class Folder(RunFolder):
+    """An adapter's."""
 
-def _sync(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
+    check_settings = Settings
+
+    def save(
+        self, state: State, tensors: dict[str, Tensor], model: Any, start: Path | None
+    ) -> None:
+        """The state and then the adapter, each file whole or as it was. The adapter has the
+        tokenizer's files of the one that it started from."""
+        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+        adapter = {
+            k.removeprefix("adapter/"): v for k, v in tensors.items() if k.startswith("adapter/")
+        }
+        inherited = tokenizer_files(start) if start else []
+        own = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *inherited]
+        best = [f"{BEST}/{name}" for name in own] if is_best(state.log) else []
+        with self.staging(STATE, *own, *best) as scratch:
+            self.write_state(scratch, state, tensors)
+            model.save_pretrained(scratch, state_dict=adapter, save_embedding_layers=False)
+            for name in inherited:
+                shutil.copyfile(Path(start or "", name), scratch / name)
+            for name, copy in zip(own, best, strict=False):
+                shutil.copyfile(scratch / name, scratch / copy)
+            if self.holds_another_run:
+                for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+                    (self.path / BEST / name).unlink(missing_ok=True)
+        if (self.path / _FORMAT_1).exists():
+            (self.path / _FORMAT_1).replace(self.path / FORMAT_1_KEPT)
+        if self.holds_another_run:
+            (self.path / FORMAT_1_KEPT).unlink(missing_ok=True)
+            self.holds_another_run = False

@@ -30,9 +30,10 @@ struct alignas(16) Row {
   int windowed;  // or would have
 };
 
-struct Piece {
-  int row;
-  int count;
+struct alignas(16) Piece {
+  int row = 0;
+  int count = 0;
+  Trail trail;
 };
 
 struct Layout {
@@ -120,8 +121,12 @@ struct Problem : Layout {
 
   // What a token sees
 
-  [[nodiscard]] MXFOUR_INLINE int in_window(int position) const {
-    return position < shape.window ? position + 1 : shape.window;
+  [[nodiscard]] MXFOUR_INLINE int window_end(const Row& row) const {
+    return sizes.has_blocks ? row.end : row.position + 1;
+  }
+
+  [[nodiscard]] MXFOUR_INLINE int in_window(const Row& row) const {
+    return window_end(row) < shape.window ? window_end(row) : shape.window;
   }
 
   /// Those that have ended.
@@ -133,26 +138,30 @@ struct Problem : Layout {
     return is_fine() && entries(position) > shape.top_k;
   }
 
-  [[nodiscard]] MXFOUR_INLINE int seen(int position) const {
-    return in_window(position) + (chooses(position) ? shape.top_k : entries(position));
+  [[nodiscard]] MXFOUR_INLINE int seen(const Row& row) const {
+    return in_window(row) + (chooses(row.position) ? shape.top_k : entries(row.position));
   }
 
   /// The window comes first, oldest first, and then the entries in their order.
   [[nodiscard]] MXFOUR_INLINE const uint8_t* seen_key(int64_t token, const Row& row,
                                                       int index) const {
-    const int past = index - in_window(row.position);
-    if (past < 0) return window_key(row, row.position + 1 + past);
+    const int past = index - in_window(row);
+    if (past < 0) return window_key(row, window_end(row) + past);
     return entry(row, chooses(row.position) ? chosen[token * shape.top_k + past] : past);
   }
 
   // The pages
 
-  [[nodiscard]] MXFOUR_INLINE uint8_t* windowed_page(const Row& row, int position) const {
-    return windowed + int64_t{words[row.windowed + position / kPageTokens]} * windowed_bytes();
+  [[nodiscard]] MXFOUR_INLINE int page_at(const Row& row, int position) const {
+    return words[row.windowed + position / kPageTokens];
+  }
+
+  [[nodiscard]] MXFOUR_INLINE uint8_t* in_page(int64_t page, int place) const {
+    return windowed + page * windowed_bytes() + int64_t{place} * key_bytes();
   }
 
   [[nodiscard]] MXFOUR_INLINE uint8_t* window_key(const Row& row, int position) const {
-    return windowed_page(row, position) + int64_t{position % kPageTokens} * key_bytes();
+    return in_page(page_at(row, position), position % kPageTokens);
   }
 
   [[nodiscard]] MXFOUR_INLINE uint8_t* page_of_entry(const Row& row, int index) const {

@@ -7,6 +7,7 @@
 
 #include "core/row_problems.h"
 #include "core/sparse/problem.h"
+#include "format/arithmetic.h"
 #include "format/qdq.h"
 
 namespace mxfour::sparse {
@@ -31,7 +32,8 @@ class Channel {
 
   /// The first of the two passes.
   MXFOUR_INLINE void end_page() const {
-    if (end() % kPageTokens == 0) save(kEnded, fold(false, [](int, const Pool&) {}).current);
+    if (end() % kPageTokens == 0)
+      save(kEnded, page(), fold(false, [](int, const Pool&) {}).current);
   }
 
   /// Calls emit(entry's place in its page, value) for each entry that ends.
@@ -45,18 +47,14 @@ class Channel {
       kept[0] = value;
       kept[p_.shape.size] = pool.largest + log2f(pool.total);
     };
-    const auto [current, next] = fold(true, close);
-    if (end() % kPageTokens != 0) {
-      save(kCurrent, current);
-      if (p_.is_fine()) save(kNext, next);
-      return;
-    }
-    if (!p_.sizes.has_chunks) save(kEnded, current);
+    const Pools pools = fold(true, close);
+    if (end() % kPageTokens != 0) return save(page(), pools);
+    if (!p_.sizes.has_chunks) save(kEnded, page(), pools.current);
     if (p_.is_fine() || end() % kCoarseRatio != 0) return;
     Pool whole;
     for (int back = kCoarseRatio - kPageTokens; back > 0; back -= kPageTokens)
-      whole.add(load(kEnded, row_.position - back));
-    whole.add(current);
+      whole.add(load(kEnded, page(back)));
+    whole.add(pools.current);
     close(piece_.count - 1, whole);
   }
 
@@ -74,10 +72,11 @@ class Channel {
   [[nodiscard]] MXFOUR_INLINE Pools resume(bool follows) const {
     Pools pools;
     if (row_.position % kPageTokens != 0) {
-      pools.current = load(kCurrent, row_.position);
-      if (p_.is_fine()) pools.next = load(kNext, row_.position);
+      const int from = piece_.trail.resumes < 0 ? page() : piece_.trail.resumes;
+      pools.current = load(kCurrent, from);
+      if (p_.is_fine()) pools.next = load(kNext, from);
     } else if (follows && p_.is_fine() && row_.position > 0) {
-      pools.current = load(kEnded, row_.position - 1);
+      pools.current = load(kEnded, page(1));
     }
     return pools;
   }
@@ -98,11 +97,14 @@ class Channel {
       for (int i = 0; i < kAhead; ++i) {
         if (first + i >= piece_.count) break;
         pools.current.add(p_.is_fine() ? terms[i][1] : terms[i][0]);
-        if (!p_.is_fine()) continue;
-        pools.next.add(terms[i][0]);
-        if ((row_.position + first + i + 1) % kFineRatio != 0) continue;
-        close(first + i, pools.current);
-        pools = {pools.next, {}};
+        if (p_.is_fine()) pools.next.add(terms[i][0]);
+        const int next = row_.position + first + i + 1;
+        if (p_.is_fine() && next % kFineRatio == 0) {
+          close(first + i, pools.current);
+          pools = {pools.next, {}};
+        }
+        if (follows && piece_.trail.first >= 0 && next < row_.end)
+          save(piece_.trail.first + first + i, pools);
       }
     }
     return pools;
@@ -120,19 +122,28 @@ class Channel {
 
   [[nodiscard]] MXFOUR_INLINE int end() const { return row_.position + piece_.count; }
 
-  [[nodiscard]] MXFOUR_INLINE float* at(State state, int position) const {
-    uint8_t* states = p_.windowed_page(row_, position) + int64_t{kPageTokens} * p_.key_bytes();
-    return reinterpret_cast<float*>(states) +
+  /// Of the token so far `back` from the piece's first.
+  [[nodiscard]] MXFOUR_INLINE int page(int back = 0) const {
+    return p_.page_at(row_, row_.position - back);
+  }
+
+  [[nodiscard]] MXFOUR_INLINE float* at(State state, int page) const {
+    return reinterpret_cast<float*>(p_.in_page(page, kPageTokens)) +
            (int64_t{state} * p_.channels() + int64_t{side_} * p_.shape.size + channel_) * 3;
   }
 
-  [[nodiscard]] MXFOUR_INLINE Pool load(State state, int position) const {
-    const float* own = at(state, position);
+  [[nodiscard]] MXFOUR_INLINE Pool load(State state, int page) const {
+    const float* own = at(state, page);
     return {own[0], own[1], own[2]};
   }
 
-  MXFOUR_INLINE void save(State state, const Pool& pool) const {
-    float* own = at(state, row_.position);
+  MXFOUR_INLINE void save(int page, const Pools& pools) const {
+    save(kCurrent, page, pools.current);
+    if (p_.is_fine()) save(kNext, page, pools.next);
+  }
+
+  MXFOUR_INLINE void save(State state, int page, const Pool& pool) const {
+    float* own = at(state, page);
     own[0] = pool.largest;
     own[1] = pool.total;
     own[2] = pool.sum;
@@ -144,6 +155,17 @@ class Channel {
   int side_;
   int channel_;
 };
+
+/// Through qdq().
+template <int kBlock, class Values>
+MXFOUR_INLINE Values quantised(Values values) {
+  const auto round = [](Pair value, int, Pair largest) {
+    const QdqScale scale(to_bits(largest.low) >> 16);
+    return Pair{scale(value.low), scale(value.high)};
+  };
+  values.update(round, values.template largest<kBlock>());
+  return values;
+}
 
 /// The rest, a head at a time, for a team of lanes.
 template <int kSize, class Team>
@@ -160,13 +182,19 @@ class Heads {
     const Row row = p_.row(token);
     if (row.position < 0) return;
     if (which == 0) {
-      store_key(normed(Head::at(team_, p_.keys[token]), p_.key_gain, row.position),
-                p_.window_key(row, row.position));
+      prepare_key(p_.keys[token], p_.key_gain, row.position, p_.window_key(row, row.position));
     } else if (which <= p_.shape.heads) {
       prepare_query(token, which - 1, row.position);
     } else if (p_.chooses(row.position)) {
       prepare_index_query(p_.index_query(token, which - 1 - p_.shape.heads), row.position);
     }
+  }
+
+  MXFOUR_INLINE void prepare_key(const Bf16* values, const float* gain, int position,
+                                 uint8_t* to) const {
+    Head key = normed(Head::at(team_, values), gain, position);
+    if (p_.shape.is_v41) key = quantised<qdq_block(Recipe::kDeepSeekV41)>(key);
+    store_key(key, to);
   }
 
   /// From what Channel::pool() emitted for this `place` of the piece's page, if anything.
@@ -210,7 +238,7 @@ class Heads {
     Bf16* values = p_.queries + p_.head_at(token, head);
     Head query = Head::at(team_, values);
     const float mean = round_bf16(query.mean([](Pair value) { return (value * value).rounded(); }));
-    const float factor = round_bf16(1 / sqrtf(round_bf16(mean + p_.eps)));
+    const float factor = p_.shape.is_v41 ? 1 : round_bf16(1 / sqrtf(round_bf16(mean + p_.eps)));
     query.update([&](Pair value, int) { return (value * factor).rounded(); });
     turn(query, position);
     query.store(values);
@@ -275,6 +303,30 @@ class Heads {
 
   const Problem& p_;
   Team team_;
+};
+
+/// The window's keys of many layers at once, as ContextProblem. A task is one key.
+struct Remember {
+  Problem p;  // with the first layer's gain and pages
+  int layers;
+  int pages;
+  const int32_t* positions;
+  const int32_t* slots;
+
+  [[nodiscard]] MXFOUR_INLINE int64_t tasks() const { return int64_t{p.sizes.tokens} * layers; }
+
+  template <class Team>
+  MXFOUR_INLINE void run(Team team, int64_t task) const {
+    const int64_t layer = task % layers;
+    const int slot = slots[task / layers];
+    if (slot < 0) return;
+    const auto prepare = [&](const auto& heads) {
+      heads.prepare_key(p.keys[task], p.key_gain + layer * p.shape.size, positions[task / layers],
+                        p.in_page(layer * pages + slot / kPageTokens, slot % kPageTokens));
+    };
+    if (p.shape.size == kMaxSize) return prepare(Heads<kMaxSize, Team>(p, team));
+    prepare(Heads<128, Team>(p, team));
+  }
 };
 
 /// Calls visit<size>().

@@ -9,7 +9,7 @@ namespace mxfour::cuda {
 /// Writes the chunks' keys and values to their pages.
 void launch_store(const Stream& stream, const AttentionProblem& problem);
 
-/// Stores and attends for sequences with one new token.
+/// Stores and attends for single tokens, drafts and blocks.
 void launch_steps(const Stream& stream, const AttentionProblem& problem);
 
 void launch_chunks_sm80(const Stream& stream, const AttentionProblem& problem);
@@ -22,6 +22,8 @@ inline void attend(const AttentionProblem& problem, Device device, const Context
   if (problem.sizes.steps > 0) launch_steps(stream, problem);
   if (has_chunks) (stream.card().sm90 ? launch_chunks_sm90 : launch_chunks_sm80)(stream, problem);
 }
+
+void store_context(const ContextProblem& problem, Device device, const Context& context);
 
 void launch_gradient_tiles(const Stream& stream, const AttentionGradientProblem& problem);
 void launch_gradients_sm80(const Stream& stream, const AttentionGradientProblem& problem);

@@ -1,8 +1,10 @@
-// One new token a sequence: a block takes one KV head of a step, with the query heads as rows.
+// Single tokens and short drafts: a block takes one KV head of a step, with the query heads as
+// rows.
 //
 // It goes through the keys in rounds of a few tiles. The warps share a round's scores by keys and
 // its values by columns, and scan the tiles' largest scores in between, so every sum has the order
-// that it has in a chunk. The token's own key and value go to the page and into the tile.
+// that it has in a chunk. Every block puts the new keys and values that it sees into its tiles,
+// so none waits for the one that writes them to the pages.
 #include "cuda/attention/softmax.cuh"
 
 namespace mxfour::cuda {
@@ -45,9 +47,10 @@ struct StepBlock {
     if (!p.reads_early) ptx::follow_previous_kernel();
     begin_span(step.first_key);
     const float sinks[] = {p.sink(head(0)), p.sink(head(1))};
-    char* own_page = reinterpret_cast<char*>(page(step.position / kPageTokens));
+    const int64_t fresh = step.last_token - min(back(), step.fresh - 1);
+    char* own_page = reinterpret_cast<char*>(page(own_position() / kPageTokens));
     const Bf16* sources[] = {p.query(step.token, head(0)), p.query(step.token, head(1)),
-                             p.fresh(step.token, kv_head, 0), p.fresh(step.token, kv_head, 1)};
+                             p.fresh(fresh, kv_head, 0), p.fresh(fresh, kv_head, 1)};
     if (p.reads_early) ptx::follow_previous_kernel();
 
     // Rotate.
@@ -55,13 +58,13 @@ struct StepBlock {
     Head<kSize> queries[] = {Head<kSize>::at(sources[0]), {}};
     Head<kSize> key{}, value{};
     if (p.group > 8) queries[1] = Head<kSize>::at(sources[1]);
-    if (is_owner()) key = Head<kSize>::at(sources[2]), value = Head<kSize>::at(sources[3]);
-    queries[0].turn(turns, p.query_gain, p.eps);
-    if (p.group > 8) queries[1].turn(turns, p.query_gain, p.eps);
-    if (is_owner()) {
-      key.turn(turns, p.key_gain, p.eps);
+    if (8 * warp < step.fresh) {
+      key = Head<kSize>::at(sources[2]), value = Head<kSize>::at(sources[3]);
+      key.turn(Head<kSize>::at(p.turns + fresh * kSize), p.key_gain, p.eps);
       contain(key, value);
     }
+    queries[0].turn(turns, p.query_gain, p.eps);
+    if (p.group > 8) queries[1].turn(turns, p.query_gain, p.eps);
 
     // Attend.
     Sums running;
@@ -74,7 +77,8 @@ struct StepBlock {
       add_span(queries, key, value, running);
       running.follow(earlier);
     }
-    if (step.last_key == step.position) put(key, value, own_page, own_page + Layout::kBytes);
+    if (step.stores != 0 && step.last_key == step.position && back() < step.fresh)
+      put(key, value, own_page, own_page + Layout::kBytes);
 
     if (step.parts > 1) return share(running);
 #pragma unroll
@@ -94,12 +98,10 @@ struct StepBlock {
   __device__ __forceinline__ int first_tile() const { return first_key / Layout::kTileKeys; }
   __device__ __forceinline__ int last_tile() const { return last_key / Layout::kTileKeys; }
 
-  /// Whether this warp scores the token's own key.
-  __device__ __forceinline__ bool is_owner() const {
-    const int span = p.has_spans() ? step.position / kSpanKeys * kSpanKeys : 0;
-    const int keys_before = max(span, step.first_key) / Layout::kTileKeys * Layout::kTileKeys;
-    return step.last_key == step.position &&
-           (step.position - keys_before) / kOwnKeys % (kTiles * kTileWarps) == warp;
+  /// Four lanes hold each new key and value, counting back from the last.
+  static __device__ __forceinline__ int back() { return threadIdx.x / 4; }
+  __device__ __forceinline__ int own_position() const {
+    return step.position - min(back(), step.fresh - 1);
   }
 
   __device__ __forceinline__ Bf16* page(int index) const {
@@ -138,13 +140,27 @@ struct StepBlock {
 
   __device__ __forceinline__ void put(const Head<kSize>& key, const Head<kSize>& value, char* keys,
                                       char* values) const {
-    const int place = step.position % kPageTokens;
-    if (place == 0) clear_values<kSize>(values, 1);
-    if (is_owner() && ptx::lane_id() < 4) {
-      key.store(keys + Layout::key(place, 0), 128);
-      value.store(values + Layout::value(place, 0), Layout::kValueOctetBytes);
-    }
-    __syncwarp();
+    const int place = own_position() % kPageTokens;
+    key.store(keys + Layout::key(place, 0), 128);
+    value.store(values + Layout::value(place, 0), Layout::kValueOctetBytes);
+  }
+
+  /// Brings a round's tiles up to date, whatever the pages have from the first new token on.
+  __device__ __forceinline__ void mend(const Head<kSize>& key, const Head<kSize>& value, int tile,
+                                       int stage) const {
+    const auto is_here = [&](int position) {
+      const auto ahead = static_cast<uint32_t>(position / Layout::kTileKeys - tile);
+      return position <= last_key && ahead < kTiles;
+    };
+    const auto page_of = [&](int position, int which) {
+      return shared.tiles[stage][position / Layout::kTileKeys - tile][which]
+                         [position / kPageTokens % Layout::kTilePages];
+    };
+    if (is_here(step.position))
+      clear_values<kSize>(page_of(step.position, 1), step.position % kPageTokens + 1);
+    if (back() < step.fresh && is_here(own_position()))
+      put(key, value, page_of(own_position(), 0), page_of(own_position(), 1));
+    __syncthreads();
   }
 
   __device__ __forceinline__ void add_span(const Head<kSize> (&queries)[2], const Head<kSize>& key,
@@ -157,11 +173,8 @@ struct StepBlock {
       }
       ptx::wait_for_groups<kStages - 1>();
       __syncthreads();
-      const int ahead = step.position / Layout::kTileKeys - tile;
-      if (ahead < kTiles && last_key == step.position) {
-        const int place = step.position / kPageTokens % Layout::kTilePages;
-        put(key, value, shared.tiles[stage][ahead][0][place], shared.tiles[stage][ahead][1][place]);
-      }
+      if (step.position - step.fresh + 1 < (tile + kTiles) * Layout::kTileKeys)
+        mend(key, value, tile, stage);
       add_round(queries, tile, stage, running);
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }

@@ -177,7 +177,8 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
   Arena scratch(context.workspace.data());
   Arena kept(problem.saved);
   ForwardWorkspace workspace(scratch, block.shape, slots.count());
-  if (problem.saved == nullptr && problem.out.data != nullptr && goes_directly(load)) {
+  if (problem.saved == nullptr && problem.out.data != nullptr &&
+      goes_directly(load, block.down.shape)) {
     return forward_directly(stream, problem,
                             {as_rows(workspace.x), as_rows(workspace.activations),
                              as_floats(workspace.low.gate_up), as_floats(workspace.low.down)});

@@ -32,7 +32,7 @@ __device__ __forceinline__ void normalise_and_quantise(const MixProblem& p, int6
                    {p.gain}, gains_at<8>({p.gain}, column));
     row.store(static_cast<Bf16*>(p.normed) + first, column);
     const uint4 values{row.items[0], row.items[1], row.items[2], row.items[3]};
-    const QdqScale scale(largest_across(largest_of(values), kMixQdqBlock / 8));
+    const QdqScale scale(largest_across(largest_of(values), p.qdq_block / 8));
     *reinterpret_cast<uint4*>(p.quantised + first + column) = apply(scale, values);
   });
 }
@@ -130,7 +130,7 @@ void mix(const MixProblem& p, Device device, const Context& context) {
                                   {p.quantised, hidden},
                                   tokens,
                                   hidden,
-                                  kMixQdqBlock});
+                                  p.qdq_block});
   }
   const int blocks = ceil_div(tokens, kGateTokens) + (p.collapsed == nullptr ? 0 : tokens);
   with_layout(p.streams, {p.x, p.collapsed, p.gain, p.normed},

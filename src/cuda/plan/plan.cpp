@@ -12,6 +12,7 @@ constexpr int64_t kManyFrom = 96;
 
 // Beyond this, or with few experts, reading an expert once for each of its rows costs too much.
 constexpr int kMaxDirectTokens = 3;
+constexpr int64_t kTinyWeights = 1 << 24;  // of down, for all slots: then the launches cost more
 
 constexpr int kDriverSharedBytes = 1024;  // for each resident block
 constexpr int kEnoughStages = 3;
@@ -32,9 +33,12 @@ Kernel choose_kernel(const Card& card, const Load& load, const ProductShape& pro
 
 }  // namespace
 
-bool goes_directly(const Load& load) {
+bool goes_directly(const Load& load, const MatrixShape& down) {
+  const bool is_tiny =
+      load.tokens <= 2 * kOctet && load.slots * down.rows * down.columns <= kTinyWeights;
   const bool shares_little = load.tokens <= kMaxDirectTokens && 2 * load.slots <= load.experts;
-  return load.slots <= kMaxDirectTopK * load.tokens && (load.tokens == 1 || shares_little);
+  return load.slots <= kMaxDirectTopK * load.tokens &&
+         (load.tokens == 1 || shares_little || is_tiny);
 }
 
 int64_t max_octets(int64_t slots, int experts) {

@@ -32,7 +32,7 @@ struct Load {
 constexpr int kMaxDirectTopK = 8;
 
 /// Whether a forward pass that keeps nothing is faster without a schedule (experts/direct.h).
-bool goes_directly(const Load& load);
+bool goes_directly(const Load& load, const MatrixShape& down);
 
 /// The most octets that a schedule can have, each expert's rows being padded to a whole one.
 int64_t max_octets(int64_t slots, int experts);

@@ -42,7 +42,7 @@ class SparseBlock {
       : p_(p), shared_(shared) {}
 
   __device__ __forceinline__ void run(const sparse::Row& row) {
-    const int count = p_.seen(row.position);
+    const int count = p_.seen(row);
     const int tiles = ceil_div(count, kSparseTileKeys);
     KeyGather<kSize> gather(p_, blockIdx.x, row);
     const auto bring = [&](int tile) {

@@ -61,9 +61,9 @@ __global__ void __launch_bounds__(kScoringThreads)
 
   // Find the key, unless that has to wait for the choice.
   const sparse::Row row = p.row(token);
-  const int count = row.position < 0 ? 0 : p.seen(row.position);
+  const int count = row.position < 0 ? 0 : p.seen(row);
   const int index = blockIdx.x * 16 + own;
-  const bool is_chosen = p.chooses(row.position) && index >= p.in_window(row.position);
+  const bool is_chosen = p.chooses(row.position) && index >= p.in_window(row);
   const uint8_t* key = index < count && !is_chosen ? p.seen_key(token, row, index) : nullptr;
   if (key != nullptr) ptx::prefetch_line(key + min(128 * part, p.key_bytes() - 1));
   ptx::follow_previous_kernel();
@@ -131,7 +131,7 @@ class SplitValues {
     if (warp() == kWarps - 1 && lane() < 16 && first_turn() >= 0)
       shared_.turns[lane()] = p_.turn(row_.position, first_turn() + lane()) * Pair{1, -1};
     if (threadIdx.x == 0) ptx::prefetch_line(p_.sinks + 8 * blockIdx.y);
-    const int count = p_.seen(row_.position);
+    const int count = p_.seen(row_);
 #pragma unroll 1
     for (int first = 0; first < count; first += kWarps * kSparseTileKeys) {
       const int own = first + warp() * kSparseTileKeys;

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(32 * kScoringWarps, 2)
 
 // The choice. A block finds the last score to take, a bit at a time, and then lists the entries.
 
-constexpr int kMaxThreads = 512;
+constexpr int kMaxThreads = 1024;
 
 /// Neighbouring scores, with minus infinity past the last.
 class Scores {
@@ -139,16 +139,15 @@ class Scores {
   __device__ __forceinline__ Scores(const Bf16* scores, int first, int count) {
 #pragma unroll
     for (int i = 0; i < kCount / 2; i += 4) {
-      const bool exists = first + 2 * i < count;
-      const uint4 own = exists ? *reinterpret_cast<const uint4*>(scores + first + 2 * i) : uint4{};
-      const uint32_t words[] = {own.x, own.y, own.z, own.w};
+      uint4 own{kNone, kNone, kNone, kNone};
+      if (first + 2 * i < count) own = *reinterpret_cast<const uint4*>(scores + first + 2 * i);
+      words_[i] = own.x, words_[i + 1] = own.y, words_[i + 2] = own.z, words_[i + 3] = own.w;
+    }
+    if (first >= count || first + kCount <= count) return;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int left = count - first - 2 * (i + j);
-        pairs_[i + j] = paired(left > 1   ? words[j]
-                               : left < 1 ? 0xFF80FF80
-                                          : ptx::permute(words[j], 0xFF80, 0x5410));
-      }
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int left = count - first - 2 * i;
+      if (left < 2) words_[i] = left < 1 ? kNone : ptx::permute(words_[i], kNone, 0x5410);
     }
   }
 
@@ -158,10 +157,11 @@ class Scores {
   }
 
   [[nodiscard]] __device__ __forceinline__ int reaching(__nv_bfloat162 bound) const {
+    // A mask's half is -1, so the low half counts its own and borrows as many from the high one.
     uint32_t counts = 0;
 #pragma unroll
-    for (const __nv_bfloat162 pair : pairs_) counts += __hge2_mask(pair, bound) & 0x00010001;
-    return (counts & 0xFFFF) + (counts >> 16);
+    for (const uint32_t word : words_) counts -= __hge2_mask(paired(word), bound);
+    return 2 * (counts & 0xFFFF) + (static_cast<int>(counts) >> 16);
   }
 
   /// A bit for each score for which holds(pair) has its half set.
@@ -169,16 +169,18 @@ class Scores {
   [[nodiscard]] __device__ __forceinline__ uint32_t where(const Holds& holds) const {
     uint32_t bits = 0;
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) bits |= (holds(pairs_[i]) >> 15 & 3) << 2 * i;
+    for (int i = 0; i < kCount / 2; ++i) bits |= (holds(paired(words_[i])) >> 15 & 3) << 2 * i;
     return bits;
   }
 
  private:
+  static constexpr uint32_t kNone = 0xFF80FF80;
+
   static __device__ __forceinline__ __nv_bfloat162 paired(uint32_t word) {
     return __nv_bfloat162_raw{static_cast<uint16_t>(word), static_cast<uint16_t>(word >> 16)};
   }
 
-  __nv_bfloat162 pairs_[kCount / 2];
+  uint32_t words_[kCount / 2];
 };
 
 /// Of every warp's value, in the lane with its number. Calls must take turns with two `parts`.
@@ -199,9 +201,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int count = p.entries(position);
   const int span = blockDim.x * Scores::kCount;
   const Bf16* all = choice.scores + int64_t{blockIdx.x} * p.sizes.scored;
-  const auto scores_at = [&](int first) {
-    return Scores(all, first + threadIdx.x * Scores::kCount, count);
-  };
+  const int offset = threadIdx.x * Scores::kCount;
+  const auto scores_at = [&](int first) { return Scores(all, first + offset, count); };
   Scores own = scores_at(0);
 
   // The rank after the threshold is the last that fails, so its count is that of the higher scores.
@@ -210,9 +211,10 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll 1
   for (int bit = 15; bit >= 0; --bit) {
     const __nv_bfloat162 bound = Scores::ranked(threshold | 1 << bit);
-    int found = own.reaching(bound);
+    int found = offset < count ? own.reaching(bound) : 0;
 #pragma unroll 1
-    for (int first = span; first < count; first += span) found += scores_at(first).reaching(bound);
+    for (int first = span; first + offset < count; first += span)
+      found += scores_at(first).reaching(bound);
     found = __reduce_add_sync(~0U, by_warp(__reduce_add_sync(~0U, found), parts[bit % 2]));
     if (found >= p.shape.top_k) {
       threshold |= 1 << bit;
@@ -230,18 +232,18 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (first > 0) own = scores_at(first);
     const uint32_t above = own.where([&](__nv_bfloat162 pair) { return __hgt2_mask(pair, last); });
     const uint32_t level = own.where([&](__nv_bfloat162 pair) { return __heq2_mask(pair, last); });
-    const int tally = __popc(above) | __popc(level) << 16;
-    const int so_far = scan_over_warp(tally);
+    const uint32_t tally = __popc(above) | __popc(level) << 16;
+    const uint32_t so_far = scan_over_warp(tally);
     const int theirs = by_warp(so_far, parts[turn]);
-    const int before =
+    const uint32_t before =
         so_far - tally + __reduce_add_sync(~0U, ptx::lane_id() < threadIdx.x / 32 ? theirs : 0);
-    int room = max(0, ties - equal - (before >> 16));  // for ties
+    int room = max(0, ties - equal - static_cast<int>(before >> 16));  // for ties
     int32_t* to = p.chosen + token * p.shape.top_k + higher + (before & 0xFFFF) + ties - room;
     for (uint32_t left = above | (room > 0 ? level : 0); left != 0; left &= left - 1) {
       const int bit = __ffs(left) - 1;
-      if ((above >> bit & 1) != 0 || room-- > 0) *to++ = first + threadIdx.x * Scores::kCount + bit;
+      if ((above >> bit & 1) != 0 || room-- > 0) *to++ = first + offset + bit;
     }
-    const int total = __reduce_add_sync(~0U, theirs);
+    const uint32_t total = __reduce_add_sync(~0U, theirs);
     higher += total & 0xFFFF;
     equal += total >> 16;
   }

@@ -36,7 +36,7 @@ class KeyGather {
     if (tile % 4 == 0) {  // each of the four lanes looks up one tile's key
       const int index =
           (tile + quarter()) * kSparseTileKeys + threadIdx.x / 32 * 8 + threadIdx.x % 8;
-      found_ = index < p_.seen(row_.position) ? p_.seen_key(token_, row_, index) : nullptr;
+      found_ = index < p_.seen(row_) ? p_.seen_key(token_, row_, index) : nullptr;
     }
     key_ = reinterpret_cast<const uint4*>(
         __shfl_sync(~0U, reinterpret_cast<uintptr_t>(found_), tile % 4 * 8 + threadIdx.x % 8));

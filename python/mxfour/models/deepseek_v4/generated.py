@@ -17,11 +17,11 @@ from mxfour.models.deepseek_v4.placement import homes_of
 _FP8_DEVIATION = 64
 
 
-class _Weights:
+class Weights:
     """Answers for a checkpoint, with values that keep activations near 1."""
 
-    def __init__(self, config: Any, generator: torch.Generator) -> None:
-        self.config, self.generator = config, generator
+    def __init__(self, config: Any, generator: torch.Generator, block: int = 128) -> None:
+        self.config, self.generator, self.block = config, generator, block
         self.types: dict[str, str] = {}
         self.scales = torch.empty(0)  # of the codes that were read last
 
@@ -33,7 +33,7 @@ class _Weights:
             return packed.codes.view(dtype)
         if dtype == torch.float8_e4m3fn:
             exponent = 127 - round(math.log2(_FP8_DEVIATION * math.sqrt(shape[1])))
-            self.scales = torch.full([-(-side // 128) for side in shape], exponent).byte()
+            self.scales = torch.full([-(-side // self.block) for side in shape], exponent).byte()
             return random_normal(shape, generator, _FP8_DEVIATION).clamp(-448, 448).to(dtype)
         if dtype == torch.float8_e8m0fnu:
             return self.scales.view(dtype)
@@ -58,7 +58,7 @@ def packed_v4(config: Any, generator: torch.Generator) -> Any:
     model = build(
         config,
         config.to_dict(),
-        _Weights(config, generator),
+        Weights(config, generator),
         generator.device,
         homes,
         read_experts=experts,
@@ -71,7 +71,7 @@ def bf16_v4(config: Any, generator: torch.Generator) -> Any:
     """transformers' own model, with weights of the same scale."""
     with generator.device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    weights = _Weights(config, generator)
+    weights = Weights(config, generator)
     for name, tensor in model.state_dict().items():
         for part in tensor if tensor.dim() == 3 else [tensor]:
             part.copy_(weights.read(published(name), part.shape, part.dtype))

@@ -52,9 +52,13 @@ class HashRouter(stock.DeepseekV4HashRouter):
 
 class SharedExpert(stock.DeepseekV4MLP):
     def forward(self, x: Tensor) -> Tensor:
-        gate = _within(self.gate_proj(x).float(), -torch.inf, self.limit)
-        up = _within(self.up_proj(x).float(), -self.limit, self.limit)
-        return self.down_proj((torch.nn.functional.silu(gate) * up).bfloat16())
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x), self.limit))
+
+
+def gated(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+    """A shared expert's activation."""
+    gate, up = _within(gate.float(), -torch.inf, limit), _within(up.float(), -limit, limit)
+    return (torch.nn.functional.silu(gate) * up).bfloat16()
 
 
 def _within(x: Tensor, low: float, high: float) -> Tensor:

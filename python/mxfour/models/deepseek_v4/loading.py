@@ -95,7 +95,7 @@ def build(
     left = iter(homes)
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
-    block = fp8_block(settings)
+    block, recipe = fp8_block(settings), _RECIPE if qdq else "deepseek-no-qdq"
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation=attn_implementation or attention.NAME
@@ -105,7 +105,7 @@ def build(
         if isinstance(module, stock.DeepseekV4Experts):
             count = config.n_routed_experts
             experts = (read_experts or experts_of)(
-                source, published(name), config, own_experts(ranks, count), qdq, next(left)
+                source, published(name), config, own_experts(ranks, count), recipe, next(left)
             )
             _modules.install(model, name, as_share(experts, ranks, count))
         elif isinstance(module, torch.nn.Linear) and name != "lm_head":
@@ -178,10 +178,26 @@ def _linear(
 
     groups = getattr(like, "n_groups", 0)
     rounding = QDQ_BLOCKS[_RECIPE] if qdq and not groups else None
+    return _modules.FrozenLinear(
+        fp8_of(source, name, shape, groups, block, rounding, device, config)
+    )
+
+
+def fp8_of(
+    source: Source,
+    name: str,
+    shape: tuple[int, ...],
+    groups: int,
+    block: int,
+    rounding: int | None,
+    device: torch.device,
+    config: Any,
+) -> DenseLinear:
+    """A matrix that is published as FP8, in so many `groups` or none."""
     if source.types.get(f"{name}.weight") in _WIDE and f"{name}.scale" not in source.types:
         weight = source.read(f"{name}.weight", shape, torch.bfloat16)  # as a merge leaves it
         weight = weight.unflatten(0, (groups, -1)) if groups else weight
-        return _modules.FrozenLinear(DenseLinear(weight, qdq=rounding, device=device))
+        return DenseLinear(weight, qdq=rounding, device=device)
 
     codes = source.read(f"{name}.weight", shape, torch.float8_e4m3fn).to(device)
     grid = tuple(-(-side // block) for side in shape)
@@ -197,7 +213,7 @@ def _linear(
         fp8 = Fp8(codes, scales, block)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
-    return _modules.FrozenLinear(DenseLinear(fp8, qdq=rounding))
+    return DenseLinear(fp8, qdq=rounding)
 
 
 def _widen_if_mixed(*pair: Any) -> None:
@@ -216,7 +232,7 @@ def _cut_at(row: int, scales: Tensor, shape: Sequence[int], block: int) -> tuple
 
 
 def experts_of(
-    source: Source, name: str, config: Any, own: range, qdq: bool, device: torch.device
+    source: Source, name: str, config: Any, own: range, recipe: str, device: torch.device
 ) -> _modules.RoutedExperts:
     def stacked(matrix: str, rows: int, columns: int) -> Packed:
         codes = torch.empty((len(own), rows, columns // 2), dtype=torch.uint8)
@@ -233,7 +249,7 @@ def experts_of(
         stacked("w1", intermediate, hidden),
         stacked("w3", intermediate, hidden),
         stacked("w2", hidden, intermediate),
-        _RECIPE if qdq else "deepseek-no-qdq",
+        recipe,
         limit=config.swiglu_limit,
         device=device,
     )
