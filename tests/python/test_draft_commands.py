@@ -106,7 +106,7 @@ def test_training_raises_what_the_engine_accepts(
     draft("capture", scratch_gpt_oss, *capture_flags(prompts, store), "--no-states", *here)
     train = "train", scratch_gpt_oss, "--store", store, "--holdout", 0.2, *here
     said = draft(
-        *train, "--out", new, *SMALL, "--kind", kind, "--steps", 40, "--learning-rate", 0.01
+        *train, "--out", new, *SMALL, "--kind", kind, "--steps", 100, "--learning-rate", 0.01
     )
     log = log_of(new)
     best = max(

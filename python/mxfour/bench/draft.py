@@ -2,7 +2,6 @@
 
 import copy
 import time
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from statistics import mean, median
@@ -23,6 +22,7 @@ from mxfour.drafting._loss import Blocks
 from mxfour.drafting.settings import DraftSettings
 from mxfour.generated import random_normal
 from mxfour.kernels import Overlap, forced_kernels, use_overlap
+from mxfour.models._backbone import on_stock_layers
 from mxfour.models._taps import Tapper
 from mxfour.models._view import View
 from mxfour.models.deepseek_v4.generated import Weights
@@ -119,7 +119,7 @@ def _touched(model: Any, drafter: BlockDrafter, tokens: list[int], seed: int) ->
         counts.append(len(given[1][-1 - len(guesses) :].unique()))
 
     hooks = [m.register_forward_pre_hook(count) for m in model.modules() if isinstance(m, Experts)]
-    with warnings.catch_warnings(action="ignore"):
+    with on_stock_layers():
         model.base_model(torch.tensor([tokens + guesses], device=model.device), use_cache=False)
     for hook in hooks:
         hook.remove()
