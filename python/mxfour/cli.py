@@ -16,7 +16,6 @@ from typing import Any, NoReturn
 from mxfour import __version__, _ckpt
 from mxfour._terminal import printable
 from mxfour.bench import suites
-from mxfour.bench.shapes import ENGINE_CASES, TRAINER_CASES
 from mxfour.drafting.settings import DraftSettings
 from mxfour.train.settings import READING, Settings, flag
 
@@ -246,7 +245,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         type=count,
         metavar="N",
-        help="for model (default: 1), engine and draft",
+        help="for model (default: 1), engine, draft and serve",
     )
     bench.add_argument(
         "--new-tokens", type=_number(int, 2, math.inf), metavar="N", help="for model (default: 256)"
@@ -255,7 +254,14 @@ def _parser() -> argparse.ArgumentParser:
         "--cases",
         nargs="+",
         metavar="NAME",
-        help=f"for engine: {', '.join(ENGINE_CASES)}; for trainers: {', '.join(TRAINER_CASES)}",
+        help="; ".join(
+            f"for {name}: {', '.join(suite.cases)}"
+            for name, suite in suites.SUITES.items()
+            if suite.cases
+        ),
+    )
+    bench.add_argument(
+        "--tokenizer", metavar="MODEL", help="for serve (default: gpt-oss's, from the Hub)"
     )
     bench.add_argument("--kernels", metavar="NAME", help="force a family, such as sm80 or avx2")
     bench.add_argument(

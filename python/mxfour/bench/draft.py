@@ -4,15 +4,16 @@ import copy
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from itertools import pairwise
 from statistics import mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import mxfour
 from mxfour._native import Owned, native
-from mxfour.bench.engine import Cases, Figures, Row, typical
+from mxfour.bench.engine import Cases, Figures, Row
 from mxfour.bench.setup import set_up
 from mxfour.bench.shapes import V41_DRAFTER
 from mxfour.bench.timing import measure, wall_clock
@@ -32,6 +33,8 @@ from mxfour.models.drafters.fresh import FreshNetwork
 from mxfour.models.drafters.layout import DFLASH, V41, read_layout
 from mxfour.models.drafters.network import Ends
 from mxfour.nn import Experts
+
+_WIDE = 21  # of gpt-oss-20b's 32 experts: what 8 unrelated tokens touch
 
 GPT_OSS_DFLASH = {  # z-lab/gpt-oss-20b-DFlash
     "architectures": [DFLASH],
@@ -79,25 +82,14 @@ def bench(arguments: Namespace) -> None:
 def of_dflash(
     model: Any, published: dict[str, Any], generator: torch.Generator, batches: list[int] | None
 ) -> Figures:
+    model.get_input_embeddings().weight.data *= 64  # so that a draft's tokens are routed apart
     network = FreshNetwork(read_layout(published), Ends.of(View(model)), generator)
-    drafter, prompt = BlockDrafter(network), torch.randint(model.config.vocab_size, (512,)).tolist()
-    engine = mxfour.Engine(model, 4096, drafter, draft_tokens=drafter.layout.guesses)
-    rounds, replies = list[float](), list[list[int]]()
-
-    def a_reply() -> float:
-        handle, times = engine.submit(mxfour.Request(prompt, 256, stop_tokens=[])), []
-        while not handle.done:
-            engine.step()
-            times.append(time.perf_counter())
-        replies.append([handle.request.seed or 0, *handle.completion.tokens])
-        rounds.append((times[-5] - times[0]) / (len(times) - 5))  # the last ones check fewer
-        return times[-1] - times[0]
-
-    typical(a_reply)
-    yield f"a round that checks {drafter.layout.guesses + 1} tokens", 1e3 * median(rounds[1:]), "ms"
-    seed, *reply = replies[-1]
-    touched = (_touched(model, drafter, prompt + reply[:end], seed) for end in range(1, 256, 32))
-    yield "experts that a layer touches in it", mean(touched), "experts"
+    drafter = BlockDrafter(network)
+    rounds = _rounds(model, drafter)
+    wide = [each for each in rounds if each.experts >= _WIDE] or rounds
+    case = f"a round that checks {drafter.layout.guesses + 1} tokens"
+    yield case, 1e3 * median(each.seconds for each in wide), "ms"
+    yield "experts that a layer touches in it", mean(each.experts for each in wide), "experts"
 
     # Logits this sharp leave the shared noise no say.
     network.loose["norm.weight"] *= 64
@@ -105,6 +97,26 @@ def of_dflash(
     for count in batches or (1, 8, 64, 256):
         plain, useless = (Cases(model, engine=each).rate([(512, 256)] * count) for each in engines)
         yield f"{count} x (512 + 256) with a useless drafter, against none", useless / plain, "x"
+
+
+class Round(NamedTuple):
+    seconds: float
+    experts: float
+
+
+def _rounds(model: Any, drafter: BlockDrafter) -> list[Round]:
+    engine = mxfour.Engine(model, 4096, drafter, draft_tokens=drafter.layout.guesses)
+    prompt = torch.randint(model.config.vocab_size, (512,)).tolist()
+    for seed in range(2):  # the first captures the graphs
+        handle, steps = engine.submit(mxfour.Request(prompt, 256, seed=seed, stop_tokens=[])), []
+        while not handle.done:
+            engine.step()
+            steps.append((time.perf_counter(), len(handle.completion.tokens)))
+    reply = handle.completion.tokens
+    return [
+        Round(end - start, _touched(model, drafter, prompt + reply[:count], seed))
+        for (start, count), (end, _) in list(pairwise(steps))[2:-8][:32]  # the last check fewer
+    ]
 
 
 @torch.no_grad()

@@ -63,8 +63,9 @@ class Cases:
         tokens: list[int] | None = None,
         batches: list[int] | None = None,
         engine: Engine | None = None,
+        opening: Sequence[int] = (),  # of every prompt
     ) -> None:
-        self.model, self.engine = model, engine or Engine(model)
+        self.model, self.engine, self.opening = model, engine or Engine(model), opening
         self.tokens, self.batches = tokens, batches or [256]
 
     def stream(self, name: str = "") -> Figures:
@@ -119,7 +120,8 @@ class Cases:
         yield from self.stream(" with an adapter of rank 32, and 8 on the experts")
 
     def _ids(self, length: int) -> list[int]:
-        return torch.randint(self.model.config.vocab_size, (length,), device="cpu").tolist()
+        drawn = torch.randint(self.model.config.vocab_size, (length,), device="cpu").tolist()
+        return [*self.opening, *drawn[len(self.opening) :]]
 
     def _request(self, ids: list[int], new_tokens: int) -> mxfour.Request:
         return mxfour.Request(ids, new_tokens, stop_tokens=[])

@@ -30,6 +30,7 @@ MODELS = {
 }
 
 ENGINE_CASES = ("stream", "many", "ragged", "prompt", "context", "cached", "attention", "adapter")
+SERVE_CASES = ("http", "vllm")
 TRAINER_CASES = ("loops", "score", "grpo", "attention")
 
 QWEN3 = "qwen3-30b-a3b"

@@ -11,6 +11,7 @@ from mxfour.bench.shapes import (
     HIDDEN,
     MODELS,
     QWEN3,
+    SERVE_CASES,
     SHAPES,
     TRAINER_CASES,
     V4_MODELS,
@@ -42,6 +43,7 @@ SUITES = {
     "train": Suite("train", [*MODELS, *V4_MODELS], (*_USUAL, "expert_ranks", "max_memory")),
     "trainers": Suite("trainers", MODELS, ("device", "cases"), TRAINER_CASES),
     "draft": Suite("draft", ["gpt-oss-20b", V41_DRAFTER], ("device", "kernels", "batches")),
+    "serve": Suite("serve", MODELS, ("cases", "batches", "tokenizer"), SERVE_CASES),
     "convert": Suite("convert", [*MODELS, QWEN3], ()),
 }
 
