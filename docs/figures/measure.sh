@@ -27,6 +27,9 @@ run decoding-long model --no-peers --tokens 32768
 run decoding-batches model --no-peers --batches 8 64
 run engine engine
 run engine-qwen3 engine --shapes qwen3-30b-a3b --cases stream
+run drafts draft
+run drafts-sm80 draft --shapes deepseek-v4.1-drafter --kernels sm80
+run serving serve
 run dense dense
 run training train --shapes gpt-oss-20b --max-memory 15 23
 run training-120b train --shapes gpt-oss-120b --no-peers --expert-ranks 0 --max-memory 63 100

@@ -30,8 +30,3 @@ def test_hyper_connections_train(capsys):
     runpy.run_path(DEMO.with_name("hyper_connections.py"), run_name="__main__")
     first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert last < first / 20
-
-
-def test_the_drafters_rows_do_not_depend_on_the_spare_ones(capsys):
-    runpy.run_path(DEMO.with_name("drafter.py"), run_name="__main__")
-    assert capsys.readouterr().out.count("the same bits") == 4

@@ -112,7 +112,7 @@ def _load(address: str, folder: Path, tokenizer: Any, batches: list[int]) -> dic
     handler = partial(SimpleHTTPRequestHandler, directory=str(folder))
     with HTTPServer(("127.0.0.1", 0), handler) as texts:
         Thread(target=texts.serve_forever, daemon=True).start()
-        settings = {
+        settings: dict[str, list[Any]] = {
             "base-url": [address],
             "book-url": [f"http://127.0.0.1:{texts.server_port}/text"],
             "model": [f"mxfour/{_NAME}"],
