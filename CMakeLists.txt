@@ -23,7 +23,7 @@ if(MXFOUR_STRICT)
 endif()
 
 add_library(mxfour STATIC
-  src/format/compressed.cpp
+  src/core/compress.cpp
   src/format/mxfp4.cpp
   src/format/tiles.cpp
   src/cpu/attend.cpp

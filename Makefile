@@ -54,5 +54,5 @@ format: $(VENV)/ready
 $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet 'cmake>=3.25' ninja 'scikit-build-core>=0.11' 'torch>=2.10'
+	$(BIN)/pip install --quiet 'cmake>=3.25' ninja nlohmann-json==3.12.0 'scikit-build-core>=0.11' 'torch>=2.10'
 	touch $@

@@ -6,6 +6,9 @@ find_package(CUDAToolkit 12.5 REQUIRED)
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
 # Machine code for SM80, 86 and 89, and PTX that the driver compiles for cards after Hopper.
 set(others -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)  # so that Blackwell need not wait for that
+  list(APPEND others -gencode=arch=compute_80,code=sm_100 -gencode=arch=compute_80,code=sm_120)
+endif()
 # The SM80 kernels' own PTX assembled for Hopper, where they can be forced.
 set(others_on_hopper -gencode=arch=compute_80,code=sm_90)
 
@@ -75,5 +78,7 @@ target_compile_options(mxfour PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;-Xfatbin=-compress-all>")
 if(MXFOUR_STRICT)
   target_compile_options(mxfour PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+  set_property(TARGET mxfour PROPERTY CUDA_COMPILER_LAUNCHER
+    ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_LIST_DIR}/check_spills.cmake --)
 endif()
 target_link_libraries(mxfour PRIVATE CUDA::cudart_static)

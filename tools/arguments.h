@@ -1,8 +1,11 @@
 // A command's flags and paths.
 #pragma once
 
+#include <getopt.h>
+
 #include <charconv>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <set>
 #include <span>
@@ -55,42 +58,45 @@ struct Arguments {
   }
 };
 
-inline void check_count(const std::string& command, size_t given, size_t paths, bool may_lack_one) {
-  if (given == paths || (may_lack_one && given + 1 == paths)) return;
-  throw UsageError(command + (paths == 1 ? " takes one path" : " takes two paths"));
-}
-
 /// `words` begins with the command. A flag's name that ends in '=' takes a value.
 ///
-/// Unlike getopt, this takes no abbreviation, which a new flag would break, and never takes the
-/// next flag for a value that was left out.
+/// An abbreviation is refused, since a new flag would break it, and so is a flag in a value's
+/// place.
 inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std::string>& names,
                        bool may_lack_one = false) {
+  std::deque<std::string> bare;
+  std::vector<option> options;
+  for (const std::string& name : names) {
+    options.push_back({bare.emplace_back(name, 0, name.find('=')).c_str(),
+                       name.ends_with('=') ? required_argument : no_argument, nullptr, 0});
+  }
+  options.emplace_back();
+
+  constexpr int kPath = 1;
   Arguments arguments;
-  auto next = words.begin() + 1;
-  while (next != words.end()) {
-    const std::string word = *next++;
-    if (word == "--") break;
-    if (!word.starts_with('-')) {
+  for (int at = optind, found = 0;
+       (found = getopt_long(std::ssize(words), words.data(), "-:", options.data(), nullptr)) != -1;
+       at = optind) {
+    const std::string word = words[at];
+    const std::string flag = word.substr(0, word.find('='));
+    if (found == kPath) {
       arguments.paths.push_back(word);
       continue;
     }
-    const std::string flag = word.substr(0, word.find('='));
     const std::string name = flag.starts_with("--") ? flag.substr(2) : "";
     const bool takes_value = names.contains(name + '=');
     if (!takes_value && !names.contains(name)) throw UsageError(flag + " is not an option here");
-    std::string value;
-    if (flag != word) {
-      if (!takes_value) throw UsageError(flag + " takes no value");
-      value = word.substr(flag.size() + 1);
-    } else if (takes_value && next != words.end() && !std::string_view(*next).starts_with("--")) {
-      value = *next++;
-    }
-    if (takes_value && value.empty()) throw UsageError(flag + " needs a value");
+    if (found == '?') throw UsageError(flag + " takes no value");
+    const std::string value = optarg == nullptr ? "" : optarg;
+    if (takes_value && (value.empty() || (flag == word && value.starts_with("--"))))
+      throw UsageError(flag + " needs a value");
     if (!arguments.flags.emplace(name, value).second) throw UsageError(flag + " is given twice");
   }
-  arguments.paths.insert(arguments.paths.end(), next, words.end());
-  check_count(words[0], arguments.paths.size(), paths, may_lack_one);
+  arguments.paths.insert(arguments.paths.end(), words.begin() + optind, words.end());
+  if (const size_t given = arguments.paths.size();
+      given != paths && !(may_lack_one && given + 1 == paths)) {
+    throw UsageError(words[0] + std::string(paths == 1 ? " takes one path" : " takes two paths"));
+  }
   return arguments;
 }
 

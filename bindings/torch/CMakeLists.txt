@@ -10,6 +10,9 @@ add_library(mxfour_torch MODULE
 target_include_directories(mxfour_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(mxfour_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(mxfour_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+if(CUDAToolkit_FOUND)
+  set_property(SOURCE library.cpp PROPERTY COMPILE_DEFINITIONS MXFOUR_CUDA_MAJOR=${CUDAToolkit_VERSION_MAJOR})
+endif()
 target_link_directories(mxfour_torch PRIVATE ${torch_root}/lib)
 target_link_libraries(mxfour_torch PRIVATE mxfour_loading torch_cpu ${CMAKE_DL_LIBS})
 # Keeps our static CUDA runtime apart from PyTorch's.

@@ -16,6 +16,15 @@ std::vector<std::string> kernels_op(int64_t cuda_index) {
   return available_kernels(device_at(cuda_index));
 }
 
+/// Of the toolkit that built the kernels, or 0.
+int64_t cuda_major_op() {
+#ifdef MXFOUR_CUDA_MAJOR
+  return MXFOUR_CUDA_MAJOR;
+#else
+  return 0;
+#endif
+}
+
 /// Returns the setting before.
 int64_t set_overlap_op(int64_t overlap) {
   return static_cast<int64_t>(
@@ -56,12 +65,14 @@ std::any find_object(int64_t number) {
 STABLE_TORCH_LIBRARY(mxfour_native, m) {
   m.def("kernels(int cuda_index) -> str[]");
   m.def("release(int object) -> ()");
+  m.def("cuda_major() -> int");
   m.def("set_overlap(int overlap) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("kernels", TORCH_BOX(&kernels_op));
   m.impl("release", TORCH_BOX(&release_op));
+  m.impl("cuda_major", TORCH_BOX(&cuda_major_op));
   m.impl("set_overlap", TORCH_BOX(&set_overlap_op));
 }
 

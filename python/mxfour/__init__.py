@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mxfour import nn, ops, reference
+    from mxfour._loading import load
     from mxfour.chat._replies import parse_reply
     from mxfour.fp8 import Fp8
     from mxfour.generation._answers import ask
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from mxfour.generation._generate import generate
     from mxfour.generation._request import Completion, Request
     from mxfour.kernels import available_kernels, use_kernels
-    from mxfour.models import load
     from mxfour.models._adapter import load_adapter
     from mxfour.models._lora import add_lora
     from mxfour.models.drafters.loading import load_drafter
@@ -55,7 +55,7 @@ _HOMES = {
     "quantize": "packed",
     "available_kernels": "kernels",
     "use_kernels": "kernels",
-    "load": "models",
+    "load": "_loading",
     "generate": "generation._generate",
     "Completion": "generation._request",
     "Request": "generation._request",

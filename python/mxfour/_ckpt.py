@@ -44,7 +44,26 @@ def run(words: Sequence[str]) -> int:
 
 
 @contextmanager
-def as_folder(gguf: Path, weights: bool) -> Iterator[Path]:
+def opened(
+    model: str | os.PathLike[str], revision: str | None = None, weights: bool = True
+) -> Iterator[Path]:
+    """As `locate`, but a GGUF will do too."""
+    path = Path(model).expanduser()
+    if path.suffix == ".gguf" and not path.is_dir() and revision is None:
+        with _as_folder(path, weights) as folder:
+            yield folder
+    else:
+        yield _located(model, weights, revision)
+
+
+def _located(source: str | os.PathLike[str], weights: bool, revision: str | None) -> Path:
+    from mxfour._hub import locate  # the Hub's client is slow to import
+
+    return locate(source, weights, revision)
+
+
+@contextmanager
+def _as_folder(gguf: Path, weights: bool) -> Iterator[Path]:
     """A GGUF model as a temporary Hugging Face folder."""
     with _scratch() as scratch:
         folder = Path(scratch, "model")
@@ -106,9 +125,7 @@ def _with_local_folders(command: str, parsed: list[str]) -> list[str]:
 def _local(source: str, weights: bool, revision: str | None = None) -> str:
     if Path(source).exists() and revision is None:
         return source
-    from mxfour._hub import locate
-
-    return str(locate(source, weights, revision))
+    return str(_located(source, weights, revision))
 
 
 def _base_of(adapter: Path) -> tuple[str, str | None] | None:

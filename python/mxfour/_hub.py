@@ -2,35 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-
-from mxfour._ckpt import as_folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "README.md", "LICENSE*", "USAGE_POLICY*"]
 _SETTINGS += ["encoding/encoding_dsv4.py"]  # which is read as text
 _OTHER_FOLDERS = ["*/*/*", "original/*", "metal/*", "onnx/*", "*/*.json", "*/*.safetensors"]
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
-
-
-@contextmanager
-def opened(
-    model: str | os.PathLike[str], revision: str | None = None, weights: bool = True
-) -> Iterator[Path]:
-    """As `locate`, but a GGUF will do too."""
-    path = Path(model).expanduser()
-    is_gguf = path.suffix == ".gguf" and not path.is_dir() and revision is None
-    with (
-        as_folder(path, weights)
-        if is_gguf
-        else nullcontext(locate(model, weights, revision)) as folder
-    ):
-        yield folder
 
 
 def locate(

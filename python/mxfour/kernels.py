@@ -8,6 +8,8 @@ import torch
 
 from mxfour._native import cuda_index, native
 
+INEXACT = "avx2-int8"  # which rounds the experts' activations, and so is never listed
+
 _forced = {"cpu": "", "cuda": ""}
 
 
@@ -18,12 +20,14 @@ def available_kernels(device: str | torch.device = "cpu") -> list[str]:
 
 @contextmanager
 def use_kernels(name: str) -> Iterator[None]:
-    """Forces one of `available_kernels()` on its kind of device, for the whole process.
+    """Forces one of `available_kernels()`, or `INEXACT`, on its kind of device in this process.
 
     A backward pass always uses the kernels of its forward pass.
     """
     kinds = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     choices = {each: kind for kind in kinds for each in available_kernels(kind)}
+    if "avx2" in choices:
+        choices[INEXACT] = "cpu"
     if name not in choices:
         raise ValueError(f"kernels must be one of {', '.join(choices)} here, got {name!r}")
     kind = choices[name]

@@ -12,9 +12,9 @@ from lm_eval.models.huggingface import HFLM
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from mxfour._loading import from_source, with_adapter
 from mxfour.generation._engine import Engine, unwrapped
 from mxfour.generation._generate import pattern_of, requests_of, snapshot_or_notice
-from mxfour.models._load import from_source, with_adapter
 from mxfour.models._source import open_source
 from mxfour.models._tokenizer import tokenizer_of
 from mxfour.train._score import judge

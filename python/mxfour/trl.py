@@ -15,11 +15,11 @@ from torch import Tensor
 from transformers import TrainingArguments
 from trl.trainer.utils import FusedCausalLMOutput, disable_dropout_in_model
 
+from mxfour._loading import load
 from mxfour._ranks import PATIENCE
 from mxfour.chat import _harmony
 from mxfour.generation._generate import complete, requests_of, snapshot_or_notice
 from mxfour.generation._request import Request, integers
-from mxfour.models import load
 from mxfour.models._backbone import notify
 from mxfour.models._head import logit_scale, plain_head
 from mxfour.models._lora import prepare_for_training

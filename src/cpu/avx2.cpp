@@ -1,5 +1,6 @@
 #include <immintrin.h>
 
+#include "cpu/int8_product.h"
 #include "cpu/products.h"
 
 namespace mxfour::cpu {
@@ -64,5 +65,11 @@ struct Avx2 {
 }  // namespace
 
 constinit const Kernels kAvx2 = make_kernels<Avx2>("avx2");
+constinit const Kernels kAvx2Int8 = [] {
+  Kernels kernels = make_kernels<Avx2>("avx2-int8", Int8Product<Avx2>::multiply);
+  kernels.operand_bytes = Int8Product<Avx2>::kOperandBytes;
+  kernels.arrange = Int8Product<Avx2>::arrange;
+  return kernels;
+}();
 
 }  // namespace mxfour::cpu

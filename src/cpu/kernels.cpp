@@ -45,6 +45,9 @@ const std::vector<const Kernels*>& supported_kernels() {
     }
 #endif
     supported.push_back(&kPortable);
+#ifdef __x86_64__
+    if (std::ranges::count(supported, &kAvx2) > 0) supported.push_back(&kAvx2Int8);
+#endif
     return supported;
   }();
   return kSupported;

@@ -75,7 +75,7 @@ struct alignas(64) OwnTile {
 struct Kernels {
   const char* name;
 
-  /// Rewrites a row of activations, exactly, as `multiply` reads it.
+  /// Rewrites a row of activations as `multiply` reads it.
   int operand_bytes;
   void (*arrange)(const Bf16* row, int columns, void* operand);
 
@@ -107,9 +107,10 @@ extern const Kernels kAmx;
 extern const Kernels kAvx512Bf16;
 extern const Kernels kAvx512;
 extern const Kernels kAvx2;
+extern const Kernels kAvx2Int8;
 extern const Kernels kPortable;
 
-/// Those that this processor can run, fastest first.
+/// Those that this processor can run, fastest first. One that rounds activations comes last.
 const std::vector<const Kernels*>& supported_kernels();
 
 /// One of those.

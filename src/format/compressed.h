@@ -9,7 +9,6 @@
 #pragma once
 
 #include "format/bf16.h"
-#include "mxfour/context.h"
 
 namespace mxfour::compressed {
 
@@ -52,8 +51,5 @@ constexpr int64_t cells_of(int64_t rows, int64_t columns) {
 constexpr int64_t bytes_of(int64_t rows, int64_t columns) {
   return cells_of(rows, columns) * int64_t{sizeof(Cell) + 2 * sizeof(uint32_t)};
 }
-
-/// False if the escapes do not fit.
-bool encode(const Bf16* values, int rows, int columns, uint8_t* out, const Threads& threads);
 
 }  // namespace mxfour::compressed

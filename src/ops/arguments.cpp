@@ -37,7 +37,9 @@ const Backend* backend_of(Device device) {
 
 std::vector<std::string> available_kernels(Device device) {
   const Backend* backend = backend_of(device);
-  return backend == nullptr ? std::vector<std::string>() : backend->kernels(device);
+  auto names = backend == nullptr ? std::vector<std::string>() : backend->kernels(device);
+  std::erase_if(names, [](const std::string& name) { return name.ends_with("-int8"); });
+  return names;
 }
 
 void check_shape(std::string_view where, const MatrixShape& shape) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/arena.h"
-#include "format/compressed.h"
+#include "core/compress.h"
 #include "ops/arguments.h"
 
 namespace mxfour {

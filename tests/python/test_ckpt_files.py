@@ -105,8 +105,8 @@ def test_a_signal_leaves_no_copy_of_a_gguf(ckpt, small_gpt_oss, out, tmp_path):
     ckpt("convert", small_gpt_oss, "--outfile", out)
     (scratch := tmp_path / "scratch").mkdir()
     program = """if 1:
-        import os, sys, mxfour._hub
-        with mxfour._hub.opened(sys.argv[1]) as folder:
+        import os, sys, mxfour._ckpt
+        with mxfour._ckpt.opened(sys.argv[1]) as folder:
             assert (folder / "model.safetensors").exists()
             os.killpg(0, 15)"""
     environment = os.environ | {"TMPDIR": str(scratch)}

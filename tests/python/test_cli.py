@@ -307,7 +307,7 @@ def test_a_wrong_flag_or_too_little_memory_gets_one_line(
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")
 
     for where, load in (("GPU", on_the_gpu), ("host", lambda *_, **__: torch.empty(2**55))):
-        monkeypatch.setattr("mxfour.generation._command.from_source", load)
+        monkeypatch.setattr("mxfour.cli._generate.from_source", load)
         err = generate(small_gpt_oss, status=1).err
         assert re.fullmatch(f"mxfour: the {where} is out of memory; free some.*\n", err)
 
@@ -317,6 +317,16 @@ def test_the_doctor(device, capsys):
     out = capsys.readouterr().out
     assert re.search(rf"^  kernels +{mxfour.available_kernels(device)[0]}\b", out, re.MULTILINE)
     assert re.search(rf"^transformers +{transformers.__version__}$", out, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("driver", "found"), [(11080, "11.8, which is too old"), (99010, "99.1\n")]
+)
+def test_the_doctor_judges_the_driver(driver, found, monkeypatch, capsys):
+    monkeypatch.setattr("mxfour.cli._doctor._driver", lambda: driver)
+    monkeypatch.setattr("torch.version.cuda", "12.8")
+    assert main(["doctor"]) == 0
+    assert f"driver        for CUDA {found}" in capsys.readouterr().out
 
 
 def test_help_does_not_import_torch():

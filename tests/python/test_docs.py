@@ -27,8 +27,9 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 def users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]}
-    for name in ("chats.jsonl", "questions.jsonl"):
-        Path(name).write_text(2 * (json.dumps(chat) + "\n"))
+    lines = json.dumps(chat) + "\n"
+    Path("chats.jsonl").write_text(2 * lines)
+    Path("questions.jsonl").write_text(lines + lines.replace("Hi", "Hu"))
 
 
 def run(page, model):
@@ -83,7 +84,7 @@ def test_the_commands(page, small_gpt_oss, monkeypatch):
     for words, is_parallel in commands_of(page):
         words = [str(small_gpt_oss) if word == "openai/gpt-oss-20b" else word for word in words]
         if is_parallel or words[0] in ("bench", "serve"):
-            assert cli._parser().parse_args(words).run
+            assert cli.make_parser().parse_args(words).run
         else:
             assert cli.main(words) == 0, words
 

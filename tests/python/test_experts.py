@@ -6,7 +6,7 @@ import random
 import mxfour
 import pytest
 import torch
-from mxfour.generated import ExpertWeights, random_normal
+from mxfour.generated import ExpertWeights, random_normal, random_packed
 from support import (
     CASES,
     RECIPES,
@@ -14,6 +14,7 @@ from support import (
     Case,
     on,
     relative_error,
+    row_errors,
     same_bits,
     seeded,
     with_gradients,
@@ -46,6 +47,43 @@ def test_matches_fp64(path, name, recipe):
         "the result depends on whether gradients are on"
     )
     experts.check()
+
+
+@pytest.fixture
+def int8():
+    if "avx2" not in mxfour.available_kernels():
+        pytest.skip("this machine cannot run avx2")
+    with mxfour.use_kernels("avx2-int8"):
+        yield
+
+
+@pytest.mark.usefixtures("int8")
+@pytest.mark.parametrize("blocks", [1, 2, 3, 4, 5, 11])
+def test_int8_is_exact_on_the_rounded_activations(blocks):
+    weight = random_packed((96, 32 * blocks), seeded(blocks))
+    x = (
+        random_normal((7, blocks, 32), seeded())
+        * 4.0 ** torch.arange(-3, 4)[:, None, None].bfloat16()
+    )
+    x[1, 0], x[2] = 0, x[2].sign()
+    step = x.float().abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+    rounded = (x.float() * step.reciprocal()).round().double() * step
+    linear, x = mxfour.nn.Linear(weight), x.flatten(1)
+    found, expected = linear(x), rounded.flatten(1) @ weight.dequantize().double().T
+    assert (
+        (found - expected).abs() <= 2**-8 * expected.abs() + 1e-5 * expected.abs().amax(1, True)
+    ).all()
+    assert same_bits(torch.cat([linear(row[None]) for row in x]), found)
+    x[3, -1] = torch.nan
+    assert linear(x).isnan().all(1).tolist() == [row == 3 for row in range(7)]
+
+
+@pytest.mark.usefixtures("int8")
+@pytest.mark.parametrize("recipe", ["gpt-oss", "silu"])
+def test_int8_keeps_to_its_stated_error(recipe):
+    block, (x, ids, weights, _) = Case(6, 352, 416, 2, 30).make(recipe)
+    errors = row_errors(block.module("cpu")(x, ids, weights), block.reference(x, ids, weights))
+    assert 3e-3 < errors.mean() < errors.max() < 2e-2
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -11,6 +11,7 @@ import threading
 import time
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import mxfour
 import pytest
@@ -435,3 +436,21 @@ def test_an_adapter_knows_its_base(unbroken, small_gpt_oss, scratch_gpt_oss, ckp
         load(unbroken, any_base=True)
     assert "whose weights differ" in ckpt(*words, status=1)
     ckpt(*words, "--any-base")
+
+
+def test_a_card_that_shares_the_hosts_memory_counts_it_once(monkeypatch):
+    card, sizes = (
+        torch.device("cuda"),
+        _memory.Sizes.of(bench.config_of("gpt-oss-20b"), ["experts"]),
+    )
+    job = _memory.Job(sizes, Settings(targets=("experts",)), 4096, card, _memory.HOST)
+    room = dict.fromkeys(job.needs(), max(job.needs().values()))
+    assert job.fits(room)
+    assert not replace(job, is_unified=True).fits(room)
+
+    facts = {"mem_get_info": (1, 1), "memory_reserved": 7, "memory_allocated": 2}
+    facts["get_device_properties"] = SimpleNamespace(is_integrated=1)
+    for name, value in facts.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    assert _memory.free_bytes(card, 100) == 905

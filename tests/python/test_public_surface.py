@@ -85,7 +85,9 @@ def cpp_lines():
 
 
 def arguments():
-    (commands,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
+    (commands,) = (
+        a for a in cli.make_parser()._actions if isinstance(a, argparse._SubParsersAction)
+    )
     for command, parser in commands.choices.items():
         yield from ((command, action) for action in parser._actions if action.dest != "help")
 

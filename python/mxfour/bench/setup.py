@@ -43,7 +43,7 @@ def set_up(arguments: Namespace, **about: Any) -> Iterator[Setup]:
     """Selects the device and the kernels."""
     device, kernels = choose_device(arguments.device), arguments.kernels
     on_gpu, available = device.type == "cuda", available_kernels(device)
-    if kernels and kernels not in available:
+    if kernels and kernels.removesuffix("-int8") not in available:
         raise ValueError(
             f"kernels on {device} must be one of {', '.join(available)}, got {kernels!r}"
         )

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, DeepseekV4Config, GptOssConfig, Qwen3MoeConfig
 
 from mxfour.bench.shapes import MODELS, QWEN3, V4_MODELS
+from mxfour.generation._method import with_generate
 from mxfour.models import deepseek_v4
 from mxfour.models.deepseek_v4 import generated
 from mxfour.models.generated import bf16_gpt_oss, packed_moe
@@ -35,7 +36,7 @@ def config_of(name: str) -> Any:
 
 def packed_model(config: Any, generator: torch.Generator) -> Any:
     is_v4 = config.model_type == deepseek_v4.MODEL_TYPE
-    return (generated.packed_v4 if is_v4 else packed_moe)(config, generator)
+    return with_generate((generated.packed_v4 if is_v4 else packed_moe)(config, generator))
 
 
 def peer_model(config: Any, generator: torch.Generator) -> Any:

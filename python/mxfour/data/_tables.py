@@ -1,6 +1,5 @@
 """The rows of a data file, each with its place in it. Values stay as typed: "007" is not 7."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -21,12 +20,6 @@ COLUMNS = ("messages", "conversations", "prompt", "completion", "instruction", "
 Source = Any  # the name of a file, a folder or a data set, or the records themselves
 Row = tuple[str, Any]  # such as ("a.csv, line 3", {"text": "..."})
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files keep each one's byte-order mark
 _DATA_SET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:.+)?")
 _SPLIT = re.compile(r"(^|[-._ /])(train(ing)?|test|valid(ation)?|val|dev|eval)[-._ /0-9]")
@@ -116,9 +109,8 @@ def _read_text(path: Path) -> str:
             raise ValueError(f"{path} cannot be unpacked: {error}") from None
     if max(len(raw), path.stat().st_size) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(

@@ -4,6 +4,7 @@ import hashlib
 from argparse import Namespace
 from typing import Any, NamedTuple
 
+from mxfour._loading import from_source, with_adapter
 from mxfour._ranks import own_device
 from mxfour.chat._prompts import Prompter
 from mxfour.data._records import read_prompts, template_options
@@ -11,7 +12,6 @@ from mxfour.generation._answers import Answerer, Prompts, encode
 from mxfour.generation._engine import unwrapped
 from mxfour.generation._request import Request
 from mxfour.models._folder import ADAPTER_WEIGHTS
-from mxfour.models._load import from_source, with_adapter
 from mxfour.models._origin import origin_of
 from mxfour.models._source import Source
 from mxfour.models._tokenizer import load_tokenizer

@@ -10,7 +10,8 @@ from mxfour.generation._engine import context_of
 from mxfour.generation._generate import first_given, on_engine, requests_of
 from mxfour.generation._request import Request, integers
 from mxfour.models import _gpt_oss
-from mxfour.models._backbone import notify, on_stock_layers
+from mxfour.models._backbone import FAMILIES, extended, notify, on_stock_layers
+from mxfour.models._private import NOT_A_SETTING
 from mxfour.models._stock import Unsupported
 
 _HANDLED = {
@@ -19,13 +20,19 @@ _HANDLED = {
     *("top_p", "min_p", "repetition_penalty", "eos_token_id", "pad_token_id"),
     # These change no token.
     *("bos_token_id", "use_cache", "cache_implementation", "disable_compile", "compile_config"),
-    *("tokenizer", "transformers_version", "_from_model_config"),
+    *("tokenizer", "transformers_version", NOT_A_SETTING),
 }
 _NEUTRAL_AT_ONE = ("num_beams", "length_penalty", "typical_p")
 _USUAL_NEW_TOKENS, _USUAL_TOP_K = 20, 50  # transformers'
 
 
-def methods(stock: Any) -> dict[str, Any]:
+def with_generate(model: Any) -> Any:
+    if model.config.model_type in FAMILIES:
+        model.__class__ = extended(model.__class__, _methods)
+    return model
+
+
+def _methods(stock: Any) -> dict[str, Any]:
     def generate(self: Any, *arguments: Any, seed: int | None = None, **options: Any) -> Any:
         """With a `seed`, a prompt's tokens do not depend on its batch. Without one, the seed comes
         from PyTorch's generator."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from mxfour.models._private import attention_of
 from mxfour.ops._attention import Visibility, attend
 
 NAME = "mxfour"
@@ -48,7 +49,7 @@ def supports(config: Any) -> bool:
 def install(model: Any) -> None:
     if supports(model.config):
         model.set_attn_implementation(NAME)
-    if model.config._attn_implementation != NAME:
+    if attention_of(model.config) != NAME:
         warnings.warn(
             f"{model.config.model_type} keeps its own attention, which may take quadratic memory",
             stacklevel=2,

@@ -18,6 +18,7 @@ from mxfour._native import Owned, native
 from mxfour.kernels import forced_kernels
 from mxfour.models import _attention
 from mxfour.models._cache import CacheOnDemand, empty_pages, from_pages
+from mxfour.models._private import attention_of
 from mxfour.models._stock import FROZEN, Unsupported
 from mxfour.models._training import Passes, is_checkpointing, run_layers
 from mxfour.models._view import View, family_of
@@ -55,16 +56,19 @@ def on_stock_layers() -> Iterator[None]:
 @cache
 def extended(stock: type, methods: Callable[[Any], dict[str, Any]]) -> type:
     """A subclass under the same name, by which transformers knows a model and saves it."""
+    parts = *vars(stock).get("_parts", [stock]), methods  # pickle can name only the first class
 
     def reduce(self: Any, _protocol: int) -> Any:
-        return _blank, (stock, methods), self.__getstate__()
+        return _blank, parts, self.__getstate__()
 
     names = {"__module__": stock.__module__, "__doc__": stock.__doc__, "__reduce_ex__": reduce}
-    return type(stock.__name__, (stock,), names | methods(stock))
+    return type(stock.__name__, (stock,), names | {"_parts": parts} | methods(stock))
 
 
-def _blank(stock: type, methods: Callable[[Any], dict[str, Any]]) -> Any:
-    return object.__new__(extended(stock, methods))
+def _blank(kind: type, *extensions: Callable[[Any], dict[str, Any]]) -> Any:
+    for methods in extensions:
+        kind = extended(kind, methods)
+    return object.__new__(kind)
 
 
 def install(model: Any) -> None:
@@ -176,7 +180,7 @@ class _Call:
             raise Unsupported("gaps in the attention_mask")
         begins = begins_row | (positions.diff(prepend=positions[:1]) != 1)
         # Positions mark packed texts only without a mask, and in transformers without a cache.
-        is_ours = self.view.is_v4 or self.backbone.config._attn_implementation == _attention.NAME
+        is_ours = self.view.is_v4 or attention_of(self.backbone.config) == _attention.NAME
         is_packable = "attention_mask" not in self.given and (
             is_ours or not self.given["use_cache"]
         )

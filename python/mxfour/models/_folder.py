@@ -1,6 +1,5 @@
 """A model's folder, in a state that transformers can read."""
 
-import codecs
 import json
 import tempfile
 from collections.abc import Iterator
@@ -94,9 +93,7 @@ def _mend(path: Path) -> bytes | None:
         raise ValueError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
     raw = path.read_bytes()
     try:
-        text = raw.decode(
-            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = raw.decode(json.detect_encoding(raw))
         if path.suffix == ".json" and not isinstance(json.loads(text), dict):
             raise ValueError("expected a JSON object")
     except (ValueError, RecursionError) as error:

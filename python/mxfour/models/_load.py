@@ -1,6 +1,6 @@
+"""From a folder to a transformers model with packed experts."""
+
 import json
-import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,52 +16,12 @@ from mxfour.models._origin import Origin, identity_of
 from mxfour.models._quantizer import Config
 from mxfour.models._settings import read_config, read_generation_config
 from mxfour.models._sharded import as_share, own_experts
-from mxfour.models._source import Source, open_source
+from mxfour.models._source import Source
 from mxfour.models._tokenizer import added_tokens, end_tokens
 from mxfour.models.deepseek_v4 import placement
 
 
-def load(
-    model: str | os.PathLike[str],
-    device: str | torch.device | None = None,
-    *,
-    quantize: bool = False,
-    experts_device: str | torch.device | None = None,
-    host_layers: int | None = None,
-    attn_implementation: str | None = None,
-    qdq: bool = True,
-    expert_parallel: bool = False,
-    revision: str | None = None,
-    own_adapter: bool = True,
-) -> Any:
-    """Loads a folder, a Hub id or a GGUF as a BF16 transformers model with packed experts.
-
-    `device` defaults to a GPU if there is one, the local rank's under torchrun. With `quantize`,
-    the experts of an unquantised model, or else its gated MLPs, are packed on the way in.
-    `experts_device="cpu"` keeps them in host memory and runs them there, wherever the rest of the
-    model goes. `host_layers` does so for the first so many of DeepSeek-V4's layers: by default,
-    as few as make it fit. `qdq=False` leaves out DeepSeek-V4's quantisation of activations. With
-    `expert_parallel`, each rank of torch.distributed holds a share of the experts, and all must
-    give the model the same inputs. `revision` is a Hub model's. An adapter in the model's folder is
-    applied, which gives a PEFT model, unless `own_adapter` is false; an adapter's own folder stands
-    for the model that it names. Pickles are never read, and a
-    model's own code is never run.
-    """
-    with open_source(model, revision) as source:
-        loaded = from_source(
-            source if own_adapter else replace(source, adapter=None),
-            device,
-            quantize=quantize,
-            experts_device=experts_device,
-            host_layers=host_layers,
-            attention=attn_implementation,
-            qdq=qdq,
-            expert_parallel=expert_parallel,
-        )
-    return with_adapter(loaded, source) if own_adapter else loaded
-
-
-def from_source(
+def read_model(
     source: Source,
     device: str | torch.device | None,
     *,
@@ -96,14 +56,6 @@ def from_source(
     loaded._ddp_params_and_buffers_to_ignore = _packed_names(loaded)
     loaded.name_or_path = loaded.config.name_or_path = source.name
     return loaded.to(device).eval()
-
-
-def with_adapter(model: Any, source: Source, any_base: bool = False) -> Any:
-    if source.adapter is None:
-        return model
-    from mxfour.models._adapter import load_adapter  # importing PEFT takes seconds
-
-    return load_adapter(model, source.adapter, any_base=any_base)
 
 
 def _packed_names(model: Any) -> list[str]:
@@ -174,16 +126,10 @@ def _load_by_transformers(
 
 
 def install_native(model: Any) -> None:
-    """Has `generate` and `forward` run on the native model."""
+    """Has `forward` run on the native model."""
     if model.config.model_type in _backbone.FAMILIES:
         _backbone.install(model)
-        model.__class__ = _backbone.extended(model.__class__, _methods)
-
-
-def _methods(stock: Any) -> dict[str, Any]:
-    from mxfour.generation import _method  # which imports this package
-
-    return _method.methods(stock) | _walks.methods(stock)
+        model.__class__ = _backbone.extended(model.__class__, _walks.methods)
 
 
 def _take_quantization(

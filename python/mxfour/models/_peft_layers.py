@@ -5,12 +5,13 @@ Importing PEFT takes seconds, so this file does it only once PEFT has been at th
 
 import sys
 from collections.abc import Iterator
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mxfour.models._private import before_merging
 from mxfour.ops._common import wants_grad
 from mxfour.ops._exact import frozen_linear
 from mxfour.ops._lora import Lora, bf16_linear
@@ -56,15 +57,12 @@ def packed_layers(model: torch.nn.Module) -> Iterator[Any]:
 @cache
 def _guard_merges() -> None:
     """PEFT merges layer by layer, so it would have dropped some when it met a packed one."""
-    from peft.tuners.tuners_utils import BaseTuner
 
-    @wraps(stock := BaseTuner._check_merge_allowed)
-    def check(self: Any) -> None:
-        if any(True for _ in packed_layers(self.model)):
+    def check(model: torch.nn.Module) -> None:
+        if any(True for _ in packed_layers(model)):
             raise RuntimeError(_NOT_IN_PLACE)
-        stock(self)
 
-    BaseTuner._check_merge_allowed = check
+    before_merging(check)
 
 
 def active_factors(layer: Any) -> list[tuple[str, Tensor, Tensor]]:

@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfour._ranks import Ranks
 from mxfour.models import _compressed, _gpt_oss
+from mxfour.models._private import expect_unused, saves_only_its_adapter
 from mxfour.models._sharded import refuse_to_save
 from mxfour.models._sites import Site, find_sites
 
@@ -59,10 +60,7 @@ class Quantizer(HfQuantizer):
             }
             if not is_gpt_oss:  # whose sites check their own tensors
                 ours = {rf"^{re.escape(site.name)}\." for site in self.sites}
-            model._keys_to_ignore_on_load_unexpected = {
-                *(model._keys_to_ignore_on_load_unexpected or ()),
-                *ours,
-            }
+            expect_unused(model, ours)
         else:
             self.owners = {
                 f"{site.name}.{weight}": site for site in self.sites for weight in site.weights
@@ -78,7 +76,7 @@ class Quantizer(HfQuantizer):
     def get_state_dict_and_metadata(
         self, model: Any
     ) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is being saved
+        if saves_only_its_adapter(model):
             return None, {}
         refuse_to_save(model)
         layout = _gpt_oss if model.config.model_type == _gpt_oss.MODEL_TYPE else _compressed

@@ -13,6 +13,7 @@ from mxfour.models import _compressed, _gpt_oss
 from mxfour.models._attention import LAYER_TYPES
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._modules import GatedMlp, ModelExperts, RoutedExperts
+from mxfour.models._private import gate_of
 from mxfour.models._sharded import own_experts
 from mxfour.packed import Packed, quantize
 
@@ -86,7 +87,7 @@ class ExpertsSite(Site):
         super().__init__(name, module)
         gate, up = _probe(2, 8, 8)
         if module.has_bias or not torch.allclose(
-            module._apply_gate(torch.cat([gate, up], -1)), silu(gate) * up
+            gate_of(module)(torch.cat([gate, up], -1)), silu(gate) * up
         ):
             raise self._refuse()
 

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mxfour._hub import locate, opened
+from mxfour._ckpt import opened
+from mxfour._hub import locate
 from mxfour.models._folder import ADAPTER_CONFIG, readable
 from mxfour.models._origin import is_marked
 

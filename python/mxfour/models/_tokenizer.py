@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from mxfour._hub import opened
+from mxfour._ckpt import opened
 from mxfour._native import native, refusals
 from mxfour.models._folder import blaming, readable
 from mxfour.models._origin import origin_of

@@ -78,7 +78,7 @@ def write_gpt_oss_weights(folder: Path, generator: torch.Generator) -> None:
 
 
 def packed_moe(config: Any, generator: torch.Generator) -> Any:
-    """A model as `mxfour.load` gives it, built on the generator's device without a file.
+    """A packed model, built on the generator's device without a file.
 
     The layers' experts are copies of one another, which costs the same time and memory.
     """

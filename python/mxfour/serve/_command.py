@@ -11,10 +11,10 @@ from pathlib import Path
 import uvicorn
 
 from mxfour._hub import locate
+from mxfour._loading import from_source
 from mxfour.generation._engine import FixedEngine
 from mxfour.generation._request import Request
 from mxfour.kernels import choose_device
-from mxfour.models._load import from_source
 from mxfour.models._settings import beyond_the_sampler
 from mxfour.models._source import open_source
 from mxfour.serve._app import is_loopback, make_app

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from mxfour._loading import from_source, with_adapter
 from mxfour.chat._prompts import Prompter
 from mxfour.chat._replies import CONTENT, parse_reply
 from mxfour.data._messages import Message
 from mxfour.data._records import Record, read_records, template_options
 from mxfour.data._tables import Source, sources_of
 from mxfour.generation._answers import Answerer, Prompts, encode
-from mxfour.models._load import from_source, with_adapter
 from mxfour.models._source import Where, open_source
 from mxfour.train._data import Data
 from mxfour.train._examples import Example

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
+from mxfour._loading import from_source
 from mxfour._ranks import Ranks, joined
 from mxfour.data._tables import Source, sources_of
 from mxfour.kernels import available_kernels, choose_device, forced_kernels
 from mxfour.models import _attention, deepseek_v4
 from mxfour.models._backbone import is_native
-from mxfour.models._load import from_source
 from mxfour.models._origin import origin_of
+from mxfour.models._private import attention_of
 from mxfour.models._source import Source as ModelSource
 from mxfour.models._source import Where, open_source
 from mxfour.train import _memory, _preview
@@ -220,7 +221,7 @@ class _Run:
             origin_of(loaded).check(source.adapter)
         self.learner = Learner(loaded, settings, stopper.check, ranks, memory.plan, source.adapter)
         self.start = source.adapter
-        is_ours = loaded.config._attn_implementation == _attention.NAME
+        is_ours = attention_of(loaded.config) == _attention.NAME
         if job.packing and not (is_native(loaded) if job.is_v4 else is_ours):
             raise ValueError("this model's attention cannot keep examples apart; use --no-packing")
         if saved:

@@ -12,7 +12,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from mxfour._memory import free_bytes
+from mxfour._memory import free_bytes, is_in_host_memory
 from mxfour._ranks import Ranks
 from mxfour.models import deepseek_v4
 from mxfour.models._keeping import HOST, Footprint, Keep, Plan, footprint_of
@@ -116,6 +116,7 @@ class Job:
     experts_device: torch.device
     plan: Plan | None = None  # for the native model
     host_layers: int = 0  # whose experts are on the host, although the others' are not
+    is_unified: bool = False  # the GPU has the host's memory
 
     def footprint(self) -> Footprint | None:
         s, settings = self.sizes, self.settings
@@ -156,6 +157,8 @@ class Job:
         return next((job for job in jobs if job.planned(room).fits(room)), self)
 
     def fits(self, room: Mapping[torch.device, int]) -> bool:
+        if self.is_unified:
+            return self.needs().total() <= room[self.device]
         return all(size <= room[device] for device, size in self.needs().items())
 
     def needs(self) -> Counter[torch.device]:
@@ -214,14 +217,14 @@ class Job:
     def check(self, ranks: Ranks) -> tuple["Job", str]:
         """Plans and describes the job, or raises MemoryError with the changes that would fit it."""
         room = self.room(ranks)
-        job = self._placed(room).planned(room)
+        job = replace(self, is_unified=is_in_host_memory(self.device))._placed(room).planned(room)
         summary = " and ".join(
             f"about {size / GIB:.2f} GiB on {device}, of {room[device] / GIB:.2f} available"
             for device, size in job.needs().items()
         )
 
         def fits(other: Job) -> bool:
-            return other.planned(room).fits(room)
+            return replace(other, is_unified=job.is_unified).planned(room).fits(room)
 
         if job.fits(room) and self.device == HOST:
             free = f"{room[HOST] / GIB:.2f} more is available"

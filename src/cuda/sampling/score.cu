@@ -54,8 +54,8 @@ __device__ __forceinline__ void sweep(const ScoreProblem& p, Row row, const Soft
   }
 }
 
-__global__ void __launch_bounds__(kRowThreads, 2)
-    score_kernel(const __grid_constant__ ScoreProblem p) {
+/// Two blocks share an SM, on the cards that have the threads for it.
+__global__ void __maxnreg__(32) score_kernel(const __grid_constant__ ScoreProblem p) {
   extern __shared__ float2 summaries[];
   const Row row{p.logits + blockIdx.x * p.stride, p.scale};
   const int chunks = ceil_div(p.vocabulary, kSampleChunk);

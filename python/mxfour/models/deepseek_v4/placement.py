@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mxfour._memory import free_bytes
+from mxfour._memory import free_bytes, is_in_host_memory
 from mxfour._ranks import Ranks
 from mxfour.models._sharded import own_experts
 
@@ -23,7 +23,7 @@ def homes_of(
         raise ValueError(f"host_layers must be from 0 to {layers}, got {count!r}")
     if count is None:
         count = 0
-        if may_move and home.type == "cuda":
+        if may_move and not is_in_host_memory(home):
             experts = len(own_experts(ranks, config.n_routed_experts))
             count = fewest_on_host(config, experts, free_bytes(home, _GPU_SLACK))
         if count:

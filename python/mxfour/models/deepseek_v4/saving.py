@@ -16,6 +16,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from mxfour.models._checkpoint import Checkpoint
 from mxfour.models._modules import FrozenLinear, RoutedExperts
+from mxfour.models._private import saves_only_its_adapter
 from mxfour.models._sharded import refuse_to_save
 from mxfour.models.deepseek_v4.names import fp8_block, published
 
@@ -28,7 +29,7 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):  # PEFT records the cl
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Only one layer passes through host memory at a time."""
-        if getattr(self, "_hf_peft_config_loaded", False):  # only the adapter is being saved
+        if saves_only_its_adapter(self):
             return super().save_pretrained(save_directory, **options)
         if getattr(self, "peft_config", None):
             raise ValueError("the model has adapters; save the PEFT model around it instead")

@@ -1,10 +1,11 @@
-"""The `mxfour` command. PyTorch is imported only once the arguments are known to be good."""
+"""The commands' flags, and which function each command runs."""
 
 import argparse
 import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
 from importlib import import_module
@@ -18,34 +19,6 @@ from mxfour._terminal import printable
 from mxfour.bench import suites
 from mxfour.drafting.settings import DraftSettings
 from mxfour.train.settings import READING, Settings, flag
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else list(argv)
-    is_native = bool(words) and words[0] in _ckpt.COMMANDS
-    arguments = argparse.Namespace(traceback=False) if is_native else _parser().parse_args(words)
-    try:
-        if is_native:
-            return _ckpt.run(words)
-        arguments.run(arguments)
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
-    except (FloatingPointError, MemoryError, OSError, RuntimeError, ValueError) as error:
-        if arguments.traceback:
-            raise
-        print(f"mxfour: {printable(_in_one_line(error))}", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _in_one_line(error: Exception) -> str:
-    text = " ".join(str(error).splitlines())
-    if type(error).__name__ == "OutOfMemoryError":  # PyTorch's, whose advice is about its allocator
-        return "the GPU is out of memory; free some, or try --experts-device cpu or fewer tokens"
-    if (isinstance(error, MemoryError) and not text) or "DefaultCPUAllocator" in text:
-        return "the host is out of memory; free some, or use fewer tokens"
-    return text
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,7 +42,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)}; see {self.prog} --help\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="mxfour",
         description="Run, serve, fine-tune and convert MXFP4 mixture-of-experts models.",
@@ -103,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
     running = _Parser(add_help=False, parents=[packing])
     running.add_argument(
         "--drafter", metavar="D", help="ngram, or a drafter's folder or Hub id; it changes no token"
+    )
+    running.add_argument(
+        "--kernels", metavar="NAME", help="force a family; avx2-int8 is faster and less exact"
     )
     data = _Parser(add_help=False, parents=[model])
     data.add_argument(
@@ -140,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser(
         "generate", parents=[model, running, answering, batching], help="answer prompts, or chat"
     )
-    generate.set_defaults(run=partial(_run_in, "generation._command"))
+    generate.set_defaults(run=partial(_run_in, "cli._generate"))
     asking = generate.add_mutually_exclusive_group(required=True)
     asking.add_argument("--prompt", metavar="TEXT")
     asking.add_argument("--prompts", metavar="FILE", help="answer each, as JSON Lines on stdout")
@@ -381,8 +357,11 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 def _run_in(module: str, arguments: argparse.Namespace) -> None:
     run = import_module(f"mxfour.{module}").run
+    from mxfour.kernels import use_kernels
+
     _quieten()
-    run(arguments)
+    with use_kernels(name) if (name := getattr(arguments, "kernels", None)) else nullcontext():
+        run(arguments)
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -427,7 +406,7 @@ def _finetune(arguments: argparse.Namespace) -> None:
 
 
 def _doctor(_arguments: argparse.Namespace) -> None:
-    from mxfour._doctor import doctor
+    from mxfour.cli._doctor import doctor
 
     doctor()
 

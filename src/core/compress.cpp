@@ -1,4 +1,4 @@
-#include "format/compressed.h"
+#include "core/compress.h"
 
 #include <algorithm>
 #include <array>

@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from mxfour._loading import from_source, with_adapter
 from mxfour._ranks import Ranks, joined
 from mxfour._terminal import printable
 from mxfour.chat._prompts import Prompter
@@ -23,7 +24,6 @@ from mxfour.generation._answers import Answerer, Prompts, encode
 from mxfour.generation._engine import Engine
 from mxfour.generation._generate import snapshot_or_notice, without_engine
 from mxfour.models import _gpt_oss
-from mxfour.models._load import from_source, with_adapter
 from mxfour.models._source import open_source
 from mxfour.models._tokenizer import load_tokenizer
 
