@@ -208,6 +208,7 @@ def test_a_build_without_its_json_library_stops_with_the_command(tmp_path):
     cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     words = [cmake, "-S", Path(__file__).parents[2], "-B", tmp_path, "-DMXFOUR_CUDA=OFF"]
     words.append("-DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON")
+    words.append("-DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF")
     with socket.socket() as closed:  # as a proxy, so that the download fails
         closed.bind(("127.0.0.1", 0))
         proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"

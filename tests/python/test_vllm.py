@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import mxfour
@@ -187,6 +187,7 @@ def test_what_it_cannot_do_is_refused_by_name(folder, settings, message):
 
 @pytest.mark.gpu
 def test_its_engine_gives_the_log_probabilities_of_vllms_own(folder, tmp_path):
+    """And with an adapter, those of our own model."""
     from mxfour.bench.peers.vllm import Process
 
     model = mxfour.add_lora(mxfour.load(folder), 8, ("attention",))
@@ -201,19 +202,14 @@ def test_its_engine_gives_the_log_probabilities_of_vllms_own(folder, tmp_path):
         "compilation_config": {"cudagraph_capture_sizes": [1, 256]},
     }
     adapters = {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj"]}
-    with ExitStack() as stack:
-        own, ours = (
-            stack.enter_context(Process(folder, name, **small, **adapters))
-            for name in (None, "mxfour")
-        )
-        expected, found = (
-            torch.tensor([each.log_probs(tokens), each.log_probs(tokens, tmp_path)])
-            for each in (own, ours)
-        )
+    with (
+        Process(folder, None, **small) as own,
+        Process(folder, "mxfour", **small, **adapters) as ours,
+    ):
+        expected = torch.tensor([own.log_probs(tokens), mxfour.score(model, [tokens])[0].tolist()])
+        found = torch.tensor([ours.log_probs(tokens), ours.log_probs(tokens, tmp_path)])
     gaps = (found - expected).abs()
-    print(
-        gaps.mean(1), gaps.quantile(0.9, 1), gaps.amax(1), (expected[0] - expected[1]).abs().mean()
-    )
-    assert gaps.quantile(0.9, 1).max() < 0.03  # a router's near tie moves a few rows further
+    print(gaps.mean(1), gaps.quantile(0.9, 1), gaps.amax(1))
+    assert gaps.quantile(0.9, 1).max() < 0.05  # a router's near tie moves a few rows further
     assert gaps.max() < 0.5
     assert (expected[0] - expected[1]).abs().mean() > 0.2

@@ -162,13 +162,33 @@ def check_shapes(
 
 def _interleaver(fused: Matrices, gate: Packed, up: Packed) -> Callable[[int], Packed]:
     def interleave(expert: int) -> Packed:
-        codes = [host_rows(part.codes[expert]) for part in (gate, up)]
-        scales = [host_rows(part.scales[expert]) for part in (gate, up)]
-        for name, *matrix in zip(("gate", "up"), codes, scales, strict=True):
-            native.validate(fused.label(name, expert), *matrix)  # while errors can still name it
-        return Packed(torch.stack(codes, 1).flatten(0, 1), torch.stack(scales, 1).flatten(0, 1))
+        parts = gate[expert], up[expert]
+        codes = _alternating(*(part.codes for part in parts))
+        scales = _alternating(*(part.scales for part in parts))
+        try:
+            native.validate("", codes, scales)
+        except RuntimeError:  # again, for an error that names the half and its row
+            for name, part in zip(("gate", "up"), parts, strict=True):
+                native.validate(
+                    fused.label(name, expert), *map(host_rows, (part.codes, part.scales))
+                )
+            raise
+        return Packed(codes, scales)
 
     return interleave
+
+
+def _alternating(first: Tensor, second: Tensor) -> Tensor:
+    """Their rows in turn, on the host. gpt-oss's lie so already."""
+    rows, width = first.shape
+    lie_so = (
+        first.stride() == second.stride() == (2 * width, 1)
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        and second.storage_offset() == first.storage_offset() + width
+    )
+    if lie_so:
+        return host_rows(first.as_strided((2 * rows, width), (width, 1)))
+    return torch.stack([first.cpu(), second.cpu()], 1).flatten(0, 1)
 
 
 def _interleave_biases(gate: Tensor | None, up: Tensor | None) -> Tensor | None:
