@@ -32,6 +32,16 @@ class DenseProduct {
         return Isa::widen(rows[r] + block + k);
       });
     }
+    if (tile.format == DenseFormat::kF32 && columns == tile.columns) {
+      const float* rows[kDenseRows];
+      for (int r = 0; r < kDenseRows; ++r)
+        rows[r] = tile.matrix->values.row<float>(tile.group, row_of(r)) + tile.first_column;
+      const int64_t next = tile.matrix->values.row_stride / sizeof(float);  // the next tile's row
+      return accumulate(columns, x, stride, tokens, out, [&](int r, int64_t block, int64_t k) {
+        if (k % 16 == 0) __builtin_prefetch(rows[r] + next + block + k, 0, 2);
+        return Isa::load(rows[r] + block + k);
+      });
+    }
     alignas(64) float weights[kDenseRows][kDenseColumns + kDensePadding];
     for (int r = 0; r < kDenseRows; ++r) {
       widen(tile, row_of(r), weights[r]);

@@ -64,7 +64,8 @@ def check_floats(
         raise TypeError(f"{op}: {name} must be floating-point, got {tensor.dtype}")
     if tensor.shape != shape:
         raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    check_device(op, device, **{name: tensor})
+    if tensor.device != device:
+        check_device(op, device, **{name: tensor})
 
 
 def as_floats(
@@ -78,7 +79,8 @@ def check_rows(op: str, name: str, tensor: Tensor, axes: str) -> None:
     """For the ops that take BF16 or FP32. `axes` is such as "..., n, H"."""
     if tensor.dtype not in (torch.bfloat16, torch.float32):
         raise TypeError(f"{op}: {name} must be bfloat16 or float32, got {tensor.dtype}")
-    if tensor.dim() < axes.count(",") or 0 in tensor.shape[-axes.count(",") :]:
+    shape, least = tensor.shape, axes.count(",")
+    if len(shape) < least or (0 in shape and 0 in shape[-least:]):
         raise ValueError(f"{op}: {name} must have shape [{axes}], got {list(tensor.shape)}")
 
 

@@ -1,11 +1,12 @@
 """DeepSeek-V4's hyper-connections. Streams `x` are BF16 or FP32 [..., n, H], and gates are FP32."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mxfour.ops._common import as_floats, check_floats, check_rows, wants_grad
-from mxfour.ops._mhc_kernels import Blend, Mix, Settings
+from mxfour.ops._common import as_floats, check_floats, check_rows
+from mxfour.ops._mhc_kernels import Settings, blend, mix
 
 MAX_STREAMS = 8
 
@@ -111,7 +112,7 @@ def mhc_collapse(x: Tensor, pre: Tensor) -> Tensor:
     """The sum of the streams by `pre` [..., n], rounded once: [..., H]."""
     _check_streams("mhc_collapse", x)
     pre = as_floats("mhc_collapse", "pre", pre, x.shape[:-1], x.device)
-    out: Tensor = Blend.apply(_rows(x), pre.view(-1, x.shape[-2], 1), None, None, None)[0]
+    out = blend(_rows(x), pre.view(-1, x.shape[-2], 1), None, None, None)[0]
     return out.view(*x.shape[:-2], x.shape[-1])
 
 
@@ -129,13 +130,12 @@ def _expand(
 ) -> tuple[Tensor, Tensor | None]:
     *lead, n, hidden = x.shape
     check_floats(op, "y", y, (*lead, hidden), x.device)
-    out, sums = Blend.apply(
-        _rows(x),
-        as_floats(op, "comb", comb, (*lead, n, n), x.device).view(-1, n, n),
-        y.to(x.dtype).contiguous().view(-1, hidden),
-        as_floats(op, "post", post, (*lead, n), x.device).view(-1, n),
-        fn,
-    )
+    comb = as_floats(op, "comb", comb, (*lead, n, n), x.device)
+    post = as_floats(op, "post", post, (*lead, n), x.device)
+    y = (y if y.dtype == x.dtype else y.to(x.dtype)).contiguous()
+    if len(lead) == 1:
+        return blend(x.contiguous(), comb, y, post, fn)
+    out, sums = blend(_rows(x), comb.view(-1, n, n), y.view(-1, hidden), post.view(-1, n), fn)
     return out.view(x.shape), sums
 
 
@@ -168,9 +168,10 @@ def _mix(
     recompute: bool,
     collapses: bool = True,
     sums: Tensor | None = None,
-) -> list[Any]:
-    keeps = not recompute and wants_grad(x, *site)
-    results = Mix.apply(_rows(x), *site, sums, settings, collapses, keeps)
+) -> Sequence[Any]:
+    if x.dim() == 3:
+        return mix(x.contiguous(), site, sums, settings, collapses, recompute)
+    results = mix(_rows(x), site, sums, settings, collapses, recompute)
     return [None if t is None else t.view(*x.shape[:-2], *t.shape[1:]) for t in results]
 
 

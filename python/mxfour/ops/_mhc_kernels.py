@@ -1,5 +1,6 @@
 """The hyper-connections' kernels on contiguous [T, n, H], with autograd."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mxfour._native import cuda_index, native
+from mxfour.ops._common import wants_grad
 from mxfour.ops._exact import product
 from mxfour.ops._norm import norm_gradients
 
@@ -25,11 +27,12 @@ class _Opened(NamedTuple):
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty((len(like), *shape), dtype=torch.float32)
+    return like.new_empty(like.shape[0], *shape, dtype=torch.float32)
 
 
 def _new_sums(x: Tensor, fn: Tensor) -> Tensor:
-    return _floats(x, native.mhc_slices(cuda_index(x.device), fn.shape[1]), len(fn) + 1)
+    mixes, columns = fn.shape
+    return fn.new_empty(x.shape[0], native.mhc_slices(cuda_index(x.device), columns), mixes + 1)
 
 
 def _open(
@@ -43,20 +46,49 @@ def _open(
     if sums is None:
         sums = _new_sums(x, fn)
         native.mhc_project(x, fn, sums)
-    n = x.shape[1]
-    mixes, pre = _floats(x, len(fn) + 1), _floats(x, n)
-    post, comb = (None, None) if len(fn) == n else (_floats(x, n), _floats(x, n, n))
+    (tokens, n, _), count = x.shape, fn.shape[0]
+    mixes, pre, post, comb = fn.new_empty(tokens, count + 1), fn.new_empty(tokens, n), None, None
+    if count != n:
+        post, comb = fn.new_empty(tokens, n), fn.new_empty(tokens, n, n)
     native.mhc_mix(x, sums, scale, base, mixes, *settings, pre, post, comb, *collapse)
     return _Opened(mixes, pre, post, comb)
 
 
-def _collapse(x: Tensor, pre: Tensor) -> Tensor:
-    out = x.new_empty((len(x), 1, x.shape[2]))
-    native.mhc_blend(x, pre[..., None], None, None, out, None, None)
-    return out[:, 0]
+def mix(
+    x: Tensor,
+    site: Sequence[Any],
+    sums: Tensor | None,
+    settings: Settings,
+    collapses: bool,
+    recompute: bool,
+) -> tuple[Tensor | None, ...]:
+    """As `_Mix`, which for a few tokens costs more than the kernels do."""
+    if wants_grad(x, *site):
+        return _Mix.apply(x, *site, sums, settings, collapses, not recompute)
+    fn, scale, base, given_pre, gain = site
+    tokens, _, hidden = x.shape
+    row = x.new_empty(tokens, hidden) if collapses else None
+    collapse = row, given_pre, gain, None if gain is None else row
+    return row, *_open(x, (fn, scale, base), settings, sums, collapse)[1:], x
 
 
-class Mix(torch.autograd.Function):
+def blend(
+    x: Tensor, comb: Tensor, y: Tensor | None, post: Tensor | None, fn: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """[T, m, H] from x [T, n, H] and comb [T, n, m], and perhaps y [T, H] and post [T, m].
+
+    Given the next site's `fn`, it also gives the `sums` for `mix`, which differentiates them.
+    """
+    if wants_grad(x, comb, y, post):
+        return _Blend.apply(x, comb, y, post, fn)
+    tokens, _, hidden = x.shape
+    out = x.new_empty(tokens, comb.shape[2], hidden)
+    sums = None if fn is None else _new_sums(x, fn)
+    native.mhc_blend(x, comb, y, post, out, fn, sums)
+    return out, sums
+
+
+class _Mix(torch.autograd.Function):
     """Gives the sublayer's input, pre, post, comb and `x`, with None for those that there are not.
 
     A gradient that comes back through that `x` is added in the kernel, which saves autograd's pass.
@@ -98,11 +130,14 @@ class Mix(torch.autograd.Function):
         grad_gain = grad_given = None
         if grad_row is not None:
             if gain is not None:
-                total = _collapse(x, weights) if total is None else total
+                if total is None:
+                    total = blend(x, weights[..., None], None, None, None)[0][:, 0]
                 eps = ctx.settings.norm_eps
                 grad_row, grad_gain = norm_gradients(total, gain, eps, grad_row, wants_gain)
-            dots, blend = _floats(x, n), (x, weights[..., None], None, None)
-            native.mhc_blend_backward(*blend, grad_row[:, None], None, dots[..., None], None, None)
+            dots, operands = _floats(x, n), (x, weights[..., None], None, None)
+            native.mhc_blend_backward(
+                *operands, grad_row[:, None], None, dots[..., None], None, None
+            )
             if given_pre is None:
                 grad_pre = dots if grad_pre is None else dots.add_(grad_pre)
             else:
@@ -134,19 +169,12 @@ def _fn_gradient(grad_projected: Tensor, rows: Tensor) -> Tensor:
         return grad_projected.mT @ rows
 
 
-class Blend(torch.autograd.Function):
-    """[T, m, H] from x [T, n, H] and comb [T, n, m], and perhaps y [T, H] and post [T, m].
-
-    Given the next site's `fn`, it also gives the `sums` for `Mix`, which differentiates them.
-    """
-
+class _Blend(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, comb: Tensor, y: Tensor | None, post: Tensor | None, fn: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        out = x.new_empty((len(x), comb.shape[2], x.shape[2]))
-        sums = None if fn is None else _new_sums(x, fn)
-        native.mhc_blend(x, comb, y, post, out, fn, sums)
+        out, sums = blend(x, comb, y, post, fn)
         ctx.save_for_backward(x, comb, y, post)
         ctx.set_materialize_grads(False)
         if sums is not None:
