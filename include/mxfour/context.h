@@ -36,7 +36,8 @@ struct Context {
 };
 
 /// The kernel families that can run on `device`, fastest first. Empty for a CUDA device in a build
-/// without CUDA, and for cards older than SM80.
+/// without CUDA, and for cards older than SM80. Where "avx2" runs, so does "avx2-int8", which is
+/// not listed because it rounds the inputs of packed weights to 8 bits.
 std::vector<std::string> available_kernels(Device device);
 
 }  // namespace mxfour

@@ -205,7 +205,8 @@ struct Judge {
 
   template <class Team>
   MXFOUR_INLINE void run(Team team, int64_t row) const {
-    auto evidence = static_cast<float>(static_cast<int>(row) / anchors);
+    const int place = static_cast<int>(row) / anchors;
+    auto evidence = static_cast<float>(place);
     if (weights != nullptr) {
       Pair sum;
       MXFOUR_UNROLL(16)

@@ -56,7 +56,8 @@ void attend(const AttentionProblem& p, const Kernels& kernels, const Chunk& chun
   }
 
   const int first = p.first_key(rows.positions[0]) / kPageTokens;
-  const int end = rows.positions[rows.count - 1] / kPageTokens + 1;
+  const int end =
+      std::max(chunk.position + token_of(rows.count - 1), chunk.reach) / kPageTokens + 1;
   for (int page = first / kTilePages * kTilePages; page < end; page += kTilePages) {
     KeyTile tile{
         page * kPageTokens, std::max(first - page, 0), std::min(end - page, kTilePages), {}};

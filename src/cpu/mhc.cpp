@@ -144,7 +144,7 @@ int slices(int columns) { return ceil_div(columns, kSliceColumns); }
 void project(const ProjectProblem& problem, Device /*device*/, const Context& context) {
   const Kernels& kernels = kernels_named(context.kernels);
   with_type(problem.streams.are_f32, [&]<class T>(T) {
-    const int64_t tasks = ceil_div(problem.streams.tokens, kTaskTokens) * problem.slices;
+    const int64_t tasks = ceil_div(problem.streams.tokens, kTaskTokens) * int64_t{problem.slices};
     parallel_for(context.threads, tasks, [&](int64_t task) {
       project_slice<T>(kernels, problem, task / problem.slices * kTaskTokens,
                        task % problem.slices);

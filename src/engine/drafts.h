@@ -39,7 +39,7 @@ class Odds {
 };
 
 struct DraftSettings {
-  Drafter function{};
+  Drafter function{};  // NOLINT(readability-redundant-member-init): so that it may be left out
   int block_rows = 0;  // these three for a block drafter
   int block_guesses = 0;
   StepCost block_cost{};

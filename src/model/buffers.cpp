@@ -180,8 +180,9 @@ Buffers::Buffers(Arena& arena, const Model& model, const BatchSizes& sizes, Keep
   routing = {rows(kAll, a.top_k, DType::kInt32),
              rows(kAll, a.top_k, a.wide_routing ? DType::kFloat32 : DType::kBFloat16)};
   status = reshaped(take(arena, model, DType::kInt32, 1, 1), {1});
-  const int64_t inner = layers[0].mlp ? layers[0].mlp->down.weight.shape[1]
-                                      : projections_at(model, 0, kSharedDown).inputs();
+  const std::optional<Mlp>& mlp = layers[0].mlp;
+  const int64_t inner =
+      mlp ? mlp->down.weight.shape[1] : projections_at(model, 0, kSharedDown).inputs();
   gates = rows(kAll, 2 * inner);
   activation = rows(kAll, inner);
 

@@ -37,10 +37,12 @@ struct ConnectionBuffers {
 /// Where an opening writes, beside its gates.
 struct Opening {
   Tensor normed;
+  // NOLINTBEGIN(readability-redundant-member-init)
   std::optional<Tensor> quantised{};
   std::optional<Tensor> sum{};
   std::optional<Tensor> own_pre{};  // in V4.1, for the next connection
   std::optional<Tensor> given_pre{};
+  // NOLINTEND(readability-redundant-member-init)
 };
 
 /// A sublayer reads the norm of a sum of the `streams` [T, n H], and its result joins them all.

@@ -45,30 +45,14 @@ class Planner {
     Arguments(kOp).at_most("tokens times heads to a key",
                            (int64_t{sizes_.tokens} + extent.count) * group, INT_MAX / 2);
     const bool has_steps = sizes_.device.is_cuda() && group <= kStepRows && !extent.pages.empty();
-    const bool is_block = extent.role == Role::kBlock;
-    const int last = extent.count - 1;
     if (extent.role != Role::kText && (extent.count > kMaxDraftRows || extent.pages.empty()))
       fail(kOp, "a draft or a block needs pages, and at most ", kMaxDraftRows, " tokens");
-    if (is_block && sizes_.device.is_cuda() && !has_steps)
+    if (extent.role == Role::kBlock && sizes_.device.is_cuda() && !has_steps)
       fail(kOp, "on a GPU a block may have ", kStepRows, " heads to a key, got ", group);
     if (has_steps && (extent.count == 1 || extent.role != Role::kText)) {
-      for (int i = 0; i <= last; ++i) {
-        const int seen = is_block ? last : i;
-        add_steps({.token = sizes_.tokens + i,
-                   .position = extent.start + seen,
-                   .pages = pages,
-                   .fresh = seen + 1,
-                   .last_token = sizes_.tokens + seen,
-                   .stores = i == last && !is_block ? 1 : 0});
-      }
+      add_as_steps(extent, pages);
     } else {
-      const int most = sizes_.device.is_cuda() ? kGpuChunkRows : kHostChunkRows;
-      for (int row = 0; row < extent.count * group; row += most) {
-        const int rows = std::min(most, extent.count * group - row);
-        chunks_.push_back({sizes_.tokens + row / group, extent.start + row / group, row % group,
-                           row % group + rows, pages, row + rows == extent.count * group ? 1 : 0,
-                           is_block ? extent.start + last : 0, 0});
-      }
+      add_as_chunks(extent, pages, group);
     }
     sizes_.tokens += extent.count;
   }
@@ -103,6 +87,31 @@ class Planner {
   }
 
  private:
+  void add_as_steps(const Extent& extent, int pages) {
+    const bool is_block = extent.role == Role::kBlock;
+    const int last = extent.count - 1;
+    for (int i = 0; i <= last; ++i) {
+      const int seen = is_block ? last : i;
+      add_steps({.token = sizes_.tokens + i,
+                 .position = extent.start + seen,
+                 .pages = pages,
+                 .fresh = seen + 1,
+                 .last_token = sizes_.tokens + seen,
+                 .stores = i == last && !is_block ? 1 : 0});
+    }
+  }
+
+  void add_as_chunks(const Extent& extent, int pages, int group) {
+    const int most = sizes_.device.is_cuda() ? kGpuChunkRows : kHostChunkRows;
+    const int reach = extent.role == Role::kBlock ? extent.start + extent.count - 1 : 0;
+    for (int row = 0; row < extent.count * group; row += most) {
+      const int rows = std::min(most, extent.count * group - row);
+      chunks_.push_back({sizes_.tokens + row / group, extent.start + row / group, row % group,
+                         row % group + rows, pages, row + rows == extent.count * group ? 1 : 0,
+                         reach, 0});
+    }
+  }
+
   [[nodiscard]] int first_key(int position) const {
     return sizes_.shape.window == 0 ? 0 : std::max(0, position - sizes_.shape.window + 1);
   }

@@ -20,6 +20,34 @@ int append_pages(std::vector<int32_t>& numbers, std::span<const int32_t> pages, 
   return static_cast<int>(numbers.size()) - end;
 }
 
+/// It follows `earlier` tokens, in a batch that begins with `first`.
+void check_extent(const SparseExtent& extent, const SparseExtent& first, int64_t earlier,
+                  int pages) {
+  const auto& [start, count, full, windowed, role, trail] = extent;
+  if (start < 0 || count < 0 || count > kMaxPosition - start || count > kMaxPosition - earlier)
+    fail(kSparse, "positions, and the tokens of a batch, must be from 0 to ", kMaxPosition);
+  if (full.empty() != first.full.empty() || (full.empty() && start > 0))
+    fail(kSparse, "either all sequences bring pages, or none does and all start at 0");
+  if ((role == Role::kBlock) != (first.role == Role::kBlock))
+    fail(kSparse, "blocks share no batch with texts");
+  if (trail.resumes >= pages || (trail.first >= 0 && trail.first > pages - count + 1))
+    fail(kSparse, "a trail must lie within the ", pages, " windowed pages");
+}
+
+/// A copy of `row` for each token, and a piece for each page.
+void append_rows(sparse::Row row, const SparseExtent& extent, std::vector<sparse::Row>& rows,
+                 std::vector<sparse::Piece>& pieces) {
+  const Trail& trail = extent.trail;
+  for (row.position = extent.start; row.position < row.end; ++row.position) {
+    if (row.position == extent.start || row.position % kPageTokens == 0) {
+      const int first = trail.first < 0 ? -1 : trail.first + row.position - extent.start;
+      pieces.push_back({static_cast<int>(rows.size()), 0, {first, trail.resumes}});
+    }
+    ++pieces.back().count;
+    rows.push_back(row);
+  }
+}
+
 }  // namespace
 
 sparse::Layout checked_layout(const SparseShape& shape, int ratio) {
@@ -58,17 +86,10 @@ SparsePlan plan_sparse(const SparseShape& shape, Device device, std::span<const 
   std::vector<int32_t> numbers;
   int most_entries = 0;
   bool has_prompts = false;
-  for (const auto& [start, count, full, windowed, role, trail] : batch) {
-    if (start < 0 || count < 0 || count > kMaxPosition - start ||
-        count > kMaxPosition - std::ssize(rows))
-      fail(kSparse, "positions, and the tokens of a batch, must be from 0 to ", kMaxPosition);
-    if (full.empty() != batch.front().full.empty() || (full.empty() && start > 0))
-      fail(kSparse, "either all sequences bring pages, or none does and all start at 0");
-    sizes.has_blocks = batch.front().role == Role::kBlock;
-    if ((role == Role::kBlock) != sizes.has_blocks)
-      fail(kSparse, "blocks share no batch with texts");
-    if (trail.resumes >= pages[1] || (trail.first >= 0 && trail.first > pages[1] - count + 1))
-      fail(kSparse, "a trail must lie within the ", pages[1], " windowed pages");
+  for (const SparseExtent& extent : batch) {
+    check_extent(extent, batch.front(), std::ssize(rows), pages[1]);
+    const auto& [start, count, full, windowed, role, trail] = extent;
+    sizes.has_blocks = role == Role::kBlock;
     const int end = start + count;
     const int end_page = ceil_div(end, kPageTokens);
     sparse::Row row{0, end, sizes.pages, sizes.pages};
@@ -79,14 +100,7 @@ SparsePlan plan_sparse(const SparseShape& shape, Device device, std::span<const 
       if (!sizes.has_blocks) row.full = append_pages(numbers, full, 0, end_page, pages[0]);
       row.windowed = append_pages(numbers, windowed, first_page, end_page, pages[1]);
     }
-    for (row.position = start; row.position < end; ++row.position) {
-      if (row.position == start || row.position % kPageTokens == 0) {
-        const int first = trail.first < 0 ? -1 : trail.first + row.position - start;
-        pieces.push_back({static_cast<int>(rows.size()), 0, {first, trail.resumes}});
-      }
-      ++pieces.back().count;
-      rows.push_back(row);
-    }
+    append_rows(row, extent, rows, pieces);
     sizes.has_chunks = sizes.has_chunks || count > 1;
     has_prompts = has_prompts || (count > 1 && role == Role::kText);
     if (!sizes.has_blocks) most_entries = std::max(most_entries, end / kFineRatio);

@@ -96,8 +96,7 @@ class Channel {
       MXFOUR_UNROLL(kAhead)
       for (int i = 0; i < kAhead; ++i) {
         if (first + i >= piece_.count) break;
-        pools.current.add(p_.is_fine() ? terms[i][1] : terms[i][0]);
-        if (p_.is_fine()) pools.next.add(terms[i][0]);
+        add(terms[i], pools);
         const int next = row_.position + first + i + 1;
         if (p_.is_fine() && next % kFineRatio == 0) {
           close(first + i, pools.current);
@@ -108,6 +107,11 @@ class Channel {
       }
     }
     return pools;
+  }
+
+  MXFOUR_INLINE void add(const Pool (&terms)[2], Pools& pools) const {
+    pools.current.add(p_.is_fine() ? terms[1] : terms[0]);
+    if (p_.is_fine()) pools.next.add(terms[0]);
   }
 
   [[nodiscard]] MXFOUR_INLINE Pool term(int i, int half) const {
