@@ -19,7 +19,7 @@ demo: build
 
 test: example
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 build: $(VENV)/ready
 	@echo "Building mxfour; the first time takes a few minutes."

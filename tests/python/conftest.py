@@ -12,6 +12,11 @@ from support import missing
 # On a GPU, transformers would fetch kernels for the models that the tests hold ours against.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 
+# Threads that wait for one another spin, so the workers divide the cores.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
 DATA = Path(os.environ.get("MXFOUR_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
 
 

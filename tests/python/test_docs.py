@@ -99,6 +99,7 @@ def test_the_tutorial_ends_in_a_right_answer_from_llama_cpp():
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     (block,) = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
     if not (is_whole := os.environ.get("MXFOUR_TUTORIAL") == "whole"):  # which takes many minutes
+        block = block.replace("dates 160", "dates 8\nsed -i 5,$d test.jsonl")
         block = block.replace("--out adapter", "--out adapter --steps 2")
         block = block.replace("--single-turn", "--single-turn --predict 4")
         block = re.sub(r"(--generate|generate adapter)", r"\1 --max-new-tokens 4", block)

@@ -82,6 +82,7 @@ class Channel {
   }
 
   template <class Close>
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): two unrolled loops in a third
   [[nodiscard]] MXFOUR_INLINE Pools fold(bool follows, const Close& close) const {
     Pools pools = resume(follows);
     constexpr int kAhead = 4;  // tokens that are read together
@@ -96,7 +97,8 @@ class Channel {
       MXFOUR_UNROLL(kAhead)
       for (int i = 0; i < kAhead; ++i) {
         if (first + i >= piece_.count) break;
-        add(terms[i], pools);
+        pools.current.add(p_.is_fine() ? terms[i][1] : terms[i][0]);
+        if (p_.is_fine()) pools.next.add(terms[i][0]);
         const int next = row_.position + first + i + 1;
         if (p_.is_fine() && next % kFineRatio == 0) {
           close(first + i, pools.current);
@@ -107,11 +109,6 @@ class Channel {
       }
     }
     return pools;
-  }
-
-  MXFOUR_INLINE void add(const Pool (&terms)[2], Pools& pools) const {
-    pools.current.add(p_.is_fine() ? terms[1] : terms[0]);
-    if (p_.is_fine()) pools.next.add(terms[0]);
   }
 
   [[nodiscard]] MXFOUR_INLINE Pool term(int i, int half) const {

@@ -155,7 +155,7 @@ def _section(given: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 def _count(given: Mapping[str, Any], name: str, usual: int | None = None) -> int:
     if type(value := given.get(name, usual)) is not int or not 0 <= value < 2**20:
-        raise ValueError(f"config.json's {name} must be a whole number, got {str(value)[:80]}")
+        raise ValueError(f"config.json's {name} must be a whole number, got {value!r:.80}")
     return value
 
 
