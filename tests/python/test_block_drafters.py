@@ -251,7 +251,7 @@ REFUSALS = {
     "architectures is .'DFlash2DraftModel'.": {"architectures": ["DFlash2DraftModel"]},
     "markov_head_type is 'gated'": {"markov_head_type": "gated"},
     "a block of 16 must give 1 to 15 guesses": {"block_size": 16},
-    "block_size must be a whole number, got 5": {"block_size": "5"},
+    "block_size must be a whole number, got '5'": {"block_size": "5"},
     "the mask token 264 is not in": {"mask_token_id": 264},
     "target_layer_ids must be a list": {"target_layer_ids": []},
     "must all be full_attention": {"layer_types": ["sliding_attention"] * 2},

@@ -209,7 +209,6 @@ def test_its_engine_gives_the_log_probabilities_of_vllms_own(folder, tmp_path):
         expected = torch.tensor([own.log_probs(tokens), mxfour.score(model, [tokens])[0].tolist()])
         found = torch.tensor([ours.log_probs(tokens), ours.log_probs(tokens, tmp_path)])
     gaps = (found - expected).abs()
-    print(gaps.mean(1), gaps.quantile(0.9, 1), gaps.amax(1))
     assert gaps.quantile(0.9, 1).max() < 0.05  # a router's near tie moves a few rows further
     assert gaps.max() < 0.5
     assert (expected[0] - expected[1]).abs().mean() > 0.2
