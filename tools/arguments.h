@@ -58,6 +58,11 @@ struct Arguments {
   }
 };
 
+inline void check_count(const std::string& command, size_t given, size_t paths, bool may_lack_one) {
+  if (given == paths || (may_lack_one && given + 1 == paths)) return;
+  throw UsageError(command + (paths == 1 ? " takes one path" : " takes two paths"));
+}
+
 /// `words` begins with the command. A flag's name that ends in '=' takes a value.
 ///
 /// An abbreviation is refused, since a new flag would break it, and so is a flag in a value's
@@ -66,6 +71,7 @@ inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std:
                        bool may_lack_one = false) {
   std::deque<std::string> bare;
   std::vector<option> options;
+  options.reserve(names.size() + 1);
   for (const std::string& name : names) {
     options.push_back({bare.emplace_back(name, 0, name.find('=')).c_str(),
                        name.ends_with('=') ? required_argument : no_argument, nullptr, 0});
@@ -93,10 +99,7 @@ inline Arguments parse(std::span<char*> words, size_t paths, const std::set<std:
     if (!arguments.flags.emplace(name, value).second) throw UsageError(flag + " is given twice");
   }
   arguments.paths.insert(arguments.paths.end(), words.begin() + optind, words.end());
-  if (const size_t given = arguments.paths.size();
-      given != paths && !(may_lack_one && given + 1 == paths)) {
-    throw UsageError(words[0] + std::string(paths == 1 ? " takes one path" : " takes two paths"));
-  }
+  check_count(words[0], arguments.paths.size(), paths, may_lack_one);
   return arguments;
 }
 

@@ -6,6 +6,8 @@
 #include "convert/adapter_settings.h"
 #include "convert/deepseek_chat.h"
 #include "convert/identity.h"
+#include "core/parallel.h"
+#include "format/bits.h"
 #include "io/json.h"
 #include "mxfour/checkpoint.h"
 #include "objects.h"
@@ -30,8 +32,24 @@ void read_op(int64_t number, const std::string& name, int64_t offset, In out) {
   const Tensor to = view("out", out);
   if (to.device.is_cuda() || to.dtype != DType::kUInt8 || !to.is_contiguous())
     fail("read", "out must be contiguous bytes on the host");
-  find<const Checkpoint>(number)->read(name, offset,
-                                       {to.as<std::byte>(), static_cast<size_t>(to.size())});
+  const auto checkpoint = find<const Checkpoint>(number);
+  const std::span<std::byte> all(to.as<std::byte>(), to.size());
+
+  // One thread would be bound by the faults of the new pages.
+  constexpr int64_t kPiece = 4 << 20;
+  std::vector<std::exception_ptr> errors(std::max<int64_t>(1, ceil_div(to.size(), kPiece)));
+  parallel_for(torch_threads(), std::ssize(errors), [&](int64_t piece) {
+    const int64_t first = piece * kPiece;
+    try {
+      checkpoint->read(name, offset + first,
+                       all.subspan(first, std::min(kPiece, to.size() - first)));
+    } catch (...) {
+      errors[piece] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
 }
 
 TorchTensor tensor_of(const convert::View& values, In like) {

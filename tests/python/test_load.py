@@ -2,13 +2,15 @@
 
 import codecs
 import json
+import os
 
 import mxfour
 import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, logits_of, some_ids, stock_gpt_oss, tensors_of
+from mxfour.models._checkpoint import Checkpoint
 from routing import EVERY_ROW, following, matches, recording
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import same_bits, worst_row_error
 
 EXPERTS = "model.layers.1.mlp.experts."
@@ -212,3 +214,13 @@ def test_a_wrong_path_or_device(small_gpt_oss):
 def test_no_kernels_are_fetched_from_the_hub(device, small_gpt_oss, monkeypatch):
     monkeypatch.delenv("USE_HUB_KERNELS")
     assert not mxfour.load(small_gpt_oss, device).use_kernels
+
+
+def test_a_large_tensor_is_read_in_pieces_and_a_shrunken_file_is_an_error(tmp_path):
+    path, values = tmp_path / "model.safetensors", torch.arange(3 * 1_000_003).int().view(3, -1)
+    save_file({"values": values}, path)
+    checkpoint = Checkpoint(path)
+    assert checkpoint.read("values", values.shape, torch.int32, range(1, 3)).equal(values[1:])
+    os.truncate(path, 5 << 20)
+    with pytest.raises(ValueError, match=path.name):
+        checkpoint.as_stored("values")
