@@ -38,7 +38,7 @@ void validate(std::string_view name, const Tensor& codes, const Tensor& scales);
 void prepare(std::string_view name, const Tensor& codes, const Tensor& scales, bool gated,
              Layout layout, const Tensor& prepared, const Threads& threads = {});
 
-/// The inverse of prepare(), byte for byte.
+/// The inverse of prepare(), byte for byte. It also reads what any earlier release prepared.
 void restore(const Tensor& prepared, bool gated, Layout layout, const Tensor& codes,
              const Tensor& scales, const Threads& threads = {});
 

@@ -8,6 +8,8 @@ import torch
 from mxfour._native import cuda_index, native
 from mxfour.packed import BLOCK, Packed, host_rows
 
+_LONGER_THAN_FIRST_TILES = 128  # bytes of a matrix; see format/tiles.h
+
 
 @dataclass(frozen=True)
 class Matrices:
@@ -59,7 +61,8 @@ class Matrices:
     def reprepare(self, name: str, data: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Prepares `data`, in either layout, afresh. That validates it."""
         shapes = [[self.count, self._bytes(tiled)] for tiled in (False, True)]
-        if data.dtype != torch.uint8 or list(data.shape) not in shapes:
+        first_format = [self.count, self._bytes(tiled=True) - _LONGER_THAN_FIRST_TILES]
+        if data.dtype != torch.uint8 or list(data.shape) not in (*shapes, first_format):
             raise ValueError(
                 f"{name} must be uint8 {shapes[0]} or {shapes[1]}, "
                 f"got {data.dtype} {list(data.shape)}"
@@ -73,7 +76,7 @@ class Matrices:
         return int(native.prepared_bytes(self.rows, self.columns, self.gated, tiled))
 
     def _is_tiled(self, data: torch.Tensor) -> bool:
-        return data.shape[-1] == self._bytes(tiled=True)
+        return data.shape[-1] != self._bytes(tiled=False)
 
 
 def check_packed(name: str, weight: Packed) -> None:

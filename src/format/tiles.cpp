@@ -8,11 +8,23 @@ namespace {
 
 /// The inverse of spread(), for one half of a word.
 constexpr uint32_t shuffle(const std::array<uint32_t, 4>& codes) {
-  uint32_t half = (codes[0] & 8) << 12 | (codes[0] & 7) << 6 | (codes[2] & 8) << 6 |
-                  (codes[2] & 7) | (codes[3] & 8) << 11 | (codes[3] & 7) << 10;
-  half |= (codes[1] << 10 ^ half << 1) & 1U << 13;
-  for (int bit = 5; bit >= 3; --bit) half |= (codes[1] << 3 ^ half >> 1) & 1U << bit;
+  uint32_t half =
+      (codes[0] & 8) << 12 | (codes[0] & 7) << 6 | (codes[3] & 8) | (codes[3] & 7) << 10;
+  // Each XOR gives one more bit from a known one.
+  constexpr struct {
+    int code, place, known, found;
+  } kSteps[] = {{2, 3, 7, 13}, {2, 2, 6, 0}, {2, 1, 15, 5}, {1, 3, 13, 9},
+                {1, 2, 6, 2},  {1, 1, 5, 1}, {1, 0, 0, 4},  {2, 0, 4, 14}};
+  for (const auto& [code, place, known, found] : kSteps)
+    half |= ((codes[code] >> place ^ half >> known) & 1) << found;
   return half;
+}
+
+void spread_first_format(uint32_t word, uint32_t (&pairs)[4]) {
+  pairs[0] = word;
+  pairs[1] = word << 3 ^ word << 2;
+  pairs[2] = word << 6;
+  pairs[3] = (word << 1 & kSigns) | (word >> 4 & kMagnitudes);
 }
 
 /// shuffle() is linear over GF(2), so a word is the XOR of an entry for each of its four bytes.
@@ -98,7 +110,7 @@ void write_row(const mxfp4::View<const uint8_t>& matrix, bool gated, int offset,
 }
 
 void read_row(const uint8_t* tiled, bool gated, int offset, int64_t tile_row,
-              const mxfp4::View<uint8_t>& matrix) {
+              const mxfp4::View<uint8_t>& matrix, bool is_first_format) {
   const auto read = [&](int64_t upper, int64_t lower, int64_t codes, int64_t scale) {
     for (int64_t step = 0; step < 2; ++step) {
       uint8_t* top = matrix.codes + upper * mxfp4::kBlockBytes + step * 8;
@@ -107,7 +119,7 @@ void read_row(const uint8_t* tiled, bool gated, int offset, int64_t tile_row,
         uint32_t word = 0;
         memcpy(&word, tiled + codes + step * kFragmentBytes + c * 4, sizeof word);
         uint32_t pairs[4];
-        spread(word, pairs);
+        is_first_format ? spread_first_format(word, pairs) : spread(word, pairs);
         top[c] = byte_of(pairs[0]);
         bottom[c] = byte_of(pairs[1]);
         top[c + 4] = byte_of(pairs[2]);

@@ -32,7 +32,7 @@ constexpr int kBytes = kCodeBytes + kSide * kSide / mxfp4::kBlock;
 /// spread() leaves a code as a BF16 worth value * 2^-126, and a stored scale is the exponent field
 /// of the BF16 that it is then multiplied by. Scales above 2 would overflow that field, so they
 /// are all lowered and the sums raised again. Where they span too much for that, the matrix is
-/// `wide` and pays for a second multiplication.
+/// `wide` and takes a slower loop with a second multiplication.
 struct alignas(16) Scaling {
   int32_t offset;  ///< stored byte - E8M0 byte
   int32_t wide;    ///< Multiply by 2^126 first.
@@ -41,7 +41,10 @@ struct alignas(16) Scaling {
 };
 
 /// The room that a Scaling takes, which keeps the next matrix on a cache line.
-constexpr int kTrailerBytes = 128;
+constexpr int kTrailerBytes = 256;
+
+/// That of format 1, which had another order of bits in a word. Its length tells it apart.
+constexpr int kFirstTrailerBytes = 128;
 
 constexpr uint32_t kSigns = 0x80008000;
 constexpr uint32_t kMagnitudes = 0x01C001C0;
@@ -49,15 +52,20 @@ constexpr uint32_t kMagnitudes = 0x01C001C0;
 /// Moves the four codes in each half of a word to the sign bit and bits 8 to 6 of four BF16 pairs:
 /// {row g, row g + 8} of the first eight columns, then of the last eight.
 ///
-/// Code 0 lies in place. Code 2 is in bits 9 and 2..0, and code 3 in bits 14 and 12..10. That
-/// leaves bits 13 and 5..3 for code 1, too far apart for one shift; storing each XORed with its
-/// neighbour lets a single three-input instruction merge and mask two shifts. Ten instructions in
-/// all.
+/// No four shifts bring all sixteen bits into place, but five overlapping views do. Two codes are
+/// each the XOR of two views, which one three-input instruction merges and masks. That makes eight
+/// instructions, and a search of such programs finds none with seven.
 MXFOUR_INLINE void spread(uint32_t word, uint32_t (&pairs)[4]) {
-  pairs[0] = word & (kSigns | kMagnitudes);
-  pairs[1] = (word << 3 ^ word << 2) & (kSigns | kMagnitudes);
-  pairs[2] = word << 6 & (kSigns | kMagnitudes);
-  pairs[3] = (word << 1 & kSigns) | (word >> 4 & kMagnitudes);
+  constexpr uint32_t kCodes = kSigns | kMagnitudes;
+#ifdef __CUDA_ARCH__
+  const uint32_t swapped = __byte_perm(word, 0, 0x2301);
+#else
+  const uint32_t swapped = (word << 8 & 0xFF00FF00) | (word >> 8 & 0x00FF00FF);
+#endif
+  pairs[0] = word & kCodes;                     // bits 15, 8, 7 and 6
+  pairs[1] = (word << 2 ^ word << 6) & kCodes;  // 13 ^ 9, 6 ^ 2, 5 ^ 1 and 4 ^ 0
+  pairs[2] = (word << 2 ^ swapped) & kCodes;    // 13 ^ 7, 6 ^ 0, 5 ^ 15 and 4 ^ 14
+  pairs[3] = swapped << 4 & kCodes;             // 3, 12, 11 and 10
 }
 
 struct Grid {
@@ -84,6 +92,6 @@ Scaling choose_scaling(const mxfp4::View<const uint8_t>& matrix);
 void write_row(const mxfp4::View<const uint8_t>& matrix, bool gated, int offset, int64_t tile_row,
                uint8_t* tiled);
 void read_row(const uint8_t* tiled, bool gated, int offset, int64_t tile_row,
-              const mxfp4::View<uint8_t>& matrix);
+              const mxfp4::View<uint8_t>& matrix, bool is_first_format);
 
 }  // namespace mxfour::tiles

@@ -65,7 +65,11 @@ void restore(const Tensor& prepared, bool gated, Layout layout, const Tensor& co
   const Arguments arguments("restore");
   const auto matrix = arguments.packed<uint8_t>(codes, scales);
   const MatrixShape shape = shape_of(matrix, gated);
-  const int64_t bytes = prepared_bytes(shape, layout);
+  const int64_t usual = prepared_bytes(shape, layout);
+  const int64_t trailer = usual - tiles::kTrailerBytes;
+  const bool is_first_format =
+      layout == Layout::kTiles && prepared.size() == trailer + tiles::kFirstTrailerBytes;
+  const int64_t bytes = is_first_format ? prepared.size() : usual;
   const auto* in = arguments.dense<uint8_t>("prepared", prepared, {DType::kUInt8}, {bytes});
 
   if (layout == Layout::kRows) {
@@ -74,9 +78,10 @@ void restore(const Tensor& prepared, bool gated, Layout layout, const Tensor& co
     return;
   }
   tiles::Scaling scaling{};
-  memcpy(&scaling, in + bytes - tiles::kTrailerBytes, sizeof scaling);
-  parallel_for(threads, tiles::grid_of(shape).rows,
-               [&](int64_t row) { tiles::read_row(in, gated, scaling.offset, row, matrix); });
+  memcpy(&scaling, in + trailer, sizeof scaling);
+  parallel_for(threads, tiles::grid_of(shape).rows, [&](int64_t row) {
+    tiles::read_row(in, gated, scaling.offset, row, matrix, is_first_format);
+  });
 }
 
 }  // namespace mxfour

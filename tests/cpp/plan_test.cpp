@@ -50,7 +50,7 @@ TEST(Plan, EveryLaunchFitsItsCardAndItsSchedule) {
       check_launch(kCards[trial % 4], load, {{hidden, intermediate, false}, backward}, seen);
     }
   }
-  EXPECT_EQ(seen.size(), 7);
+  EXPECT_EQ(seen.size(), 8);
 }
 
 TEST(Plan, TheBoundsHoldForAnyRouting) {

@@ -179,11 +179,17 @@ def test_one_token_has_the_same_bits_under_large_scales(path, shift):
     assert same_bits(alone, experts(x, ids, weights)[:1])
 
 
-def test_every_run_length_has_the_same_bits(path):
-    """The GPU has a loop of its own for each multiple of eight rows."""
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_every_run_length_has_the_same_bits(path, is_wide):
+    """The GPU has a loop for each multiple of eight rows, and one for widely spread scales."""
     block, inputs = Case(experts=1, hidden=160, top_k=1, tokens=216).make("gpt-oss")
-    experts, inputs = block.module(path), on(path, inputs)
-    whole = with_gradients(experts, *inputs)
+    for matrix in (block.gate, block.up, block.down):
+        matrix.codes[:, 0, :16] = 0
+    inputs = on(path, inputs)
+    whole = with_gradients(block.module(path), *inputs)
+    for matrix in (block.gate, block.up, block.down) * is_wide:
+        matrix.scales[:, 0, 0] = 200  # of zeros
+    experts = block.module(path)
     for size in range(5, 216, 8):
         part = with_gradients(experts, *(tensor[:size] for tensor in inputs))
         assert all(same_bits(a, b[:size]) for a, b in zip(part, whole, strict=True)), size

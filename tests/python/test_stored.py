@@ -70,3 +70,15 @@ def test_deepseek_v4s_adapter_loads_and_its_run_resumes(stored, tmp_path):
     with mock.patch("mxfour.train._finetune.model_digests", return_value=digests):
         log = mxfour.finetune(tmp_path, stored / "data.jsonl", run, resume=True, device="cpu").log
     assert [entry["loss"] for entry in log] == pytest.approx(expected["losses"].tolist(), rel=0.04)
+
+
+def test_a_state_dict_from_a_gpu_loads(stored, device):
+    """tiles.bin is the weight of a 32 x 32 nn.Linear, in a GPU's layout."""
+    at = torch.arange(32 * 16)
+    codes, scales = (at * 37 + at // 7).byte().view(32, 16), (at[:32, None] + 100).byte()
+    layer = mxfour.nn.Linear(mxfour.quantize(torch.zeros(32, 32)), device=device)
+    layer.load_state_dict(
+        {"weight": torch.tensor([list((stored / "tiles.bin").read_bytes())]).byte()}
+    )
+    assert torch.equal(layer.packed().codes, codes)
+    assert torch.equal(layer.packed().scales, scales)

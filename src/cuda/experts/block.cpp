@@ -10,6 +10,7 @@ namespace mxfour::cuda {
 namespace {
 
 constexpr int64_t kMaxItems = int64_t{1} << 30;
+constexpr int64_t kMaxRelayedSlots = 4096;  // beyond, a Relay is not worth its memory
 
 int padded(int64_t columns) { return static_cast<int>(round_up(columns, tiles::kSide)); }
 
@@ -60,18 +61,28 @@ struct Saved {
 struct ForwardWorkspace {
   Schedule schedule;
   Queues* queues;
+  int* finished;  // see Relay
   Panel x;
   Panel activations;
   LowPanels low;
-  Rows<Bf16> slot_out;  // over x
+  Rows<Bf16> slot_out;  // over x, or after it where a Relay may write while x is being read
 
   ForwardWorkspace(Arena& arena, const BlockShape& shape, int64_t slots)
       : schedule(arena, slots, shape.experts),
         queues(arena.take<Queues>(1)),
-        x(take_panel(arena, schedule, padded(shape.hidden))),
+        finished(arena.take<int>(schedule.max_octets)),
+        x(take_panel(arena, schedule, padded(shape.hidden), relayed_words(shape, slots))),
         activations(take_panel(arena, schedule, padded(shape.intermediate))),
         low(arena, schedule, shape),
-        slot_out(as_rows(x)) {}
+        slot_out(as_rows(x)) {
+    if (slots <= kMaxRelayedSlots) slot_out.data += 2 * Panel::size(schedule, x.columns);
+  }
+
+  /// For x and slot_out side by side. More slots never need less.
+  static int64_t relayed_words(const BlockShape& shape, int64_t slots) {
+    slots = std::min(slots, kMaxRelayedSlots);
+    return (max_octets(slots, shape.experts) * kOctet + slots) * padded(shape.hidden) / 2;
+  }
 
   /// Has the kernels write what the backward pass needs straight to where it is kept.
   void keep_in(const Saved& saved) {
@@ -135,6 +146,7 @@ void multiply(const Stream& stream, const Load& load, const Product& product,
       case Kernel::kSm90Many: return launch_product<Kernel::kSm90Many>;
       case Kernel::kSm80Narrow: return launch_product<Kernel::kSm80Narrow>;
       case Kernel::kSm80Few: return launch_product<Kernel::kSm80Few>;
+      case Kernel::kSm90Some: return launch_product<Kernel::kSm90Some>;
       default: return launch_product<Kernel::kSm80Many>;
     }
   }();
@@ -189,17 +201,20 @@ void forward(const ForwardProblem& problem, Device device, const Context& contex
 
   build_schedule(stream, slots, run_octets(stream.card(), load), schedule, problem.status);
   if (problem.saved != nullptr && block.shape.is_adapted()) order_rows(stream, slots, schedule);
+  Relay relay;
+  if (stream.overlaps() && slots.count() <= kMaxRelayedSlots && block.shape.down_rank == 0)
+    relay = {workspace.finished, items_of_run(stream.card(), load, {block.gate_up.shape, false})};
   gather(stream, {schedule, problem.x, hidden, slots.top_k, qdq_block(block.recipe), workspace.x,
-                  workspace.queues});
+                  workspace.queues, relay.finished});
   multiply(stream, load,
            {block.gate_up, workspace.x, schedule, &workspace.queues->first, workspace.low.gate_up,
-            block.gate_up_update.b},
+            block.gate_up_update.b, relay},
            block.gate_up_update.a,
            GateUp{block.recipe, block.limit, block.gate_up_bias, block.shape.intermediate,
                   workspace.activations, saved.gate_up});
 
   const Product down{block.down,         workspace.activations, schedule, &workspace.queues->second,
-                     workspace.low.down, block.down_update.b};
+                     workspace.low.down, block.down_update.b,   relay};
   if (problem.only_saves()) {
     if (const Factor& a = block.down_update.a; a.rank > 0)
       shrink(stream, {schedule, down.in, a, down.low});

@@ -43,17 +43,18 @@ struct Consumer {
       }
 
       Sums sums = {};
-      const bool wide = item.scaling.wide != 0;
       const bool idle = kGroups > 1 && !strips[0].exists;
-      if constexpr (!kFew) {
-        accumulate_any(octets, sums, Decoder(warp, wide), idle);
-      } else if (wide) {  // a branch inside an unrolled loop would keep its chunks from overlapping
-        accumulate_any(octets, sums, Decoder(warp, true), idle);
+      if (item.scaling.wide != 0) {
+        accumulate_wide(octets, sums);
       } else {
-        accumulate_any(octets, sums, Decoder(warp, false), idle);
+        accumulate_any(octets, sums, idle);
       }
       add_update(strips, sums);
       finish<kThreads>(p.epilogue, strips, sums, shared.maxima);
+      if (std::is_same_v<Epilogue, GateUp> && p.product.relay.finished != nullptr) {
+        ptx::sync_first<kThreads>();
+        if (threadIdx.x == 0) ptx::count_up(p.product.relay.finished + item.run_index);
+      }
     }
   }
 
@@ -84,62 +85,107 @@ struct Consumer {
 
   /// Each run length has its own loop, so no tensor-core time goes to padding beyond an octet.
   template <int kLow = 1, int kHigh = kMaxOctets>
-  __device__ __forceinline__ void accumulate_any(int octets, Sums& sums, const Decoder& decoder,
-                                                 bool idle) {
+  __device__ __forceinline__ void accumulate_any(int octets, Sums& sums, bool idle) {
     constexpr int kMiddle = (kLow + kHigh) / 2;
     if constexpr (kLow == kHigh) {
-      accumulate<kLow>(sums, decoder, idle);
+      accumulate<kLow>(sums, idle);
     } else if (octets <= kMiddle) {
-      accumulate_any<kLow, kMiddle>(octets, sums, decoder, idle);
+      accumulate_any<kLow, kMiddle>(octets, sums, idle);
     } else {
-      accumulate_any<kMiddle + 1, kHigh>(octets, sums, decoder, idle);
+      accumulate_any<kMiddle + 1, kHigh>(octets, sums, idle);
+    }
+  }
+
+  /// Such matrices are rare, so one plain loop serves all lengths.
+  __device__ __forceinline__ void accumulate_wide(int octets, Sums& sums) {
+    const int depth = shape_of(kKernel).depth(octets);
+#pragma unroll 1
+    for (int left = p.chunks; left > 0; left -= depth) {
+      ring.wait();
+#pragma unroll 1
+      for (int i = 0; i < min(left, depth); ++i) multiply_as_warp<true>(sums, octets, {depth}, i);
+      ring.release();
     }
   }
 
   template <int kOctets>
-  __device__ __forceinline__ void accumulate(Sums& sums, const Decoder& decoder, bool idle) {
+  __device__ __forceinline__ void accumulate(Sums& sums, bool idle) {
     constexpr int kDepth = shape_of(kKernel).depth(kOctets);
 #pragma unroll 1
     for (int left = p.chunks; left > 0; left -= kDepth) {
       ring.wait();
-      if (!idle) multiply_stage<kOctets, kDepth>(sums, decoder, min(left, kDepth));
+      if (!idle) multiply_stage<kOctets, kDepth>(sums, min(left, kDepth));
       ring.release();
     }
   }
 
   template <int kOctets, int kDepth>
-  __device__ __forceinline__ void multiply_stage(Sums& sums, const Decoder& decoder,
-                                                 int chunks) const {
-    if constexpr (kWgmma) {
-      multiply_as_group<kOctets, kDepth>(sums[0], decoder, chunks);
+  __device__ __forceinline__ void multiply_stage(Sums& sums, int chunks) const {
+    if constexpr (kWgmma && kFew) {
+      if (chunks == kDepth) return multiply_in_halves<kOctets, kDepth, kDepth>(sums[0], 0);
+#pragma unroll 1
+      for (int i = 0; i < chunks; ++i) multiply_in_halves<kOctets, kDepth, 1>(sums[0], i);
+    } else if constexpr (kWgmma) {
+      multiply_as_group<kOctets, kDepth>(sums[0], chunks);
     } else if (kFew && chunks == kDepth) {
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) multiply_as_warp<kOctets, kDepth>(sums, decoder, i);
+      for (int i = 0; i < kDepth; ++i) multiply_as_warp<false>(sums, kOctets, {kDepth}, i);
     } else {
 #pragma unroll 1
-      for (int i = 0; i < chunks; ++i) multiply_as_warp<kOctets, kDepth>(sums, decoder, i);
+      for (int i = 0; i < chunks; ++i) multiply_as_warp<false>(sums, kOctets, {kDepth}, i);
     }
+  }
+
+  /// kChunks with short wgmmas: half of one is decoded while the half before it runs. Across a
+  /// loop's end, ptxas would serialise them.
+  template <int kOctets, int kDepth, int kChunks>
+  __device__ __forceinline__ void multiply_in_halves(float (&sums)[kMaxOctets][4],
+                                                     int first) const {
+    constexpr Layout kLayout{kDepth};
+    constexpr int kStepBytes = 2 * kOctets * Panel::kMatrixBytes;
+    const Decoder decoder(warp);
+    const uint32_t weights = ring.address() + kLayout.tile(group, first);
+    const uint64_t b =
+        ptx::describe(ring.address() + kLayout.rows() + 4 * first * kStepBytes, kStepBytes / 2);
+    auto packed = decoder.load(weights);
+#pragma unroll
+    for (int step = 0; step < 4 * kChunks; step += 2) {
+      if (step >= 4) ptx::wgmma_wait<1>();
+      uint32_t a[2][4];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) decoder.template decode<false>(packed, step % 4 + i, a[i]);
+      ptx::pin(a);
+      if (step % 4 == 2 && step / 4 + 1 < kChunks)
+        packed = decoder.load(weights + kLayout.tile(0, step / 4 + 1));
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) ptx::wgmma<kOctets>(sums, a[i], b + (step + i) * kStepBytes / 16);
+      ptx::wgmma_commit();
+    }
+    ptx::wgmma_wait();
+#pragma unroll
+    for (int i = 0; i < kOctets * 4; ++i) ptx::pin(sums[i / 4][i % 4]);
   }
 
   /// A stage with wgmma. A group waits for each chunk's result: meanwhile the others decode, and
   /// while it decodes they keep the tensor cores busy.
   template <int kOctets, int kDepth>
   __device__ __forceinline__ void multiply_as_group(float (&sums)[kMaxOctets][4],
-                                                    const Decoder& decoder, int chunks) const {
+                                                    int chunks) const {
     constexpr Layout kLayout{kDepth};
     constexpr int kStepBytes = 2 * kOctets * Panel::kMatrixBytes;
     // Each chunk loads the next one's bytes. After the last they go unused, but lie in the stage.
     static_assert(kLayout.tile(kGroups - 1, kDepth) + tiles::kBytes <= kStageBytes);
 
+    const Decoder decoder(warp);
     uint32_t weights = ring.address() + kLayout.tile(group, 0);
     uint64_t b = ptx::describe(ring.address() + kLayout.rows(), kStepBytes / 2);
     auto packed = decoder.load(weights);
 #pragma unroll 1
     do {
       Fragments a;
-      decoder.decode(packed, a);
-#pragma unroll
-      for (int i = 0; i < 16; ++i) ptx::pin(a[i / 4][i % 4]);
+      decoder.template decode<false>(packed, a);
+      ptx::pin(a);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
@@ -155,25 +201,27 @@ struct Consumer {
   }
 
   /// One chunk with mma.sync. A tile past the matrix's edge decodes leftovers into unused sums.
-  template <int kOctets, int kDepth>
-  __device__ __forceinline__ void multiply_as_warp(Sums& sums, const Decoder& decoder,
+  template <bool kWide>
+  __device__ __forceinline__ void multiply_as_warp(Sums& sums, int octets, Layout layout,
                                                    int chunk) const {
-    constexpr Layout kLayout{kDepth};
-    constexpr int kColumnBytes = kOctets * Panel::kMatrixBytes;  // eight columns of the run
+    const int column_bytes = octets * Panel::kMatrixBytes;  // eight columns of the run
+    const Decoder decoder(warp);
     Fragments a[kTiles];
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
-      decoder.decode(decoder.load(ring.address() + kLayout.tile(t * kGroups + group, chunk)), a[t]);
+      const uint32_t tile = ring.address() + layout.tile(t * kGroups + group, chunk);
+      decoder.template decode<kWide>(decoder.load(tile), a[t]);
     }
     const int lane = ptx::lane_id();
     const uint32_t rows =
-        ring.address() + kLayout.rows() + (chunk * 8 + lane / 8) * kColumnBytes + lane % 8 * 16;
+        ring.address() + layout.rows() + (chunk * 8 + lane / 8) * column_bytes + lane % 8 * 16;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int j = 0; j < kOctets; ++j) {
+      for (int j = 0; j < kMaxOctets; ++j) {
+        if (j >= octets) break;
         uint32_t b[4];
-        ptx::load_matrices<false>(rows + half * 4 * kColumnBytes + j * Panel::kMatrixBytes, b);
+        ptx::load_matrices<false>(rows + half * 4 * column_bytes + j * Panel::kMatrixBytes, b);
 #pragma unroll
         for (int t = 0; t < kTiles; ++t) {
           ptx::mma(sums[t][j], a[t][2 * half], b[0], b[1]);

@@ -15,7 +15,7 @@ using Fragments = uint32_t[4][4];
 template <bool kBackward>
 class Decoder {
  public:
-  __device__ __forceinline__ Decoder(int warp, bool wide) : wide_(wide) {
+  __device__ __forceinline__ explicit Decoder(int warp) {
     const int lane = ptx::lane_id();
     const int fragment =
         kBackward ? lane / 8 * tiles::kSteps + warp : warp * tiles::kSteps + lane / 8;
@@ -47,36 +47,27 @@ class Decoder {
     return packed;
   }
 
-  /// Branches around the whole, so that integer and BF16 instructions interleave within each side.
-  __device__ __forceinline__ void decode(const Packed& packed, Fragments& a) const {
-    if (wide_) {
-      Packed copy = packed;  // opaque, or the compiler hoists what the two sides have in common
+  /// See tiles::Scaling for kWide.
+  template <bool kWide>
+  static __device__ __forceinline__ void decode(const Packed& packed, int step, uint32_t (&a)[4]) {
+    constexpr uint32_t kTwoTo126 = 0x7E807E80;
+    uint32_t pairs[4];
+    tiles::spread(packed.words[step], pairs);
 #pragma unroll
-      for (uint32_t& word : copy.words) asm volatile("mov.b32 %0, %0;" : "+r"(word));
-      decode_as<true>(copy, a);
-    } else {
-      decode_as<false>(packed, a);
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t pair = kWide ? ptx::multiply_bf16(pairs[i], kTwoTo126) : pairs[i];
+      // Transposing a fragment also swaps its two off-diagonal quarters.
+      a[kBackward ? i % 2 * 2 + i / 2 : i] = ptx::multiply_bf16(pair, factor(packed, step, i % 2));
     }
+  }
+
+  template <bool kWide>
+  static __device__ __forceinline__ void decode(const Packed& packed, Fragments& a) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) decode<kWide>(packed, step, a[step]);
   }
 
  private:
-  template <bool kWide>
-  static __device__ __forceinline__ void decode_as(const Packed& packed, Fragments& a) {
-    constexpr uint32_t kTwoTo126 = 0x7E807E80;
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      uint32_t pairs[4];
-      tiles::spread(packed.words[step], pairs);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t pair = kWide ? ptx::multiply_bf16(pairs[i], kTwoTo126) : pairs[i];
-        // Transposing a fragment also swaps its two off-diagonal quarters.
-        a[step][kBackward ? i % 2 * 2 + i / 2 : i] =
-            ptx::multiply_bf16(pair, factor(packed, step, i % 2));
-      }
-    }
-  }
-
   /// Bytes 0 and 2, or 1 and 3, of a word as the exponents of a BF16 pair.
   static __device__ __forceinline__ uint32_t exponents(uint32_t word, int odd) {
     return (odd != 0 ? word >> 1 : word << 7) & 0x7F807F80;
@@ -95,7 +86,6 @@ class Decoder {
   uint32_t codes_;  // this lane's offsets within a tile
   uint32_t scales_;
   uint32_t block_;  // backward: selects the scale bytes of the block that this warp's step is in
-  bool wide_;
 };
 
 }  // namespace mxfour::cuda

@@ -169,7 +169,7 @@ class StripProduct {
     for (int i = 0; i < kStageChunks; ++i) {
       if (i < skipped) continue;
       Fragments a;
-      Decoder<false>(0, kWide).decode(operands.weights[i], a);
+      Decoder<false>::decode<kWide>(operands.weights[i], a);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         const uint32_t* b = operands.row[2 * i + step / 2] + step % 2 * 2;

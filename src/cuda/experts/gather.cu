@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(kWarps * 32) gather_kernel(const Gather p) {
   ptx::follow_previous_kernel();
   const int octet = blockIdx.x;
   if (octet == 0 && blockIdx.y == 0 && threadIdx.x == 0) *p.queues = {};
+  if (p.finished != nullptr && blockIdx.y == 0 && threadIdx.x == 0) p.finished[octet] = 0;
 
   // Loaded together to save a round trip; past the last octet they are stale and go unused.
   const int g = ptx::lane_id() / 4;

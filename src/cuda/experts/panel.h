@@ -41,9 +41,10 @@ struct Gather {
   int qdq_block;      // or 0
   Panel panel;
   Queues* queues;
+  int* finished = nullptr;  // see Relay
 };
 
-/// Copies each scheduled row from the source into the panel, and resets the queues.
+/// Copies each scheduled row from the source into the panel, and resets the counters.
 void gather(const Stream& stream, const Gather& parameters);
 
 }  // namespace mxfour::cuda

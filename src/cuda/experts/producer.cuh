@@ -11,6 +11,8 @@ template <Kernel kKernel, class Epilogue>
 struct Producer {
   static constexpr bool kBackward = Epilogue::kBackward;
   static constexpr int kItemTiles = shape_of(kKernel).tiles();
+  static constexpr ptx::Keep kKeep =
+      shape_of(kKernel).is_for_few() ? ptx::Keep::kBriefly : ptx::Keep::kUsual;
 
   using Copier =
       std::conditional_t<shape_of(kKernel).bulk_copies, ptx::BulkCopier, ptx::LaneCopier>;
@@ -28,31 +30,36 @@ struct Producer {
     int item = blockIdx.x;
     Run run = load_run(schedule.runs + item / slabs);
     const int count = __ldcg(&schedule.totals->runs) * slabs;
-    ptx::follow_previous_kernel();
+    const Relay& relay = p.product.relay;
+    const bool is_relayed = std::is_same_v<Epilogue, Scatter<false>> && relay.finished != nullptr;
+    if (!is_relayed) ptx::follow_previous_kernel();
 
     while (item < count) {
-      stream(run, item % slabs * kItemTiles);
+      if (is_relayed) ptx::wait_for_count(relay.finished + item / slabs, relay.due);
+      stream(run, item / slabs, item % slabs * kItemTiles);
       if (count <= gridDim.x) break;
       if (ptx::lane_id() == 0) item = gridDim.x + atomicAdd(p.product.queue, 1);
       item = __shfl_sync(~0U, item, 0);
       if (item < count) run = load_run(schedule.runs + item / slabs);
     }
-    ring.publish(announce({}, 0));
+    ring.publish(announce({}, 0, 0));
+    if (is_relayed) ptx::follow_previous_kernel();
     Copier::drain();
   }
 
   /// Acquires an item's first stage.
-  __device__ __forceinline__ Copier announce(const Run& run, int first_tile) {
+  __device__ __forceinline__ Copier announce(const Run& run, int run_index, int first_tile) {
     const Copier copier = ring.acquire<Copier>();
     if (ptx::lane_id() == 0) {
       items[ring.stage()].run = run;
       items[ring.stage()].first_tile = first_tile;
+      items[ring.stage()].run_index = run_index;
     }
     return copier;
   }
 
   /// A lone warp runs this with nothing to hide its latencies, so addresses only ever step.
-  __device__ __forceinline__ void stream(const Run& run, int first_tile) {
+  __device__ __forceinline__ void stream(const Run& run, int run_index, int first_tile) {
     const Layout layout{shape_of(kKernel).depth(run.octets)};
     const int count = min(kItemTiles, p.out_tiles - first_tile);
     const int chunk_bytes = run.octets * Layout::kOctetBytes;
@@ -62,7 +69,7 @@ struct Producer {
     const int64_t weights_step = layout.depth * (kBackward ? pitch : tiles::kBytes);
     const auto* rows = reinterpret_cast<const uint8_t*>(p.product.in.matrices(run, 0));
 
-    Copier copier = announce(run, first_tile);
+    Copier copier = announce(run, run_index, first_tile);
     tiles::Scaling& scaling = items[ring.stage()].scaling;
     copier.copy(ptx::shared_address(&scaling), matrix + p.scaling_offset, sizeof scaling);
 
@@ -80,7 +87,7 @@ struct Producer {
         for (int tile = 0; tile < kItemTiles; ++tile) {
           if (tile < count) {
             copier.copy(stage + layout.tile(tile, 0), weights + tile * pitch,
-                        chunks * tiles::kBytes);
+                        chunks * tiles::kBytes, kKeep);
           }
         }
       }

@@ -14,7 +14,6 @@ __global__ void __launch_bounds__(shape_of(kKernel).threads(), shape_of(kKernel)
   constexpr int kConsumerWarps = kShape.consumers() / 32;
   static_assert(sizeof(Shared<kShape.octets>) <= kShape.fixed_bytes());
 
-  // With wgmma, the producer's warp group hands its registers to the accumulators.
   constexpr int kPool = 65536 / kShape.threads() / 8 * 8 * kShape.threads();
   constexpr int kProducerRegisters = 32;
   constexpr int kConsumerRegisters =
@@ -28,10 +27,10 @@ __global__ void __launch_bounds__(shape_of(kKernel).threads(), shape_of(kKernel)
 
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
-    if constexpr (kShape.wgmma) ptx::give_up_registers<kProducerRegisters>();
+    if constexpr (kShape.trades_registers()) ptx::give_up_registers<kProducerRegisters>();
     if (warp == kConsumerWarps) Producer<kKernel, Epilogue>{p, shared.items, ring}.produce();
   } else {
-    if constexpr (kShape.wgmma) ptx::claim_registers<kConsumerRegisters>();
+    if constexpr (kShape.trades_registers()) ptx::claim_registers<kConsumerRegisters>();
     Consumer<kKernel, Epilogue>{p, shared, ring, warp / 4, warp % 4}.consume();
   }
 }

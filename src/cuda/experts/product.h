@@ -7,6 +7,13 @@
 
 namespace mxfour::cuda {
 
+/// Lets the down product start on a run as soon as its activations are there, so that its blocks
+/// take over each SM that the gate and up product leaves.
+struct Relay {
+  int* finished = nullptr;  // items of each run, from zero; null if it waits for the whole kernel
+  int due = 0;
+};
+
 struct Product {
   Matrices weights;
   Panel in;
@@ -14,6 +21,7 @@ struct Product {
   int* queue;  // starts at zero
   Panel low;   // low . factor joins the sums
   Factor factor;
+  Relay relay{};
 };
 
 /// Bias, activation and quantisation, into the down projection's panel.

@@ -6,5 +6,6 @@ template Launcher launch_product<Kernel::kSm90Narrow>;
 template Launcher launch_product<Kernel::kSm90Few>;
 template Launcher launch_product<Kernel::kSm90Mid>;
 template Launcher launch_product<Kernel::kSm90Many>;
+template Launcher launch_product<Kernel::kSm90Some>;
 
 }  // namespace mxfour::cuda

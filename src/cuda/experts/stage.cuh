@@ -22,6 +22,7 @@ struct Item {
   tiles::Scaling scaling;
   Run run;
   int first_tile;
+  int run_index;
 };
 
 /// The start of a block's shared memory. The stages follow it.

@@ -13,6 +13,7 @@ constexpr int kOctet = 8;
 enum class Kernel {
   kSm90Narrow,  // runs of up to 16 rows, in items of one tile, which share out most evenly
   kSm90Few,     // the same in items of four tiles, which read the rows a quarter as often
+  kSm90Some,    // up to 64 rows; two blocks on an SM hide each other's ends
   kSm90Mid,     // up to 128 rows; four groups hide each other's decoding
   kSm90Many,    // up to 192 rows, for less decoding a row
   kSm80Narrow,
@@ -32,14 +33,19 @@ struct KernelShape {
   [[nodiscard]] MXFOUR_INLINE constexpr int tiles() const { return groups * tiles_per_group; }
   [[nodiscard]] MXFOUR_INLINE constexpr int consumers() const { return groups * 128; }
 
-  /// Registers change hands by whole warp groups, so with wgmma the producer warp has three idle
-  /// peers.
+  /// Whether the producer gives its registers to the sums. They change hands by whole warp groups,
+  /// so it then has three idle peers.
+  [[nodiscard]] MXFOUR_INLINE constexpr bool trades_registers() const { return octets > 8; }
+
   [[nodiscard]] MXFOUR_INLINE constexpr int threads() const {
-    return consumers() + (wgmma ? 128 : 32);
+    return consumers() + (trades_registers() ? 128 : 32);
   }
 
-  /// The kernels for few rows are unrolled further, and run only forward.
-  [[nodiscard]] MXFOUR_INLINE constexpr bool is_for_few() const { return octets <= 2; }
+  /// The kernels for few rows are unrolled further, run only forward, and seldom read a weight
+  /// twice.
+  [[nodiscard]] MXFOUR_INLINE constexpr bool is_for_few() const {
+    return octets <= (wgmma ? 8 : 2);
+  }
 
   /// How many chunks, or steps of 64 along K, a stage holds for a run of this length.
   [[nodiscard]] MXFOUR_INLINE constexpr int depth(int run_octets) const {
@@ -58,6 +64,7 @@ MXFOUR_INLINE constexpr KernelShape shape_of(Kernel kernel) {
   switch (kernel) {                //  bulk   wgmma  groups tiles octets residents stage
     case Kernel::kSm90Narrow: return {true,  false, 1,     1,    2,     4,        16896};
     case Kernel::kSm90Few:    return {true,  false, 4,     1,    2,     1,        53760};
+    case Kernel::kSm90Some:   return {true,  true,  2,     1,    8,     2,        37120};
     case Kernel::kSm90Mid:    return {true,  true,  4,     1,    16,    1,        56320};
     case Kernel::kSm90Many:   return {true,  true,  3,     1,    24,    1,        74752};
     case Kernel::kSm80Narrow: return {false, false, 1,     1,    2,     4,        12800};

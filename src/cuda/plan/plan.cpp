@@ -6,8 +6,9 @@ namespace mxfour::cuda {
 namespace {
 
 // Rows for each expert, on average, at which the next kernel was measured to take over.
-constexpr int64_t kFewFrom = 4;
-constexpr int64_t kMidFrom = 11;
+constexpr int64_t kSm80FewFrom = 4;
+constexpr int64_t kSomeFrom = 10;
+constexpr int64_t kMidFrom = 54;
 constexpr int64_t kManyFrom = 96;
 
 // Beyond this, or with few experts, reading an expert once for each of its rows costs too much.
@@ -20,15 +21,16 @@ constexpr int kEnoughStages = 3;
 Kernel choose_kernel(const Card& card, const Load& load, const ProductShape& product) {
   const int64_t rows = load.slots / load.experts;
   const bool fits_one_run = load.tokens <= kOctet * shape_of(Kernel::kSm90Few).octets;
-  if (!product.backward && (fits_one_run || rows < kMidFrom)) {
+  if (!product.backward && (fits_one_run || rows < kSomeFrom)) {
     const bool needs_four_tiles = load.spans_128 && product.matrix.gated;
-    if (!needs_four_tiles && (fits_one_run || rows < kFewFrom)) {
-      return card.sm90 ? Kernel::kSm90Narrow : Kernel::kSm80Narrow;
-    }
-    return card.sm90 ? Kernel::kSm90Few : Kernel::kSm80Few;
+    if (card.sm90) return needs_four_tiles ? Kernel::kSm90Few : Kernel::kSm90Narrow;
+    const bool is_narrow = !needs_four_tiles && (fits_one_run || rows < kSm80FewFrom);
+    return is_narrow ? Kernel::kSm80Narrow : Kernel::kSm80Few;
   }
   if (!card.sm90) return Kernel::kSm80Many;
-  return rows >= kManyFrom && !load.spans_128 ? Kernel::kSm90Many : Kernel::kSm90Mid;
+  if (load.spans_128) return Kernel::kSm90Mid;
+  if (!product.backward && rows < kMidFrom) return Kernel::kSm90Some;
+  return rows < kManyFrom ? Kernel::kSm90Mid : Kernel::kSm90Many;
 }
 
 }  // namespace
@@ -49,12 +51,16 @@ int run_octets(const Card& card, const Load& load) {
   return shape_of(choose_kernel(card, load, {})).octets;
 }
 
-int64_t max_items(const Card& card, const Load& load, const ProductShape& product) {
+int items_of_run(const Card& card, const Load& load, const ProductShape& product) {
   const tiles::Grid grid = tiles::grid_of(product.matrix);
+  return static_cast<int>(ceil_div(product.backward ? grid.columns : grid.rows,
+                                   shape_of(choose_kernel(card, load, product)).tiles()));
+}
+
+int64_t max_items(const Card& card, const Load& load, const ProductShape& product) {
   const int used = std::min(load.slots, load.experts);
   const int64_t runs = used + (load.slots - used) / (kOctet * run_octets(card, load));
-  return runs * ceil_div(product.backward ? grid.columns : grid.rows,
-                         shape_of(choose_kernel(card, load, product)).tiles());
+  return runs * items_of_run(card, load, product);
 }
 
 Launch plan_product(const Card& card, const Load& load, const ProductShape& product) {

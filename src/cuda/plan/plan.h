@@ -45,7 +45,10 @@ struct ProductShape {
   bool backward;
 };
 
-/// The most work items that any routing can make: runs times slabs of output tiles.
+/// One for each slab of output tiles.
+int items_of_run(const Card& card, const Load& load, const ProductShape& product);
+
+/// The most work items that any routing can make.
 int64_t max_items(const Card& card, const Load& load, const ProductShape& product);
 
 Launch plan_product(const Card& card, const Load& load, const ProductShape& product);

@@ -96,6 +96,22 @@ __device__ __forceinline__ bool count_arrival(uint32_t* counter, uint32_t count)
   return before == count - 1;
 }
 
+/// Adds one to a counter, after all that this thread has written or has seen written.
+__device__ __forceinline__ void count_up(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+/// Waits for so many count_up() calls. On Hopper, the copy engine then sees what came before them.
+__device__ __forceinline__ void wait_for_count(const int* counter, int count) {
+  for (int seen;; __nanosleep(200)) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen >= count) break;
+  }
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+}
+
 /// Warp groups that take turns: each waits for its own, which the one before it passes on.
 __device__ __forceinline__ void wait_for_turn(int group) {
   asm volatile("bar.sync %0, 256;" ::"r"(8 + group) : "memory");

@@ -29,6 +29,9 @@ __device__ __forceinline__ void wait_for_box_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+/// How long L2 holds what is read, as `createpolicy` encodes it.
+enum class Keep : uint64_t { kUsual = 0x1000000000000000, kBriefly = 0x12F0000000000000 };
+
 /// Hopper's copy engine.
 class BulkCopier {
  public:
@@ -36,24 +39,27 @@ class BulkCopier {
 
   __device__ __forceinline__ explicit BulkCopier(Barrier barrier) : barrier_(barrier) {}
 
-  __device__ __forceinline__ void copy(uint32_t to, const void* from, int bytes) {
+  __device__ __forceinline__ void copy(uint32_t to, const void* from, int bytes,
+                                       Keep policy = Keep::kUsual) {
     bytes_ += bytes;
     asm volatile(
         "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
-        "@chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-        "[%3]; }" ::"r"(to),
-        "l"(from), "r"(bytes), "r"(barrier_.address)
+        "@chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, "
+        "[%3], %4; }" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier_.address), "l"(policy)
         : "memory");
   }
 
   /// A box of `bytes` at these coordinates of a CUtensorMap. What lies outside arrives as zeros.
-  __device__ __forceinline__ void copy_box(uint32_t to, const void* map, int3 at, int bytes) {
+  __device__ __forceinline__ void copy_box(uint32_t to, const void* map, int3 at, int bytes,
+                                           Keep policy = Keep::kUsual) {
     bytes_ += bytes;
     asm volatile(
         "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
-        "@chosen cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3, %4}], [%5]; }" ::"r"(to),
-        "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier_.address)
+        "@chosen cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6; }" ::"r"(to),
+        "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier_.address), "l"(policy)
         : "memory");
   }
 
@@ -82,7 +88,7 @@ class LaneCopier {
 
   __device__ __forceinline__ explicit LaneCopier(Barrier barrier) : barrier_(barrier) {}
 
-  __device__ __forceinline__ void copy(uint32_t to, const void* from, int bytes) const {
+  __device__ __forceinline__ void copy(uint32_t to, const void* from, int bytes, Keep = {}) const {
 #pragma unroll 4
     for (int at = lane_id() * 16; at < bytes; at += 32 * 16) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at),
@@ -145,6 +151,13 @@ __device__ __forceinline__ void copy_own(uint32_t to, const void* from, int byte
                  "r"(bytes)
                  : "memory");
   }
+}
+
+/// Likewise four bytes, or zeros.
+__device__ __forceinline__ void copy_word(uint32_t to, const void* from, bool exists = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(exists ? 4 : 0)
+               : "memory");
 }
 
 __device__ __forceinline__ void close_group() {

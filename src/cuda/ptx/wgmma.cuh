@@ -78,6 +78,14 @@ __device__ __forceinline__ void claim_registers() {
 #define MXFOUR_NAMES_22 MXFOUR_NAMES_21 ", %89, %90, %91, %92"
 #define MXFOUR_NAMES_23 MXFOUR_NAMES_22 ", %93, %94, %95, %96"
 #define MXFOUR_NAMES_24 MXFOUR_NAMES_23 ", %97, %98, %99, %100"
+#define MXFOUR_NAMES_25 MXFOUR_NAMES_24 ", %101, %102, %103, %104"
+#define MXFOUR_NAMES_26 MXFOUR_NAMES_25 ", %105, %106, %107, %108"
+#define MXFOUR_NAMES_27 MXFOUR_NAMES_26 ", %109, %110, %111, %112"
+#define MXFOUR_NAMES_28 MXFOUR_NAMES_27 ", %113, %114, %115, %116"
+#define MXFOUR_NAMES_29 MXFOUR_NAMES_28 ", %117, %118, %119, %120"
+#define MXFOUR_NAMES_30 MXFOUR_NAMES_29 ", %121, %122, %123, %124"
+#define MXFOUR_NAMES_31 MXFOUR_NAMES_30 ", %125, %126, %127, %128"
+#define MXFOUR_NAMES_32 MXFOUR_NAMES_31 ", %129, %130, %131, %132"
 
 #define MXFOUR_OCTET(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
 #define MXFOUR_SUMS_1 MXFOUR_OCTET(0)
@@ -104,6 +112,14 @@ __device__ __forceinline__ void claim_registers() {
 #define MXFOUR_SUMS_22 MXFOUR_SUMS_21, MXFOUR_OCTET(21)
 #define MXFOUR_SUMS_23 MXFOUR_SUMS_22, MXFOUR_OCTET(22)
 #define MXFOUR_SUMS_24 MXFOUR_SUMS_23, MXFOUR_OCTET(23)
+#define MXFOUR_SUMS_25 MXFOUR_SUMS_24, MXFOUR_OCTET(24)
+#define MXFOUR_SUMS_26 MXFOUR_SUMS_25, MXFOUR_OCTET(25)
+#define MXFOUR_SUMS_27 MXFOUR_SUMS_26, MXFOUR_OCTET(26)
+#define MXFOUR_SUMS_28 MXFOUR_SUMS_27, MXFOUR_OCTET(27)
+#define MXFOUR_SUMS_29 MXFOUR_SUMS_28, MXFOUR_OCTET(28)
+#define MXFOUR_SUMS_30 MXFOUR_SUMS_29, MXFOUR_OCTET(29)
+#define MXFOUR_SUMS_31 MXFOUR_SUMS_30, MXFOUR_OCTET(30)
+#define MXFOUR_SUMS_32 MXFOUR_SUMS_31, MXFOUR_OCTET(31)
 
 // `a` and `b` are listed as outputs only so that their numbers do not depend on the width.
 #define MXFOUR_WGMMA(octets, n)                                                       \
@@ -144,11 +160,12 @@ __device__ __forceinline__ void wgmma(float (&d)[kCapacity][4], uint32_t (&a)[4]
 /// The same with `a` in shared memory too, where its rows may run along M.
 template <int kOctets, bool kTransposedA = false>
 __device__ __forceinline__ void wgmma(float (&d)[kOctets][4], uint64_t a, uint64_t b) {
-  static_assert(kOctets <= 4 || (kOctets % 4 == 0 && kOctets <= 24));
+  static_assert(kOctets <= 4 || (kOctets % 4 == 0 && kOctets <= 24) || kOctets == 32);
   [[maybe_unused]] uint32_t unused[3];
   MXFOUR_WGMMA_SHARED(1, 8) MXFOUR_WGMMA_SHARED(2, 16) MXFOUR_WGMMA_SHARED(3, 24)
   MXFOUR_WGMMA_SHARED(4, 32) MXFOUR_WGMMA_SHARED(8, 64) MXFOUR_WGMMA_SHARED(12, 96)
   MXFOUR_WGMMA_SHARED(16, 128) MXFOUR_WGMMA_SHARED(20, 160) MXFOUR_WGMMA_SHARED(24, 192)
+  MXFOUR_WGMMA_SHARED(32, 256)
 }
 
 #define MXFOUR_WGMMA_AFRESH(octets, n)                                                \
