@@ -12,6 +12,7 @@ struct TileConsumer {
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kDepth = kShape.depth;
   static constexpr bool kIsFew = kOctets <= kFewOctets;
+  static constexpr int kSent = exchanged_octets(kFormat, kOctets);
   using Stage = cuda::Stage<kFormat, kStrips, kOctets>;
   using Sums = Stage::Sums;
 
@@ -91,10 +92,10 @@ struct TileConsumer {
     while (true) {
       sum_segment(decoder, p.dense.start_of(segment, kDepth), p.dense.start_of(segment + 1, kDepth),
                   sums);
-      if (++segment == end) break;
+      if (kOctets == kWideOctets || ++segment == end) break;
       add(earlier, sums);
     }
-    if (p.splits == 1) add(sums, earlier);
+    if (kOctets < kWideOctets && p.splits == 1) add(sums, earlier);
   }
 
   __device__ __forceinline__ void sum_segment(Decoder<kFormat>& decoder, int first, int last,
@@ -188,13 +189,20 @@ struct TileConsumer {
                                                      float2 bias, const Sums& earlier,
                                                      const Sums& sums) const {
     const bool is_split = p.splits > 1;
-    const bool has_two = is_split && p.own_segments == 2;
+    const bool has_two = kOctets < kWideOctets && is_split && p.own_segments == 2;
     if (is_split) ptx::arrive_in_cluster();
-    const Exchange<kOctets> exchange(p, room, barriers, share.rank, warp,
-                                     is_split ? p.dense.segments : 1);
+    const Exchange<kSent> exchange(p, room, barriers, share.rank, warp,
+                                   is_split ? p.dense.segments : 1);
+    const auto send = [&](int part, const Sums& own) {
+      float sent[kSent][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kSent; ++i)
+        sent[i / 4][i % 4] = kSent < kOctets ? own[i / 2][i % 2] : own[i / 4][i % 4];
+      exchange.send(part, sent);
+    };
     is_split ? ptx::wait_for_cluster() : ptx::sync_first<32 * kStrips>();
-    if (has_two) exchange.send(share.first_segment, earlier);
-    exchange.send(share.first_segment + (has_two ? 1 : 0), sums);
+    if (has_two) send(share.first_segment, earlier);
+    send(share.first_segment + (has_two ? 1 : 0), sums);
     exchange.close(exchange.bytes_due(p.own_segments));
 
     store_own<4>(exchange, Sink<kRows, kOctets>(p.dense, strip, bias), 0, 1);
@@ -202,14 +210,20 @@ struct TileConsumer {
 
   /// Slots `first`, `first + step` and so on, kSlots at a time.
   template <int kSlots>
-  __device__ __forceinline__ void store_own(const Exchange<kOctets>& exchange,
+  __device__ __forceinline__ void store_own(const Exchange<kSent>& exchange,
                                             const Sink<kRows, kOctets>& sink, int first,
                                             int step) const {
+    constexpr int kTogether = kOctets / kSent;
 #pragma unroll 1
-    for (; exchange.octet_in(first) < kOctets; first += kSlots * step) {
+    for (; exchange.octet_in(first) < kSent; first += kSlots * step) {
       float4 totals[kSlots];
       exchange.add(first, step, totals);
-      sink.store(exchange.octet_in(first), step * p.splits, totals);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        sink.store(kTogether * exchange.octet_in(first) + i, kTogether * step * p.splits, totals);
+#pragma unroll
+        for (float4& total : totals) total = {total.z, total.w};
+      }
     }
   }
 };

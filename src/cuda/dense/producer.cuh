@@ -89,10 +89,10 @@ struct TileProducer {
   __device__ __forceinline__ void copy_weights(ptx::BulkCopier& copier, uint32_t stage,
                                                const Sources& from, int chunk) const {
     const uint32_t to = Stage<kFormat, kStrips, kOctets>{stage, 0}.weights(0);
-    if (kPanels == 0) copier.copy(to, from.cells + chunk * kCellsBytes, kCellsBytes);
+    if (kPanels == 0) copier.copy(to, from.cells + chunk * kCellsBytes, kCellsBytes, p.keep);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      copier.copy_box(to + i * kPanelBytes, from.map, from.box(chunk, i), kPanelBytes);
+      copier.copy_box(to + i * kPanelBytes, from.map, from.box(chunk, i), kPanelBytes, p.keep);
   }
 
   __device__ __forceinline__ void copy_activations(ptx::BulkCopier& copier, const Sources& from,

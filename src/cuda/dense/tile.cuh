@@ -27,6 +27,7 @@ struct TileParameters {
   int splits;
   int slots;  // see Exchange
   WayOut way_out;
+  ptx::Keep keep;  // of the weights
   DenseParameters dense;
   TensorMap x;
   TensorMap weights[2];

@@ -112,8 +112,9 @@ TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
       .own_segments = launch.segments / launch.splits / launch.teams,
       .stages = launch.stages,
       .splits = launch.splits,
-      .slots = ceil_div(launch.octets, launch.splits),
+      .slots = ceil_div(exchanged_octets(launch.format, launch.octets), launch.splits),
       .way_out = launch.way_out,
+      .keep = dense.items.batches <= Items::kFewBatches ? ptx::Keep::kBriefly : ptx::Keep::kUsual,
       .dense = dense,
       .x = TensorMap::of(problem.x, {2, problem.columns, problem.tokens, problem.groups},
                          shape.tokens),
@@ -148,14 +149,15 @@ void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DensePr
                           .may_overlap = launch.may_overlap};
   const auto in_format = [&]<DenseFormat kFormat>() {
     return dispatch<4, 8>(launch.strips, [&]<int kStrips>() {
-      return dispatch<1, 2, 3, 4, 8, 16, 20, 24>(launch.octets, [&]<int kOctets>() {
-        constexpr bool kExists = has_tile_kernel(kFormat, kStrips, kOctets);
-        if constexpr (kExists) {
-          stream.launch(tile_kernel<kFormat, kStrips, kOctets>, grid,
-                        parameters_of(stream, launch, problem));
-        }
-        return kExists;
-      });
+      return dispatch<1, 2, 3, 4, 8, 12, 16, 20, 24, kWideOctets>(
+          launch.octets, [&]<int kOctets>() {
+            constexpr bool kExists = has_tile_kernel(kFormat, kStrips, kOctets);
+            if constexpr (kExists) {
+              stream.launch(tile_kernel<kFormat, kStrips, kOctets>, grid,
+                            parameters_of(stream, launch, problem));
+            }
+            return kExists;
+          });
     });
   };
   using enum DenseFormat;

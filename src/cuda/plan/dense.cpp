@@ -18,6 +18,7 @@ constexpr double kClusterRate = 20e3;  // from one block to another
 /// For 64 columns of an item.
 double step_time(const DenseLaunch& launch) {
   const double products = 0.0025 * launch.strips * launch.octets;
+  if (launch.format == DenseFormat::kF32) return 0.17 + 0.85 * products;
   return is_plain(launch.format) ? std::max(products, 0.13) : std::max(1.5 * products, 0.2);
 }
 
@@ -97,7 +98,9 @@ DenseLaunch sized(const Card& card, const DenseProblem& problem, DenseLaunch lau
   const int parts = is_few || launch.splits > 1 ? launch.segments : 1;
   int way_out = launch.way_out == WayOut::kBoxes ? shape.boxes_bytes(launch.strips) : 0;
   if (launch.way_out == WayOut::kExchange)
-    way_out = launch.strips * ceil_div(launch.octets, launch.splits) * parts * kPartBytes;
+    way_out = launch.strips *
+              ceil_div(exchanged_octets(launch.format, launch.octets), launch.splits) * parts *
+              kPartBytes;
   const int fixed = kBarrierBytes + (is_few || stays ? way_out : 0);
   const int stage = launch.teams * shape.stage_bytes(launch.strips);
   launch.stages = std::min(stages, (card.shared_bytes - fixed) / stage);
@@ -129,8 +132,11 @@ DenseLaunch plan_few(const Card& card, const DenseProblem& problem, DenseFormat 
   const auto stages = std::lround(kBytesInFlight / (rings * launch.strips * shape.strip_bytes()));
   launch = sized(card, problem, launch, std::clamp<int>(stages, 2, 5));
   // Blocks that start while another kernel runs would crowd onto the SMs that it leaves free.
-  if (launch.teams > 1 && items * launch.splits <= card.multiprocessors)
-    launch.shared_bytes = std::max(launch.shared_bytes, card.shared_bytes / 2 + kBarrierBytes);
+  const auto residents = static_cast<int>(ceil_div(items * launch.splits, card.multiprocessors));
+  if (residents == 1 ? launch.teams > 1 : residents <= 4) {
+    launch.shared_bytes =
+        std::max(launch.shared_bytes, card.shared_bytes / (residents + 1) + kBarrierBytes);
+  }
   return launch;
 }
 
@@ -143,8 +149,9 @@ double time_of(const Card& card, const DenseProblem& problem, const DenseLaunch&
   const double step =
       std::max(step_time(launch), std::min<int64_t>(blocks, room) * step_bytes / kCacheRate);
   const double steps = problem.columns / 64.0 / launch.splits;
-  const double sent = 1.0 * launch.strips * launch.octets * kPartBytes * launch.segments *
-                      (launch.splits - 1) / launch.splits / launch.splits;
+  const double sent = 1.0 * launch.strips * exchanged_octets(launch.format, launch.octets) *
+                      kPartBytes * launch.segments * (launch.splits - 1) / launch.splits /
+                      launch.splits;
   double ends = 0.3;
   if (int64_t{launch.clusters} * launch.splits == blocks)
     ends = launch.way_out == WayOut::kExchange ? 2.0 : 1.5;
@@ -162,7 +169,8 @@ DenseLaunch plan_many(const Card& card, const DenseProblem& problem, int segment
   double least = INFINITY;
   const auto consider = [&](DenseFormat format, int strips, int octets, int splits) {
     const int own = segments == 0 ? splits : segments;
-    const bool divides = splits == 1 || own == splits || own == 2 * splits;
+    const bool divides =
+        own == splits || (octets < kWideOctets && (splits == 1 || own == 2 * splits));
     if (!has_tile_kernel(format, strips, octets) || !divides || splits > chunks_of(problem)) return;
     const DenseLaunch launch =
         sized(card, problem, {format, strips, octets, own, splits}, kMaxStages);
@@ -172,7 +180,8 @@ DenseLaunch plan_many(const Card& card, const DenseProblem& problem, int segment
     }
   };
   const bool may_decode = has_compressed(problem) && problem.tokens <= kCompressedOctets * kOctet;
-  for (const auto& [strips, octets] : {std::pair{4, 8}, {4, 16}, {8, 16}, {8, 20}, {8, 24}}) {
+  for (const auto& [strips, octets] :
+       {std::pair{4, 8}, {4, 16}, {8, 12}, {8, 16}, {8, 20}, {8, 24}, {8, kWideOctets}}) {
     for (const int splits : kSplits) {
       consider(problem.format, strips, octets, splits);
       if (may_decode) consider(DenseFormat::kCompressed, strips, octets, splits);

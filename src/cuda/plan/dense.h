@@ -40,6 +40,7 @@ constexpr int kSegmentUnit = 128;
 constexpr int kMaxSegments = 8;
 constexpr int kFewOctets = 4;
 constexpr int kCompressedOctets = 8;  // beyond, decoding costs more than the bytes that it saves
+constexpr int kWideOctets = 32;       // which leave no registers for a second segment's sums
 constexpr int kMaxTeams = 2;
 constexpr int kStripStages = 2;
 constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which keeps those aligned
@@ -64,7 +65,14 @@ constexpr bool has_tile_kernel(DenseFormat format, int strips, int octets) {
   if (format == DenseFormat::kTransposed && octets <= kFewOctets) return false;
   if (strips == 4) return octets <= kFewOctets || octets == 8 || octets == 16;
   if (strips != 8) return false;
+  if (format == DenseFormat::kF32) return octets == 16 || octets == 20;
+  if (octets == 12 || octets == kWideOctets) return format == DenseFormat::kBf16;
   return octets == 16 || (is_plain(format) && (octets == 20 || octets == 24));
+}
+
+/// An octet of FP32 weights has only two sums a lane, so with many tokens they travel in pairs.
+MXFOUR_INLINE constexpr int exchanged_octets(DenseFormat format, int octets) {
+  return format == DenseFormat::kF32 && octets > kFewOctets ? octets / 2 : octets;
 }
 
 /// How a tile kernel's sums reach the output.
@@ -95,6 +103,7 @@ bool is_aligned(const Grid3& grid, int bytes);
 /// Items of work, in an order that keeps a wave of them within few rows of either operand.
 struct Items {
   static constexpr int kBand = 16;
+  static constexpr int kFewBatches = 4;  // a tile's are then neighbours, whose reads of it merge
 
   int first_tiles;  // of outputs, in the first part
   int tiles;        // in both
@@ -117,8 +126,9 @@ struct Items {
     if (batches * groups > 1) {  // divisions would be a noticeable part of a short kernel
       place.group = index / (tiles * batches);
       index %= tiles * batches;
-      const int first = index / (kBand * batches) * kBand;
-      const int width = tiles - first < kBand ? tiles - first : kBand;
+      const int band = batches <= kFewBatches ? 1 : kBand;
+      const int first = index / (band * batches) * band;
+      const int width = tiles - first < band ? tiles - first : band;
       index -= first * batches;
       place.tile = first + index % width;
       place.batch = index / width;
