@@ -48,10 +48,10 @@ void mix_backward_op(In x, In scale, In base, In mixes, int64_t iterations, doub
 }
 
 void input_gradient_op(In x, In fn, In grad_mixes, Maybe pre, Maybe grad_sum, Maybe addend,
-                       In grad_x) {
+                       In grad_x, Maybe fn_parts) {
   mhc_input_gradient(view("x", x), view("fn", fn), view("grad_mixes", grad_mixes),
                      {view("pre", pre), view("grad_sum", grad_sum), view("addend", addend)},
-                     view("grad_x", grad_x), *Call(x));
+                     view("grad_x", grad_x), *Call(x), view("fn_parts", fn_parts));
 }
 
 MhcBlend blend_of(Maybe x, Maybe comb, Maybe y, Maybe post) {
@@ -85,7 +85,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
       "Tensor(b!) terms) -> ()");
   m.def(
       "mhc_input_gradient(Tensor x, Tensor fn, Tensor grad_mixes, Tensor? pre, Tensor? grad_sum, "
-      "Tensor? addend, Tensor(a!) grad_x) -> ()");
+      "Tensor? addend, Tensor(a!) grad_x, Tensor(b!)? fn_parts) -> ()");
   m.def(
       "mhc_blend(Tensor x, Tensor comb, Tensor? y, Tensor? post, Tensor(a!) out, Tensor? fn, "
       "Tensor(b!)? sums) -> ()");

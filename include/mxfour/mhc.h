@@ -69,8 +69,11 @@ struct MhcInflows {
   std::optional<Tensor> addend{};    ///< [T, n, H]
 };
 
+/// The gradient of `fn` is the sum of `fn_parts` [P, M, n H], each of which takes a share of the
+/// tokens. That is for a GPU, up to four BF16 streams, and rows on 16-byte boundaries.
 void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mixes,
-                        const MhcInflows& inflows, const Tensor& grad_x, const Context& context);
+                        const MhcInflows& inflows, const Tensor& grad_x, const Context& context,
+                        const std::optional<Tensor>& fn_parts = {});
 
 /// out[t, k] = sum over j of comb[t, j, k] x[t, j], + post[t, k] y[t], for k below m. Collapsing is
 /// this with m = 1 and no `y`. As gradients, any member may be absent.

@@ -63,24 +63,30 @@ struct MixProblem {
 
   /// Writes a token's gates, from its `own` totals.
   template <int kStreams>
-  MXFOUR_INLINE void open(int64_t token, const float* own) const {
-    const int n = streams.count;
-    const Gates<kStreams> gates(settings, n, own, own[count()]);
+  MXFOUR_INLINE void open(const GateSettings& with, int64_t token, const float* own) const {
+    const int n = kStreams > 0 ? kStreams : streams.count;
+    const Gates<kStreams> gates(with, n, own, own[count()]);
     if (post != nullptr) gates.rest(post + token * n, comb + token * n * n);
     for (int i = 0; i < n; ++i) pre[token * n + i] = gates.pre(i);
   }
 
-  /// All of one token's backward pass.
+  /// All of one token's backward pass. `record` is scratch, as for Gates::rest_backward().
   template <int kStreams>
-  MXFOUR_INLINE void differentiate(int64_t token) const {
+  MXFOUR_INLINE void differentiate(int64_t token, float* record) const {
     const int n = kStreams > 0 ? kStreams : streams.count;
     const int scales = post == nullptr ? 1 : 3;
-    const float* own = mixes + token * (count() + 1);
-    const float factor = own[count()];
+    // All is read before anything is written, so that the loads overlap.
+    float own[kMostMixes]{};
+    float scale[3]{};
+    for (int m = 0; m < n * (n + 2); ++m)
+      own[m] = m < count() ? mixes[token * (count() + 1) + m] : 0;
+    for (int gate = 0; gate < 3; ++gate) scale[gate] = gate < scales ? settings.scale[gate] : 0;
+    const float factor = mixes[token * (count() + 1) + count()];
     const Gates<kStreams> gates(settings, n, own, factor);
     float logits[kMostMixes];  // their gradients
     gates.pre_backward(pre + token * n, logits);
-    if (post != nullptr) gates.rest_backward(post + token * n, comb + token * n * n, logits);
+    if (post != nullptr)
+      gates.rest_backward(post + token * n, comb + token * n * n, record, logits);
 
     float* grads = grad_mixes + token * (count() + 1);
     float* shares = terms + token * (count() + scales);
@@ -91,11 +97,11 @@ struct MixProblem {
       float grad_scale = 0;
       for (int m = gate * n; m < (gate == 2 ? 2 + n : gate + 1) * n; ++m) {
         shares[m] = logits[m];  // NOLINT(clang-analyzer-security.ArrayBound): n is positive
-        grads[m] = logits[m] * settings.scale[gate] * factor;
+        grads[m] = logits[m] * scale[gate] * factor;
         grad_scale += logits[m] * own[m] * factor;
       }
       shares[count() + gate] = grad_scale;
-      along += grad_scale * settings.scale[gate];
+      along += grad_scale * scale[gate];
     }
     grads[count()] = -along * factor * factor / (n * streams.hidden);
   }
@@ -111,6 +117,8 @@ struct InputGradientProblem {
   const void* grad_collapsed;
   const void* addend;  // or null
   void* grad_x;
+  float* fn_parts;  // or null
+  int parts;
 };
 
 /// The inputs of a blend, or their gradients. Its sources are the streams, and then `y`.

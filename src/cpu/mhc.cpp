@@ -81,7 +81,7 @@ void mix_token(const Kernels& kernels, const MixProblem& p, int64_t token) {
   const int hidden = p.streams.hidden;
   float* mixes = p.mixes + token * (p.count() + 1);
   for (int m = 0; m <= p.count(); ++m) mixes[m] = p.total(token, m);
-  p.open<0>(token, mixes);
+  p.open<0>(p.settings, token, mixes);
   if (p.collapsed == nullptr) return;
   const T* x = static_cast<const T*>(p.x) + token * n * hidden;
   const float* pre = (p.given_pre == nullptr ? p.pre : p.given_pre) + token * n;
@@ -156,8 +156,9 @@ void mix(const MixProblem& problem, Device /*device*/, const Context& context) {
   const Kernels& kernels = kernels_named(context.kernels);
   with_type(problem.streams.are_f32, [&]<class T>(T) {
     parallel_for(context.threads, problem.streams.tokens, [&](int64_t token) {
-      problem.grad_mixes == nullptr ? mix_token<T>(kernels, problem, token)
-                                    : problem.differentiate<0>(token);
+      if (problem.grad_mixes == nullptr) return mix_token<T>(kernels, problem, token);
+      float record[2 * MhcSite::kMaxIterations * MhcSite::kMaxStreams];
+      problem.differentiate<0>(token, record);
     });
   });
 }

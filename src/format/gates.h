@@ -43,19 +43,19 @@ class Gates {
     for (int i = 0; i < n(); ++i) out[i] = grad_pre[i] * slope(logit(0, i));
   }
 
-  MXFOUR_INLINE void rest_backward(const float* grad_post, const float* grad_comb,
+  /// `divisors` has room for 2 * iterations * n.
+  MXFOUR_INLINE void rest_backward(const float* grad_post, const float* grad_comb, float* divisors,
                                    float* out) const {  // NOLINT(readability-non-const-parameter)
     for (int i = 0; i < n(); ++i) out[n() + i] = 2 * grad_post[i] * slope(logit(1, i));
 
     // Each step is undone by its divisors, so no earlier matrix has to be kept.
-    float divisors[2 * MhcSite::kMaxIterations][kMost];
     Matrix c;
     Matrix grad;
-    sinkhorn(c, [&](int step, int line, float divisor) { divisors[step][line] = divisor; });
+    sinkhorn(c, [&](int step, int line, float divisor) { divisors[step * n() + line] = divisor; });
     for_each([&](int j, int k) { grad[j][k] = grad_comb[j * n() + k]; });
     for (int step = 2 * settings_.iterations - 1; step > 0; step -= 2) {
-      undo<true>(divisors[step], c, grad);
-      if (step > 1) undo<false>(divisors[step - 1], c, grad);
+      undo<true>(divisors + step * n(), c, grad);
+      if (step > 1) undo<false>(divisors + (step - 1) * n(), c, grad);
     }
     softmax(c);
     for (int j = 0; j < n(); ++j) {
@@ -77,9 +77,14 @@ class Gates {
     return projected_[at] * inverse_rms_ * settings_.scale[gate] + settings_.base[at];
   }
 
+  /// On a GPU within two units in the last place, for a fraction of the latency. Only the first
+  /// columns' sums can be subnormal.
+  template <bool kMayBeTiny = false>
   static MXFOUR_INLINE float reciprocal(float value) {
 #ifdef __CUDA_ARCH__
-    return __fdividef(1, value);  // within two units in the last place, and a fifth of the latency
+    if (kMayBeTiny) return __fdividef(1, value);
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
 #else
     return 1 / value;
 #endif
@@ -116,19 +121,20 @@ class Gates {
   MXFOUR_INLINE void sinkhorn(Matrix& c, const Record& record) const {
     softmax(c);
     for_each([&](int j, int k) { c[j][k] += settings_.eps; });
-    for (int step = 1; step < 2 * settings_.iterations; step += 2) {
-      if (step > 1) normalise<false>(c, step - 1, record);
-      normalise<true>(c, step, record);
+    normalise<true, true>(c, 1, record);
+    for (int step = 2; step < 2 * settings_.iterations; step += 2) {
+      normalise<false>(c, step, record);
+      normalise<true>(c, step + 1, record);
     }
   }
 
-  template <bool kIsColumn, class Record>
+  template <bool kIsColumn, bool kIsFirst = false, class Record>
   MXFOUR_INLINE void normalise(Matrix& c, int step, const Record& record) const {
     for (int line = 0; line < n(); ++line) {
       float divisor = settings_.eps;
       for (int i = 0; i < n(); ++i) divisor += at<kIsColumn>(c, line, i);
       record(step, line, divisor);
-      const float factor = reciprocal(divisor);
+      const float factor = reciprocal<kIsFirst>(divisor);
       for (int i = 0; i < n(); ++i) at<kIsColumn>(c, line, i) *= factor;
     }
   }
@@ -139,7 +145,7 @@ class Gates {
       float along = 0;
       for (int i = 0; i < n(); ++i)
         along += at<kIsColumn>(grad, line, i) * at<kIsColumn>(c, line, i);
-      const float factor = reciprocal(divisors[line]);
+      const float factor = reciprocal<kIsColumn>(divisors[line]);
       for (int i = 0; i < n(); ++i) {
         at<kIsColumn>(grad, line, i) = (at<kIsColumn>(grad, line, i) - along) * factor;
         at<kIsColumn>(c, line, i) *= divisors[line];

@@ -1,9 +1,13 @@
 #include "mxfour/mhc.h"
 
+#include <algorithm>
+
 #include "ops/arguments.h"
 
 namespace mxfour {
 namespace {
+
+constexpr int kMaxParts = 1024;
 
 class MhcArguments : public Arguments {
  public:
@@ -157,12 +161,14 @@ void mhc_mix_backward(const Tensor& x, const MhcSite& site, const MhcGates& grad
 }
 
 void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mixes,
-                        const MhcInflows& inflows, const Tensor& grad_x, const Context& context) {
+                        const MhcInflows& inflows, const Tensor& grad_x, const Context& context,
+                        const std::optional<Tensor>& fn_parts) {
   const MhcArguments arguments("mhc_mix", x);
   const auto [tokens, n, hidden, are_f32] = arguments.streams;
   const int mixes = arguments.mixes_of(fn);
   if (inflows.pre.has_value() != inflows.grad_sum.has_value())
     fail("mhc_mix", "pre and grad_sum come together or not at all");
+  const int64_t parts = fn_parts ? fn_parts->shape[0] : 0;
   const InputGradientProblem problem{
       arguments.streams,
       mixes,
@@ -172,7 +178,22 @@ void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mi
       arguments.floats("pre", inflows.pre, {tokens, n}),
       arguments.values("grad_sum", inflows.grad_sum, {tokens, hidden}),
       arguments.values("addend", inflows.addend, {tokens, n, hidden}),
-      arguments.values("grad_x", grad_x, {tokens, n, hidden})};
+      arguments.values("grad_x", grad_x, {tokens, n, hidden}),
+      arguments.floats("fn_parts", fn_parts, {parts, mixes, int64_t{n} * hidden}),
+      static_cast<int>(parts)};
+  if (fn_parts) {
+    const auto is_aligned = [](const void* row) {
+      return reinterpret_cast<uintptr_t>(row) % 16 == 0;
+    };
+    const std::initializer_list<const void*> rows{x.data, fn.data, problem.grad_collapsed,
+                                                  problem.addend, grad_x.data};
+    if (!x.device.is_cuda() || are_f32 || n > 4 || hidden % 8 != 0 ||
+        !std::ranges::all_of(rows, is_aligned))
+      fail("mhc_mix", "fn_parts needs a GPU, up to four BF16 streams, and aligned rows");
+    if (parts < 1 || parts > std::min(tokens, kMaxParts))
+      fail("mhc_mix", "fn_parts must have from 1 to ", std::min(tokens, kMaxParts), " parts, got ",
+           parts);
+  }
   arguments.run(arguments.backend().input_gradient, problem, context);
 }
 

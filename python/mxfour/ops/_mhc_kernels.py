@@ -12,6 +12,8 @@ from mxfour.ops._common import wants_grad
 from mxfour.ops._exact import product
 from mxfour.ops._norm import norm_gradients
 
+_PART_TOKENS, _MOST_PARTS = 1024, 32
+
 
 class Settings(NamedTuple):
     iters: int
@@ -152,14 +154,28 @@ class _Mix(torch.autograd.Function):
         native.mhc_mix_backward(x, scale, base, mixes, *ctx.settings, *gates, grad_mixes, terms)
 
         grad_x = torch.empty_like(x) if wants_x else None
+        grad_fn = grad_base = grad_scale = parts = None
         if wants_x:
             inflows = None if grad_row is None else weights, grad_row, addend
-            native.mhc_input_gradient(x, fn, grad_mixes, *inflows, grad_x)
-        grad_fn = _fn_gradient(grad_mixes[:, :-1], x.flatten(1)) if wants_fn else None
-        grad_base = grad_scale = None
+            parts = _fn_parts(x, fn, grad_row, addend) if wants_fn else None
+            native.mhc_input_gradient(x, fn, grad_mixes, *inflows, grad_x, parts)
+        if wants_fn:
+            grad_fn = (
+                _fn_gradient(grad_mixes[:, :-1], x.flatten(1)) if parts is None else parts.sum(0)
+            )
         if wants_base or wants_scale:
             grad_base, grad_scale = terms.sum(0).split([len(base), len(scale)])
         return grad_x, grad_fn, grad_scale, grad_base, grad_given, grad_gain, *[None] * 4
+
+
+def _fn_parts(x: Tensor, fn: Tensor, *rows: Tensor | None) -> Tensor | None:
+    """Room for them, if the kernel of the streams' gradient can give these too."""
+    tokens, n, hidden = x.shape
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and tokens and n <= 4 and hidden % 8 == 0):
+        return None
+    if any(each is not None and each.data_ptr() % 16 for each in (x, fn, *rows)):
+        return None
+    return fn.new_empty(min(-(-tokens // _PART_TOKENS), _MOST_PARTS), *fn.shape)
 
 
 def _fn_gradient(grad_projected: Tensor, rows: Tensor) -> Tensor:

@@ -16,6 +16,15 @@ struct Blend {
   static constexpr int kSources = kMost + 1;
   using Matrix = float[kSources][kTargets];
 
+  /// Known to the compiler where it can be, which then widens each row only once.
+  static __device__ __forceinline__ bool has_source(const BlendProblem& p, int j) {
+    return j < kStreams || j < p.sources();
+  }
+
+  static __device__ __forceinline__ bool has_target(const BlendProblem& p, int k) {
+    return k < kStreams || k < p.targets;
+  }
+
   /// Visits the pair of a source and a target that is this thread's, if there is one.
   template <class Visit>
   static __device__ __forceinline__ void for_own_pair(const BlendProblem& p, const Visit& visit) {
@@ -33,7 +42,7 @@ struct Blend {
                                                       Row (&rows)[kSources]) {
 #pragma unroll
     for (int j = 0; j < kSources; ++j) {
-      if (j < p.sources()) rows[j] = Row::at(p.source<T>(p.in, token, j), column);
+      if (has_source(p, j)) rows[j] = Row::at(p.source<T>(p.in, token, j), column);
     }
   }
 };
@@ -55,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) blend_kernel(const BlendProblem p) {
     float sums[kWidth] = {};
 #pragma unroll
     for (int j = 0; j < B::kSources; ++j) {
-      if (j < p.sources()) rows[j].add_to(sums, weights[j][k]);
+      if (B::has_source(p, j)) rows[j].add_to(sums, weights[j][k]);
     }
     B::Row::of(sums).store(p.target<T>(token, k), column);
   }
@@ -68,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) blend_backward_kernel(const BlendPro
   using Row = typename B::Row;
   __shared__ typename B::Matrix weights;
   __shared__ typename B::Matrix parts[kWarps];
-  const int token = blockIdx.x;
+  const int token = gridDim.x - 1 - blockIdx.x;  // the last are the likeliest to be in L2
   const bool wants_dots = p.gradients.comb != nullptr || p.gradients.post != nullptr;
   ptx::follow_previous_kernel();
   B::load_weights(p, token, weights);
@@ -82,15 +91,15 @@ __global__ void __launch_bounds__(kThreads) blend_backward_kernel(const BlendPro
     if (wants_dots) B::load_sources(p, token, column, rows);
 #pragma unroll
     for (int k = 0; k < B::kTargets; ++k) {
-      if (k < p.targets) grads[k] = Row::at(p.target<T>(token, k), column);
+      if (B::has_target(p, k)) grads[k] = Row::at(p.target<T>(token, k), column);
     }
 #pragma unroll
     for (int j = 0; j < B::kSources; ++j) {
-      if (j >= p.sources()) continue;
+      if (!B::has_source(p, j)) continue;
       float sums[kWidth] = {};
 #pragma unroll
       for (int k = 0; k < B::kTargets; ++k) {
-        if (k >= p.targets) continue;
+        if (!B::has_target(p, k)) continue;
         dots[j][k] = rows[j].dot(grads[k], dots[j][k]);
         grads[k].add_to(sums, weights[j][k]);
       }
@@ -103,7 +112,8 @@ __global__ void __launch_bounds__(kThreads) blend_backward_kernel(const BlendPro
   for (int i = 0; i < B::kSources * B::kTargets; ++i) {
     const int j = i / B::kTargets;
     const int k = i % B::kTargets;
-    if (j < p.sources() && k < p.targets) parts[threadIdx.x / 32][j][k] = sum_over_warp(dots[j][k]);
+    if (B::has_source(p, j) && B::has_target(p, k))
+      parts[threadIdx.x / 32][j][k] = sum_over_warp(dots[j][k]);
   }
   __syncthreads();
   B::for_own_pair(p, [&](int j, int k) {

@@ -9,16 +9,34 @@ namespace {
 
 constexpr int kGateTokens = 32;
 
+/// Settings whose scale and base are in shared memory after the next barrier. Read where they are
+/// used, they would cost a second trip to memory.
+__device__ __forceinline__ GateSettings staged_settings(const MixProblem& p) {
+  __shared__ float room[3 + kMostMixes];
+  const int scales = p.post == nullptr ? 1 : 3;
+  for (int i = threadIdx.x; i < 3 + p.count(); i += blockDim.x)
+    ptx::copy_word(ptx::shared_address(room + i),
+                   i < 3 ? p.settings.scale + i % scales : p.settings.base + i - 3);
+  ptx::close_group();
+  GateSettings staged = p.settings;
+  staged.scale = room;
+  staged.base = room + 3;
+  return staged;
+}
+
 /// A thread for each token's iterations, which are a long chain of small steps.
 template <int kStreams>
 __device__ __forceinline__ void open_gates(const MixProblem& p, int64_t first) {
+  const GateSettings settings = staged_settings(p);
   __shared__ float totals[kGateTokens * (kMostMixes + 1)];
   const int width = p.count() + 1;
   const int tokens = min(kGateTokens, static_cast<int>(p.streams.tokens - first));
   for (int i = threadIdx.x; i < tokens * width; i += blockDim.x)
     p.mixes[first * width + i] = totals[i] = p.total(first + i / width, i % width);
+  ptx::wait_for_groups<0>();
   __syncthreads();
-  if (threadIdx.x < tokens) p.open<kStreams>(first + threadIdx.x, totals + threadIdx.x * width);
+  if (threadIdx.x < tokens)
+    p.open<kStreams>(settings, first + threadIdx.x, totals + threadIdx.x * width);
 }
 
 /// For rows that are whole warps' worth of values.
@@ -61,10 +79,12 @@ __device__ __forceinline__ void collapse(const MixProblem& p, int64_t token) {
   if (p.given_pre != nullptr) {
     own = p.given_pre[token * n + stream];
   } else {
+    const GateSettings settings = staged_settings(p);
     if (threadIdx.x <= n)
       totals[threadIdx.x] = p.total(token, threadIdx.x < n ? stream : p.count());
+    ptx::wait_for_groups<0>();
     __syncthreads();
-    own = Gates<kStreams>(p.settings, n, totals, totals[n]).pre(stream);
+    own = Gates<kStreams>(settings, n, totals, totals[n]).pre(stream);
   }
   float pre[kMost];
 #pragma unroll
@@ -97,6 +117,8 @@ template <class T, int kWidth, int kStreams>
 __global__ void __launch_bounds__(kMaxRowThreads, kStreams > 0 ? 3 : 1)
     mix_kernel(const MixProblem p) {
   if (threadIdx.x < 2) ptx::prefetch_line(threadIdx.x == 0 ? p.settings.scale : p.settings.base);
+  if (p.gain != nullptr && blockIdx.x + 1 == gridDim.x && threadIdx.x * 32 < p.streams.hidden)
+    ptx::prefetch_line(p.gain + threadIdx.x * 32);
   ptx::follow_previous_kernel();
   if (blockIdx.x < ceil_div(p.streams.tokens, kGateTokens)) {
     open_gates<kStreams>(p, blockIdx.x * kGateTokens);
@@ -105,11 +127,20 @@ __global__ void __launch_bounds__(kMaxRowThreads, kStreams > 0 ? 3 : 1)
   }
 }
 
+constexpr int kBackwardThreads = 16;  // whose records fit any card
+
+/// An odd number of floats, which spreads the threads over the banks.
+__host__ __device__ int record_size(const MixProblem& p) {
+  return 2 * p.settings.iterations * p.streams.count + 1;
+}
+
 template <int kStreams>
 __global__ void mix_backward_kernel(const MixProblem p) {
+  extern __shared__ float records[];
   ptx::follow_previous_kernel();
   const int token = blockIdx.x * blockDim.x + threadIdx.x;
-  if (token < p.streams.tokens) p.differentiate<kStreams>(token);
+  if (token < p.streams.tokens)
+    p.differentiate<kStreams>(token, records + threadIdx.x * record_size(p));
 }
 
 }  // namespace
@@ -119,7 +150,10 @@ void mix(const MixProblem& p, Device device, const Context& context) {
   const int tokens = p.streams.tokens;
   if (p.grad_mixes != nullptr) {
     return stream.launch(p.streams.count == 4 ? mix_backward_kernel<4> : mix_backward_kernel<0>,
-                         {.x = ceil_div(tokens, 64), .threads = 64}, p);
+                         {.x = ceil_div(tokens, kBackwardThreads),
+                          .threads = kBackwardThreads,
+                          .shared_bytes = kBackwardThreads * record_size(p) * 4},
+                         p);
   }
   if (const int hidden = p.streams.hidden;
       p.quantised != nullptr && (hidden % 256 != 0 || !are_aligned({p.x, p.collapsed, p.gain}))) {

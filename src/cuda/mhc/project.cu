@@ -17,7 +17,7 @@ constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kSlice = 32 * kWarps;  // columns
 constexpr int kTokens = 8;
-constexpr int kMixes = 24;  // of one block
+constexpr int kMixes = 24;  // the most of one block
 
 enum class Source { kLoose, kAligned, kExpansion };
 
@@ -27,6 +27,7 @@ struct Parameters {
   ProjectProblem problem;
   BlendOperands from;  // of an expansion
   bool runs_ahead = false;
+  int own_mixes = kMixes;
 };
 
 template <class T, Source kSource>
@@ -66,21 +67,22 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   constexpr bool kExpands = kSource == Source::kExpansion;
   extern __shared__ uint4 raw[];
   Shared& memory = *reinterpret_cast<Shared*>(raw);
-  const auto& [p, from, runs_ahead] = parameters;
+  const auto& [p, from, runs_ahead, own_mixes] = parameters;
   const int warp = threadIdx.x / 32;
   const int g = ptx::lane_id() / 4;
   const int c = ptx::lane_id() % 4;
   const int columns = p.streams.count * p.streams.hidden;
   const int quarter = quarter_of(columns);
   const int column = blockIdx.x * kSlice + warp * 32 + c * 8;
-  const int first_mix = blockIdx.z * kMixes;
+  const int first_mix = blockIdx.z * own_mixes;
+  const int end_mix = min(first_mix + own_mixes, p.mixes);
   const int tiles = ceil_div(p.streams.tokens, kTokens);
   const auto count_in = [&](int q, int at) {
     return at < quarter ? columns - q * quarter - at : 0;
   };
   const auto fn_at = [&](int i, int q) {
     const int mix = first_mix + 8 * i + g;
-    return mix < p.mixes && count_in(q, column) > 0 ? p.fn + mix * columns + q * quarter + column
+    return mix < end_mix && count_in(q, column) > 0 ? p.fn + mix * columns + q * quarter + column
                                                     : nullptr;
   };
 
@@ -150,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   if (runs_ahead) begin();
 
   // A warp adds up one token's parts, and a lane one mix's or the squares'.
-  const bool adds = lane < kMixes ? first_mix + lane < p.mixes : lane == kMixes && first_mix == 0;
+  const bool adds = lane < kMixes ? first_mix + lane < end_mix : lane == kMixes && first_mix == 0;
   float* totals =
       p.sums + blockIdx.x * (p.mixes + 1) + (lane < kMixes ? first_mix + lane : p.mixes);
   const auto add_up = [&](int step) {
@@ -223,7 +225,9 @@ template <Source kSource>
 void launch(Parameters parameters, const Stream& stream) {
   parameters.runs_ahead = stream.runs_ahead();
   const ProjectProblem& p = parameters.problem;
-  const int layers = ceil_div(p.mixes, kMixes);
+  // With one tile of tokens, loading fn is all that takes time, so more blocks share it.
+  if (kSource == Source::kAligned && p.streams.tokens <= kTokens) parameters.own_mixes = 8;
+  const int layers = ceil_div(p.mixes, parameters.own_mixes);
   const int groups = std::clamp(stream.card().multiprocessors / (p.slices * layers), 1,
                                 ceil_div(p.streams.tokens, kTokens));
   with_type(p.streams.are_f32, [&]<class T>(T) {
