@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from mxfour.chat import _dsml, _harmony
 from mxfour.chat._template import OPENS_THOUGHT
+from mxfour.models._private import loaded_response_template
 
 REASONING, CONTENT = "reasoning", "content"
 
@@ -58,9 +60,7 @@ class Reply:
             key: t.content for key, t in tokenizer.added_tokens_decoder.items() if t.special
         }
         is_harmony = "<|channel|>" in specials.values()
-        template, structure = (
-            (_harmony.RESPONSE_TEMPLATE, _harmony.STRUCTURE) if is_harmony else (_TAGGED, _TAGS)
-        )
+        template, structure = _template(is_harmony), _harmony.STRUCTURE if is_harmony else _TAGS
         self._hidden = {key for key, text in specials.items() if text not in structure}
         prompt = list(prompt)
         ending = tokenizer.backend_tokenizer.decode(list(map(int, prompt[-16:])), False)
@@ -116,6 +116,11 @@ class Reply:
         seen = json.dumps([self._place, self.message[REASONING], self.message[CONTENT], function])
         own = f"call_{hashlib.sha256(seen.encode()).hexdigest()[:16]}{len(calls)}"
         calls.append({"id": own, "type": "function", "function": function})
+
+
+@cache
+def _template(is_harmony: bool) -> Any:
+    return loaded_response_template(_harmony.RESPONSE_TEMPLATE if is_harmony else _TAGGED)
 
 
 def _call_in(block: str) -> tuple[str, str]:

@@ -28,6 +28,13 @@ def expect_unused(model: Any, patterns: Iterable[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = {*earlier, *patterns}
 
 
+def loaded_response_template(template: dict[str, Any]) -> Any:
+    """Checked and compiled, which a parser would do again for every reply."""
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
+    return load_response_template(template)
+
+
 def before_merging(check: Callable[[Any], None]) -> None:
     """PEFT then calls `check(model)` before it merges the first layer of any model."""
     from peft.tuners.tuners_utils import BaseTuner

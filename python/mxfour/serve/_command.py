@@ -1,5 +1,6 @@
 """`mxfour serve`"""
 
+import gc
 import os
 import signal
 import socket
@@ -23,6 +24,8 @@ from mxfour.serve._worker import Worker
 
 # Python's 5 ms would leave the device idle whenever the engine's thread waits for the interpreter.
 _SWITCH_SECONDS = 2e-4
+# Longer than clients keep an idle connection, or one would reuse it just as it is closed.
+_IDLE_SECONDS = 75
 
 
 def run(arguments: Namespace) -> None:
@@ -60,8 +63,12 @@ def run(arguments: Namespace) -> None:
         app = make_app(Worker(engine), models, places, api_key, folder, is_local)
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(f"Serving {', '.join(models.by_name)} at {address}", file=sys.stderr, flush=True)
+        gc.freeze()  # or a full collection would stop every stream for half a second
         sys.setswitchinterval(_SWITCH_SECONDS)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="on")).run([listener])
+        config = uvicorn.Config(
+            app, log_level="warning", lifespan="on", timeout_keep_alive=_IDLE_SECONDS
+        )
+        uvicorn.Server(config).run([listener])
 
 
 def _adapters(arguments: Namespace) -> dict[str, Path]:

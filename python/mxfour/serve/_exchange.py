@@ -4,8 +4,8 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import Request, Response
@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from mxfour.serve._call import Call, Event
-from mxfour.serve._choices import Delta
+from mxfour.serve._choices import Delta, Reader
 from mxfour.serve._errors import Refusal
 from mxfour.serve._metrics import Metrics
 from mxfour.serve._options import MAX_BODY_BYTES
@@ -23,6 +23,8 @@ from mxfour.serve._worker import Job, Worker
 PATIENCE = 60  # seconds, for a client to send its body or to take what is sent
 HUNG_UP = 499  # as nginx counts it
 
+_AT_ONCE = 3  # requests being prepared, so that the threads need not wait for the loop
+_TURN = 0.02  # seconds, after which a request that is slow to prepare lets the next one begin
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -32,6 +34,7 @@ class Service:
     worker: Worker
     metrics: Metrics
     places: int  # that are free. A request takes one for each of its choices
+    turn: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))
 
 
 async def read_body(request: Request) -> bytes:
@@ -96,11 +99,37 @@ class Exchange(Response):
         self._service.places -= count
         self._places += count
 
+    @asynccontextmanager
+    async def _in_turn(self) -> AsyncIterator[None]:
+        """Threads share the interpreter, so a crowd prepared all at once would all start late."""
+        turn, is_held = self._service.turn, True
+
+        def pass_on() -> None:
+            nonlocal is_held
+            if is_held:
+                is_held = False
+                turn.release()
+
+        self._service.worker.arriving += 1
+        try:
+            await turn.acquire()
+        finally:
+            self._service.worker.arriving -= 1
+        asyncio.get_running_loop().call_later(_TURN, pass_on)
+        try:
+            yield
+        finally:
+            pass_on()
+
     async def _answer(self, request: Request, send: Send) -> int:
+        def prepare(body: bytes) -> tuple[Call, list[Reader]]:
+            return (call := self._prepare(body)), [*map(call.reader, call.requests)]
+
         self._take_places(1)
-        call = await run_in_threadpool(self._prepare, await read_body(request))
+        body = await read_body(request)
+        async with self._in_turn():
+            call, readers = await run_in_threadpool(prepare, body)
         self._take_places(len(call.requests) - 1)
-        readers = await run_in_threadpool(list, map(call.reader, call.requests))
         await self._service.worker.submit(self._job, call.requests)
         call.begin(self._job.handles, readers)
         hanging_up = asyncio.ensure_future(request.receive())  # which is all that can still come

@@ -1,6 +1,7 @@
 """The thread that runs the engine. Everything that touches the device happens on it."""
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -16,9 +17,10 @@ from mxfour.generation._request import Request
 
 T = TypeVar("T")
 
-# Sending a chunk takes a fraction of this, whatever it holds. So many streams get longer chunks,
-# and leave the interpreter to the engine.
-_SECONDS_A_CHUNK = 5e-4
+# Sending a chunk costs about the same whatever it holds, in the interpreter that the engine and new
+# requests need too. So after a round of chunks the loop rests for a multiple of the time it took.
+_REST, _REST_FOR_ARRIVALS = 3, 12
+_LONGEST_REST = 0.5  # seconds
 
 
 @dataclass(eq=False)
@@ -35,9 +37,11 @@ class Worker:
     def __init__(self, engine: FixedEngine) -> None:
         self.engine, self.load = engine, engine.load()
         self.is_well = True  # unless the latest step has failed
+        self.arriving = 0  # requests that wait for their turn to be prepared
         self._orders = SimpleQueue[Callable[[], None] | None]()
         self._jobs: dict[Handle, Job] = {}
-        self._untold, self._due = set[Job](), 0.0
+        self._untold = set[Job]()
+        self._round = 0.0, 0.0  # when the latest one ended, and how long it took
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     def __enter__(self) -> None:
@@ -114,11 +118,21 @@ class Worker:
         for handle in touched:
             job = self._jobs.pop(handle) if handle.done else self._jobs[handle]
             (jobs if handle.done or len(handle.completion.tokens) == 1 else self._untold).add(job)
-        if (now := time.monotonic()) >= self._due or not self._jobs:
-            jobs, self._untold = jobs | self._untold, set()
-            self._due = now + _SECONDS_A_CHUNK * len(self._jobs)
-        if jobs:
+        ended, seconds = self._round
+        rest = min(seconds * (_REST_FOR_ARRIVALS if self.arriving else _REST), _LONGEST_REST)
+        if self._untold and (time.monotonic() >= ended + rest or not self._jobs):
+            self._round = math.inf, 0.0
+            self._loop.call_soon_threadsafe(self._send_round, jobs | self._untold)
+            self._untold.clear()
+        elif jobs:
             self._loop.call_soon_threadsafe(_wake, jobs)
+
+    def _send_round(self, jobs: Iterable[Job]) -> None:
+        def finish(start: float) -> None:
+            self._round = (now := time.monotonic()), now - start
+
+        _wake(jobs)
+        self._loop.call_soon(finish, time.monotonic())  # after all that have just been woken
 
 
 def _wake(jobs: Iterable[Job]) -> None:
