@@ -153,11 +153,11 @@ class _Mix(torch.autograd.Function):
         grad_mixes, terms = torch.empty_like(mixes), _floats(x, len(base) + len(scale))
         native.mhc_mix_backward(x, scale, base, mixes, *ctx.settings, *gates, grad_mixes, terms)
 
-        grad_x = torch.empty_like(x) if wants_x else None
-        grad_fn = grad_base = grad_scale = parts = None
-        if wants_x:
+        grad_x = grad_fn = grad_base = grad_scale = None
+        parts = _fn_parts(x, fn, grad_row, addend) if wants_fn else None
+        if wants_x or parts is not None:  # so that fn's has the same bits with x frozen
             inflows = None if grad_row is None else weights, grad_row, addend
-            parts = _fn_parts(x, fn, grad_row, addend) if wants_fn else None
+            grad_x = torch.empty_like(x)
             native.mhc_input_gradient(x, fn, grad_mixes, *inflows, grad_x, parts)
         if wants_fn:
             grad_fn = (
