@@ -123,10 +123,13 @@ def test_no_page_is_left_out():
 
 def test_the_chart_shows_the_benchmarks_rows(tmp_path):
     figures = ROOT / "docs/figures"
-    runpy.run_path(figures / "chart.py")["draw"](figures / "experts.json", tmp_path / "drawn.svg")
-    rows = json.loads((figures / "experts.json").read_text())["rows"]
-    times = [row["timings"] for row in rows if "drafter" not in row["shape"]]
-    gains = [t["triton_kernels"]["microseconds"] / t["mxfour"]["microseconds"] for t in times]
+    files = figures / "experts.json", figures / "peers.json"
+    runpy.run_path(figures / "chart.py")["draw"](*files, tmp_path / "drawn.svg")
+    ours, theirs = (
+        [row["timings"][name]["microseconds"] for row in json.loads(file.read_text())["rows"][:24]]
+        for file, name in zip(files, ("mxfour", "triton_kernels"), strict=True)
+    )
+    gains = [peer / own for own, peer in zip(ours, theirs, strict=True)]
     for chart in (figures / "experts.svg", tmp_path / "drawn.svg"):
         labels = " ".join(text.text for text in ElementTree.parse(chart).iterfind(".//{*}text"))
         assert " ".join(f"{gain:.1f}" for gain in gains) in labels
