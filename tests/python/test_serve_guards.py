@@ -286,6 +286,19 @@ def test_a_full_queue_refuses_and_hanging_up_empties_it(server, stream):
     assert server.ask(CHAT, HELLO | {"n": 128})[0] == 200
 
 
+def test_a_crowd_of_streams_gets_its_tokens_on_the_way(server):
+    options = {"model": server.model, "prompt": [1, 2], "max_tokens": 300, "stream": True}
+    options["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
+
+    def lengths(_):
+        return [len(c.choices[0].token_ids) for c in server.client.completions.create(**options)]
+
+    with ThreadPoolExecutor(16) as pool:
+        for chunks in pool.map(lengths, range(16)):
+            assert sum(chunks) == 300
+            assert len(chunks) > 2  # the first and the last are sent in any case
+
+
 def test_a_soak_leaks_nothing_and_changes_no_reply(server):
     steady = HELLO | {"seed": 1, "temperature": 1, "max_tokens": 30, "logprobs": True}
     expected = server.ask(CHAT, steady)[1]["choices"]
