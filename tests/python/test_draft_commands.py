@@ -173,7 +173,7 @@ def test_lora_for_v41_on_given_states(device, draft, tmp_path):
     with writer.locked():
         writer.begin(Header("", "", len(texts), [1, 3], 0.0, 0, 1.0, 30, 0))
         writer.add(texts, (taps, hidden))
-    flags = "--steps", 30, "--learning-rate", 0.03, "--rank", 4, "--anchors", 6, "--device", device
+    flags = "--steps", 60, "--learning-rate", 0.015, "--rank", 4, "--anchors", 6, "--device", device
     draft("train", base, "--drafter", base, "--store", writer.path, "--out", out, *flags)
     states = taps[:8].view(8, 2, 256)
     assert mxfour.load_drafter(out, device=device).draft(states, 1).tokens == [2, 3, 1, 2, 3]
