@@ -4,7 +4,7 @@
 # The bytes that a kernel of these files may store, which they did when they were last timed.
 set(allowed_chunks_sm90 16)
 set(allowed_expand 12)
-set(allowed_product_sm90 20)
+set(allowed_product_sm90 4)
 set(allowed_route 8)
 set(allowed_score 12)
 set(allowed_steps 28)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -18,6 +19,10 @@ if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 DATA = Path(os.environ.get("MXFOUR_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all that has been imported, which every full collection would walk
 
 
 def pytest_runtest_setup(item):

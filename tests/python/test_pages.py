@@ -1,6 +1,7 @@
 """The paged attention, against FP64 and against itself in other chunks and batches."""
 
 import itertools
+from functools import cache
 
 import pytest
 import torch
@@ -112,12 +113,21 @@ CUTS = [
 ]
 
 
+def layer_of(device, shape):
+    return Layer(device, *shape, CUTS[-1], extras=shape[2] != 128 and shape[0] != 9)
+
+
+@cache
+def exact_of(device, shape):
+    return layer_of(device, shape).exact()
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_chunks_and_steps_match_fp64_and_each_other(path, shape):
-    layer = Layer(path, *shape, CUTS[-1], extras=shape[2] != 128 and shape[0] != 9)
+    layer = layer_of(path, shape)
     whole = layer.attend((0, 0, CUTS[-1]), paged=False)
     assert layer.cache.isnan().all()
-    assert row_errors(whole, layer.exact()).max() < 0.012
+    assert row_errors(whole, exact_of(path, shape)).max() < 0.012
     pieces = [layer.attend((0, start, end)) for start, end in itertools.pairwise(CUTS)]
     assert same_bits(torch.cat(pieces), whole)
 

@@ -1,6 +1,7 @@
 """The commands' flags, and which function each command runs."""
 
 import argparse
+import gc
 import math
 import sys
 from collections import Counter
@@ -355,8 +356,19 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
     return number
 
 
+def _imported(module: str) -> Any:
+    """Without the collector, which would spend a second on PyTorch's and transformers' objects."""
+    gc.disable()
+    try:
+        return import_module(f"mxfour.{module}")
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # into the oldest generation, unscanned
+        gc.enable()
+
+
 def _run_in(module: str, arguments: argparse.Namespace) -> None:
-    run = import_module(f"mxfour.{module}").run
+    run = _imported(module).run
     from mxfour.kernels import use_kernels
 
     _quieten()
@@ -380,8 +392,7 @@ def _finetune(arguments: argparse.Namespace) -> None:
         if each.name in arguments
     }
     Settings(**settings)
-    from mxfour.train._finetune import finetune
-
+    finetune = _imported("train._finetune").finetune
     _quieten()
     result = finetune(
         arguments.model,
