@@ -125,11 +125,12 @@ def test_the_chart_shows_the_benchmarks_rows(tmp_path):
     figures = ROOT / "docs/figures"
     files = figures / "experts.json", figures / "peers.json"
     runpy.run_path(figures / "chart.py")["draw"](*files, tmp_path / "drawn.svg")
-    ours, theirs = (
-        [row["timings"][name]["microseconds"] for row in json.loads(file.read_text())["rows"][:24]]
-        for file, name in zip(files, ("mxfour", "triton_kernels"), strict=True)
-    )
-    gains = [peer / own for own, peer in zip(ours, theirs, strict=True)]
+    ours, theirs = (json.loads(file.read_text())["rows"] for file in files)
+    gains = [
+        peer["timings"]["triton_kernels"]["microseconds"] / own["timings"]["mxfour"]["microseconds"]
+        for own, peer in zip(ours, theirs, strict=True)
+        if "drafter" not in own["shape"]
+    ]
     for chart in (figures / "experts.svg", tmp_path / "drawn.svg"):
         labels = " ".join(text.text for text in ElementTree.parse(chart).iterfind(".//{*}text"))
         assert " ".join(f"{gain:.1f}" for gain in gains) in labels

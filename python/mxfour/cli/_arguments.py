@@ -5,8 +5,8 @@ import gc
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from importlib import import_module
@@ -356,11 +356,12 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
     return number
 
 
-def _imported(module: str) -> Any:
+@contextmanager
+def _importing() -> Iterator[None]:
     """Without the collector, which would spend a second on PyTorch's and transformers' objects."""
     gc.disable()
     try:
-        return import_module(f"mxfour.{module}")
+        yield
     finally:
         gc.freeze()
         gc.unfreeze()  # into the oldest generation, unscanned
@@ -368,7 +369,8 @@ def _imported(module: str) -> Any:
 
 
 def _run_in(module: str, arguments: argparse.Namespace) -> None:
-    run = _imported(module).run
+    with _importing():
+        run = import_module(f"mxfour.{module}").run
     from mxfour.kernels import use_kernels
 
     _quieten()
@@ -392,7 +394,9 @@ def _finetune(arguments: argparse.Namespace) -> None:
         if each.name in arguments
     }
     Settings(**settings)
-    finetune = _imported("train._finetune").finetune
+    with _importing():
+        from mxfour.train._finetune import finetune
+
     _quieten()
     result = finetune(
         arguments.model,
