@@ -92,12 +92,12 @@ class Cases:
             return times[-1] - times[0]
 
         for length in self.tokens or [32768]:
-            seconds = typical(partial(after_the_first, self._ids(length)))
+            seconds = _typical(partial(after_the_first, self._ids(length)))
             yield f"one stream at a context of {length:,}", 256 / seconds, "tokens/s"
 
     def cached(self) -> Figures:
         history = self._ids(16384)
-        seconds = typical(lambda: self._seconds([(history + self._ids(50), 1)]))
+        seconds = _typical(lambda: self._seconds([(history + self._ids(50), 1)]))
         yield "first token after 16,384 cached and 50 new", 1e3 * seconds, "ms"
 
     def attention(self) -> Figures:
@@ -136,11 +136,11 @@ class Cases:
 
     def rate(self, work: Work) -> float:
         """New tokens a second, over the whole call."""
-        seconds = typical(lambda: self._seconds([(self._ids(n), new) for n, new in work]))
+        seconds = _typical(lambda: self._seconds([(self._ids(n), new) for n, new in work]))
         return sum(new for _, new in work) / seconds
 
 
-def typical(seconds: Callable[[], float]) -> float:
+def _typical(seconds: Callable[[], float]) -> float:
     """The median, after a round that captures the graphs."""
     seconds()
     times = list[float]()

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from mxfour.bench.engine import typical
+_ROUNDS = 4
 
 _engine: Any = None
 
@@ -32,13 +32,11 @@ class Process:
         return self._pool.submit(_log_probs, tokens, adapter).result()
 
     def rate(self, count: int, prompt: int, reply: int) -> float:
-        """As `Cases.rate`."""
+        """As `Cases.rate`, but of the best round: vLLM's own experts compile Triton kernels
+        whenever a step has a new size, which can double any round's time."""
         self._started.result()
-        return (
-            count
-            * reply
-            / typical(lambda: self._pool.submit(_seconds, count, prompt, reply).result())
-        )
+        rounds = (self._pool.submit(_seconds, count, prompt, reply) for _ in range(_ROUNDS))
+        return count * reply / min(each.result() for each in rounds)
 
 
 def _start(folder: str, quantization: str | None, settings: dict[str, Any]) -> None:
