@@ -47,6 +47,11 @@ void mix_backward_op(In x, In scale, In base, In mixes, int64_t iterations, doub
                    *Call(x));
 }
 
+int64_t fn_parts_op(In x, In fn, Maybe grad_sum, Maybe addend) {
+  return mhc_fn_parts(view("x", x), view("fn", fn),
+                      {.grad_sum = view("grad_sum", grad_sum), .addend = view("addend", addend)});
+}
+
 void input_gradient_op(In x, In fn, In grad_mixes, Maybe pre, Maybe grad_sum, Maybe addend,
                        In grad_x, Maybe fn_parts) {
   mhc_input_gradient(view("x", x), view("fn", fn), view("grad_mixes", grad_mixes),
@@ -83,6 +88,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxfour_native, m) {
       "mhc_mix_backward(Tensor x, Tensor scale, Tensor base, Tensor mixes, int iterations, "
       "float norm_eps, float eps, Tensor pre, Tensor? post, Tensor? comb, Tensor(a!) grad_mixes, "
       "Tensor(b!) terms) -> ()");
+  m.def("mhc_fn_parts(Tensor x, Tensor fn, Tensor? grad_sum, Tensor? addend) -> int");
   m.def(
       "mhc_input_gradient(Tensor x, Tensor fn, Tensor grad_mixes, Tensor? pre, Tensor? grad_sum, "
       "Tensor? addend, Tensor(a!) grad_x, Tensor(b!)? fn_parts) -> ()");
@@ -100,6 +106,7 @@ STABLE_TORCH_LIBRARY_IMPL(mxfour_native, CompositeExplicitAutograd, m) {
   m.impl("mhc_project", TORCH_BOX(&project_op));
   m.impl("mhc_mix", TORCH_BOX(&mix_op));
   m.impl("mhc_mix_backward", TORCH_BOX(&mix_backward_op));
+  m.impl("mhc_fn_parts", TORCH_BOX(&fn_parts_op));
   m.impl("mhc_input_gradient", TORCH_BOX(&input_gradient_op));
   m.impl("mhc_blend", TORCH_BOX(&blend_op));
   m.impl("mhc_blend_backward", TORCH_BOX(&blend_backward_op));

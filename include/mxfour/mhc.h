@@ -69,8 +69,11 @@ struct MhcInflows {
   std::optional<Tensor> addend{};    ///< [T, n, H]
 };
 
-/// The gradient of `fn` is the sum of `fn_parts` [P, M, n H], each of which takes a share of the
-/// tokens. That is for a GPU, up to four BF16 streams, and rows on 16-byte boundaries.
+/// In how many parts mhc_input_gradient() can also give the gradient of `fn`. None, unless it has a
+/// GPU, up to four BF16 streams, and rows on 16-byte boundaries.
+int64_t mhc_fn_parts(const Tensor& x, const Tensor& fn, const MhcInflows& inflows);
+
+/// The gradient of `fn` is the sum of `fn_parts` [mhc_fn_parts(), M, n H].
 void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mixes,
                         const MhcInflows& inflows, const Tensor& grad_x, const Context& context,
                         const std::optional<Tensor>& fn_parts = {});

@@ -9,8 +9,9 @@
 
 namespace mxfour {
 
-/// kTransposed is BF16 with a row for each input, as a backward pass finds a weight.
-enum class DenseFormat { kBf16, kF32, kFp8, kCompressed, kTransposed };
+/// kTransposed is BF16 with a row for each input, as a backward pass finds a weight. kCompressed
+/// and kTurned are ways in which a GPU's plan may read BF16.
+enum class DenseFormat { kBf16, kF32, kFp8, kCompressed, kTransposed, kTurned };
 
 MXFOUR_INLINE constexpr int element_bytes(DenseFormat format) {
   if (format == DenseFormat::kFp8) return 1;

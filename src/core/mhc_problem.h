@@ -1,6 +1,8 @@
 // Checked arguments of the hyper-connections, as the ops hand them to a backend.
 #pragma once
 
+#include <algorithm>
+
 #include "core/row_problems.h"
 #include "format/gates.h"
 
@@ -52,11 +54,20 @@ struct MixProblem {
 
   /// One of a token's mixes or, at count(), its 1 / RMS.
   [[nodiscard]] MXFOUR_INLINE float total(int64_t token, int index) const {
-    const int width = count() + 1;
+    constexpr int kBatch = 16;  // loads in flight
+    const int64_t width = count() + 1;
     const float* parts = sums + token * slices * width + index;
     float sum = 0;
-    MXFOUR_UNROLL(16)
-    for (int64_t slice = 0; slice < slices; ++slice) sum += parts[slice * width];
+    const auto add = [&](int first, int end) {
+      float batch[kBatch];
+      MXFOUR_UNROLL(16)
+      for (int i = 0; i < kBatch; ++i) batch[i] = i < end ? parts[(first + i) * width] : 0;
+      for (const float part : batch) sum += part;
+    };
+    const int rest = slices % kBatch;
+    MXFOUR_UNROLL(1)
+    for (int first = 0; first < slices - rest; first += kBatch) add(first, kBatch);
+    if (rest > 0) add(slices - rest, rest);
     if (index < count()) return sum;
     return inverse_rms(sum, streams.count * streams.hidden, settings.norm_eps);
   }
@@ -106,6 +117,12 @@ struct MixProblem {
     grads[count()] = -along * factor * factor / (n * streams.hidden);
   }
 };
+
+/// How many blocks share the tokens for each few columns of the streams' gradient. Each must load
+/// its part of fn, and may write a part of its gradient.
+inline int64_t walks_over(int64_t tokens) {
+  return std::max(ceil_div(tokens, 1024), std::min<int64_t>(ceil_div(tokens, 128), 4));
+}
 
 struct InputGradientProblem {
   Streams streams;

@@ -9,21 +9,21 @@ namespace mxfour::cuda {
 /// Every thread has its own Ring, and all of them step through the stages in the same order.
 class Ring {
  public:
-  struct Barriers {
-    uint64_t full[kMaxStages];
-    uint64_t empty[kMaxStages];
-  };
+  /// For each stage, whether it is full and whether it is empty.
+  template <int kStages>
+  using BarriersFor = uint64_t[kStages][2];
+  using Barriers = BarriersFor<kMaxStages>;
 
   /// Takes the shared-memory addresses of its Barriers and of its stages.
   __device__ __forceinline__ Ring(uint32_t barriers, uint32_t memory, int stages, int stage_bytes)
       : barriers_(barriers), memory_(memory), stages_(stages), stage_bytes_(stage_bytes) {}
 
   /// Called by the whole block. One warp `prepares` each of its rings.
-  template <class Copier>
+  template <class Copier, int kStages = kMaxStages>
   __device__ __forceinline__ void init(bool prepares, int consumer_warps) const {
     if (prepares && ptx::is_elected()) {
 #pragma unroll
-      for (int stage = 0; stage < kMaxStages; ++stage) {
+      for (int stage = 0; stage < kStages; ++stage) {
         full(stage).init(Copier::kArrivals);
         empty(stage).init(consumer_warps);
       }
@@ -69,9 +69,9 @@ class Ring {
   }
 
  private:
-  __device__ __forceinline__ ptx::Barrier full(int stage) const { return {barriers_ + stage * 8}; }
+  __device__ __forceinline__ ptx::Barrier full(int stage) const { return {barriers_ + stage * 16}; }
   __device__ __forceinline__ ptx::Barrier empty(int stage) const {
-    return full(kMaxStages + stage);
+    return {full(stage).address + 8};
   }
 
   __device__ __forceinline__ void advance() {

@@ -2,6 +2,7 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "cuda/check.h"
@@ -10,11 +11,32 @@ namespace mxfour::cuda {
 namespace {
 
 constexpr int kSharedBytesWithoutAsking = 48 * 1024;
+constexpr int64_t kBlocksOfLongKernel = 24;  // for each SM
 
 int attribute(cudaDeviceAttr which, Device device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device.cuda_index), "querying the device");
   return value;
+}
+
+/// The least share of an SM's L1 that leaves a kernel all its blocks there, in percent. The driver
+/// rounds it up to a size that the card has.
+unsigned least_carveout(const void* kernel, const Stream::Grid& grid, const Card& card) {
+  constexpr int kReservedBytes = 1024;  // for each block
+  cudaFuncAttributes about{};
+  int blocks = 0;
+  check(cudaFuncGetAttributes(&about, kernel), "querying a kernel");
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, grid.threads,
+                                                      grid.shared_bytes),
+        "querying a kernel");
+  const size_t bytes = blocks * (about.sharedSizeBytes + grid.shared_bytes + kReservedBytes);
+  return std::min<size_t>(100, 100 * bytes / (card.shared_bytes + kReservedBytes));
+}
+
+bool driver_takes_carveouts() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "querying the driver");
+  return version >= 12050;
 }
 
 }  // namespace
@@ -33,7 +55,7 @@ void clear(std::span<float> values, Device device, const Context& context) {
         "clearing memory");
 }
 
-TensorMap TensorMap::of(const Grid3& grid, Extent extent, int box_rows) {
+TensorMap TensorMap::of(const Grid3& grid, Extent extent, Box box) {
   static const auto kEncode = [] {  // by name, so that the library loads where there is no driver
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -48,13 +70,16 @@ TensorMap TensorMap::of(const Grid3& grid, Extent extent, int box_rows) {
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t sides[] = {wide(extent.columns), wide(extent.rows), wide(extent.groups)};
   const cuuint64_t strides[] = {wide(grid.row_stride), wide(grid.group_stride)};
-  const cuuint32_t box[] = {128U / extent.element_bytes, static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t box_sides[] = {static_cast<cuuint32_t>(box.bytes / extent.element_bytes),
+                                  static_cast<cuuint32_t>(box.rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap encoded{};
-  const CUresult status =
-      kEncode(&encoded, kTypes[extent.element_bytes / 2], 3, grid.data, sides, strides, box, steps,
-              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = kEncode(
+      &encoded, kTypes[extent.element_bytes / 2], 3, grid.data, sides, strides, box_sides, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box.bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+      box.reads_on ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("CUDA", "describing a tensor failed with error ", status);
   return std::bit_cast<TensorMap>(encoded);
 }
@@ -88,11 +113,18 @@ void Stream::launch_untyped(const void* kernel, const Grid& grid, void* paramete
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "reserving shared memory");
-  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchAttribute attributes[3]{};
   unsigned count = 0;
   if (overlaps() && grid.may_overlap) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  // But L1 also bounds the loads that an SM has on their way, which counts for more in a long one.
+  const bool has_many = grid.x * grid.y * grid.z >= kBlocksOfLongKernel * card_.multiprocessors;
+  if ((grid.is_long || (has_many && grid.shared_bytes <= kSharedBytesWithoutAsking)) &&
+      driver_takes_carveouts()) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = least_carveout(kernel, grid, card_);
   }
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;

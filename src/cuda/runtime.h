@@ -19,7 +19,7 @@ void clear(std::span<float> values, Device device, const Context& context);
 
 void copy_staged(void* to, const void* from, int64_t bytes, Device device, const Context& context);
 
-/// A CUtensorMap of rows in groups, whose boxes are 128 swizzled bytes of each of `box_rows`.
+/// A CUtensorMap of rows in groups.
 struct alignas(64) TensorMap {
   struct Extent {
     int element_bytes;
@@ -28,7 +28,13 @@ struct alignas(64) TensorMap {
     int groups;
   };
 
-  static TensorMap of(const Grid3& grid, Extent extent, int box_rows);
+  struct Box {
+    int rows;
+    int bytes = 128;        // of each, or 64; they are swizzled
+    bool reads_on = false;  // L2 fetches 256 at a time
+  };
+
+  static TensorMap of(const Grid3& grid, Extent extent, Box box);
 
   uint64_t opaque[16];
 };
@@ -49,6 +55,7 @@ class Stream {
     int shared_bytes = 0;
     int cluster = 1;  // blocks along x
     bool may_overlap = true;
+    bool is_long = false;  // though its blocks are few
   };
 
   /// Every kernel takes one struct, and must call ptx::follow_previous_kernel() in every block.

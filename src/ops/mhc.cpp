@@ -7,7 +7,11 @@
 namespace mxfour {
 namespace {
 
-constexpr int kMaxParts = 1024;
+constexpr int64_t kMaxParts = 32;
+
+bool is_aligned(const std::optional<Tensor>& rows) {
+  return !rows || reinterpret_cast<uintptr_t>(rows->data) % 16 == 0;
+}
 
 class MhcArguments : public Arguments {
  public:
@@ -160,6 +164,13 @@ void mhc_mix_backward(const Tensor& x, const MhcSite& site, const MhcGates& grad
   arguments.run(arguments.backend().mix, problem, context);
 }
 
+int64_t mhc_fn_parts(const Tensor& x, const Tensor& fn, const MhcInflows& inflows) {
+  const auto [tokens, n, hidden, are_f32] = MhcArguments("mhc_mix", x).streams;
+  const bool fits = x.device.is_cuda() && !are_f32 && n <= 4 && hidden % 8 == 0 && is_aligned(x) &&
+                    is_aligned(fn) && is_aligned(inflows.grad_sum) && is_aligned(inflows.addend);
+  return fits ? std::min(walks_over(tokens), kMaxParts) : 0;
+}
+
 void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mixes,
                         const MhcInflows& inflows, const Tensor& grad_x, const Context& context,
                         const std::optional<Tensor>& fn_parts) {
@@ -168,7 +179,9 @@ void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mi
   const int mixes = arguments.mixes_of(fn);
   if (inflows.pre.has_value() != inflows.grad_sum.has_value())
     fail("mhc_mix", "pre and grad_sum come together or not at all");
-  const int64_t parts = fn_parts ? fn_parts->shape[0] : 0;
+  const int64_t parts = fn_parts ? mhc_fn_parts(x, fn, inflows) : 0;
+  if (fn_parts && (parts == 0 || !is_aligned(grad_x)))
+    fail("mhc_mix", "fn_parts needs a GPU, up to four BF16 streams, and aligned rows");
   const InputGradientProblem problem{
       arguments.streams,
       mixes,
@@ -181,19 +194,6 @@ void mhc_input_gradient(const Tensor& x, const Tensor& fn, const Tensor& grad_mi
       arguments.values("grad_x", grad_x, {tokens, n, hidden}),
       arguments.floats("fn_parts", fn_parts, {parts, mixes, int64_t{n} * hidden}),
       static_cast<int>(parts)};
-  if (fn_parts) {
-    const auto is_aligned = [](const void* row) {
-      return reinterpret_cast<uintptr_t>(row) % 16 == 0;
-    };
-    const std::initializer_list<const void*> rows{x.data, fn.data, problem.grad_collapsed,
-                                                  problem.addend, grad_x.data};
-    if (!x.device.is_cuda() || are_f32 || n > 4 || hidden % 8 != 0 ||
-        !std::ranges::all_of(rows, is_aligned))
-      fail("mhc_mix", "fn_parts needs a GPU, up to four BF16 streams, and aligned rows");
-    if (parts < 1 || parts > std::min(tokens, kMaxParts))
-      fail("mhc_mix", "fn_parts must have from 1 to ", std::min(tokens, kMaxParts), " parts, got ",
-           parts);
-  }
   arguments.run(arguments.backend().input_gradient, problem, context);
 }
 

@@ -33,7 +33,8 @@ DenseProblem random_problem(std::mt19937& random) {
 
 void check_launch(const Card& card, const DenseProblem& problem, const DenseLaunch& launch) {
   ASSERT_LE(launch.shared_bytes, card.shared_bytes);
-  ASSERT_TRUE(launch.stages >= 2 && launch.stages <= kMaxStages);
+  ASSERT_TRUE(launch.stages >= 2 &&
+              launch.stages <= (launch.octets <= kFewOctets ? kMaxStages : kMaxTileStages));
   ASSERT_TRUE(launch.segments >= 1 && launch.segments <= kMaxSegments);
   if (launch.strips == 1) return;
   ASSERT_TRUE(card.sm90 && has_tile_kernel(launch.format, launch.strips, launch.octets));
@@ -41,6 +42,9 @@ void check_launch(const Card& card, const DenseProblem& problem, const DenseLaun
   ASSERT_EQ(each * launch.splits * launch.teams, launch.segments);
   ASSERT_TRUE(launch.octets <= kFewOctets ? each == 1 : launch.splits == 1 || each <= 2);
   const bool stays = launch.way_out != WayOut::kExchange && launch.strips == 8;
+  if (launch.octets == kWideOctets && each > 1) {
+    ASSERT_EQ(launch.way_out, WayOut::kBoxes);
+  }
   ASSERT_TRUE(stays || launch.clusters == Items::of(problem, launch).count());
 }
 
@@ -79,6 +83,21 @@ TEST(DensePlan, ATransposedWeightHasATileKernelForAnyBatch) {
     if (card.sm90) {
       ASSERT_NO_FATAL_FAILURE(check_launch(card, problem, plan_dense(card, problem))) << round;
     }
+  }
+}
+
+TEST(DensePlan, TheGpuTestsShapesReachTheTurnedAndTheWideTiles) {
+  const auto plan = [](DenseFormat format, int rows, int columns, int tokens) {
+    DenseProblem problem{format, 1, columns, tokens, {}, {}, true};
+    problem.parts[0].weight.rows = rows;
+    return plan_dense(kCards[0], problem);
+  };
+  using enum DenseFormat;
+  for (const DenseLaunch& launch : {plan(kBf16, 5112, 2840, 250), plan(kBf16, 2872, 4072, 250)})
+    EXPECT_EQ(launch.format, kTurned);
+  for (const DenseFormat format : {kBf16, kFp8, kTransposed}) {
+    const DenseLaunch launch = plan(format, 4088, 4040, 4090);
+    EXPECT_TRUE(launch.octets == kWideOctets && launch.segments > 2);
   }
 }
 

@@ -178,6 +178,24 @@ def test_the_same_bits_from_every_kernel(kernels, kind, shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8 32", "fp8 f32", "fp8 32 f32"])
+@pytest.mark.parametrize("shape", [(5112, 2840), (2872, 4072), (8184, 1000), (4088, 4040)], ids=str)
+def test_bf16_results_are_the_fp32_ones_rounded(kind, shape):
+    """Only they come from the turned and the wide tiles. dense_plan_test.cpp has these shapes."""
+    weight = make_weight(kind, shape, "cuda")
+    layer = DenseLinear(weight, random_normal(shape[:1], seeded(1, "cuda")))
+    for tokens in (250, 1020, 4090):
+        x = random_normal((tokens, shape[1]), seeded(2, "cuda")).requires_grad_()
+        out = layer(x)
+        assert same_bits(out, layer(x, out_dtype=torch.float32).bfloat16()), tokens
+        grad = random_normal(out.shape, seeded(3, "cuda"))
+        (whole,) = torch.autograd.grad(out, x, grad)
+        (last,) = torch.autograd.grad(layer(x[-9:]), x, grad[-9:])
+        assert same_bits(whole[-9:], last[-9:]), tokens
+        assert worst_row_error(whole, grad.double() @ layer.dequantize().double()) < 5e-3
+
+
+@pytest.mark.gpu
 def test_compression_keeps_rare_values_and_declines_sparse_weights():
     weight = make_weight("bf16", (5001, 1000), "cuda")
     weight[::9, ::70] = 0

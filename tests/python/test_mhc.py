@@ -3,6 +3,7 @@
 import pytest
 import torch
 from mxfour import nn, ops, reference
+from mxfour._native import native
 from mxfour.generated import random_normal, random_site
 from safetensors.torch import load_file
 from support import relative_error, same_bits, seeded
@@ -75,6 +76,21 @@ def test_matches_fp64(device, dtype, tokens, n, hidden, iters):
         found = errors(site, apart(reference, **options), inputs + parameters)
         assert max(found[2:5]) < GATES
         assert max(found) < (STREAMS if dtype == torch.bfloat16 else 3e-4), found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(1031, 4, 4096), (1133, 4, 7168), (4099, 2, 512)])
+def test_many_tokens_have_the_bits_of_a_few(dtype, shape):
+    x, y, *parameters = random_site(*shape, seeded(0, torch.device("cuda")))
+    inputs = [x.to(dtype), y.to(dtype), *parameters]
+    for site in (apart(ops), fused()):
+        found = errors(site, apart(reference), inputs)
+        assert max(found) < (STREAMS if dtype == torch.bfloat16 else 3e-4), found
+    whole = ops.mhc_mix_collapse(inputs[0], *parameters)
+    pieces = [ops.mhc_mix_collapse(piece, *parameters) for piece in inputs[0].chunk(16)]
+    for name in ("row", "pre", "post", "comb"):
+        assert same_bits(getattr(whole, name), torch.cat([getattr(each, name) for each in pieces]))
 
 
 def two_sites(delayed, **options):
@@ -201,6 +217,9 @@ MISTAKES = {
     "x must be bfloat16 or float32": lambda: ops.mhc_collapse(X.half(), torch.ones(3, 4)),
     r"comb must have shape \[3, 4, 4\]": lambda: ops.mhc_expand(Y, X, X[..., 0], X[..., :3]),
     r"y must have shape \[3, 16\]": lambda: ops.mhc_expand(X, X, X[..., 0], X[..., :4]),
+    "fn_parts needs a GPU": lambda: native.mhc_input_gradient(
+        X, FN, torch.ones(3, 25), None, None, None, X.clone(), FN[None].clone()
+    ),
 }
 
 

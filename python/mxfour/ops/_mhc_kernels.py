@@ -12,8 +12,6 @@ from mxfour.ops._common import wants_grad
 from mxfour.ops._exact import product
 from mxfour.ops._norm import norm_gradients
 
-_PART_TOKENS, _MOST_PARTS = 1024, 32
-
 
 class Settings(NamedTuple):
     iters: int
@@ -154,7 +152,8 @@ class _Mix(torch.autograd.Function):
         native.mhc_mix_backward(x, scale, base, mixes, *ctx.settings, *gates, grad_mixes, terms)
 
         grad_x = grad_fn = grad_base = grad_scale = None
-        parts = _fn_parts(x, fn, grad_row, addend) if wants_fn else None
+        count = native.mhc_fn_parts(x, fn, grad_row, addend) if wants_fn else 0
+        parts = fn.new_empty(count, *fn.shape) if count else None
         if wants_x or parts is not None:  # so that fn's has the same bits with x frozen
             inflows = None if grad_row is None else weights, grad_row, addend
             grad_x = torch.empty_like(x)
@@ -166,16 +165,6 @@ class _Mix(torch.autograd.Function):
         if wants_base or wants_scale:
             grad_base, grad_scale = terms.sum(0).split([len(base), len(scale)])
         return grad_x, grad_fn, grad_scale, grad_base, grad_given, grad_gain, *[None] * 4
-
-
-def _fn_parts(x: Tensor, fn: Tensor, *rows: Tensor | None) -> Tensor | None:
-    """Room for them, if the kernel of the streams' gradient can give these too."""
-    tokens, n, hidden = x.shape
-    if not (x.is_cuda and x.dtype == torch.bfloat16 and tokens and n <= 4 and hidden % 8 == 0):
-        return None
-    if any(each is not None and each.data_ptr() % 16 for each in (x, fn, *rows)):
-        return None
-    return fn.new_empty(min(-(-tokens // _PART_TOKENS), _MOST_PARTS), *fn.shape)
 
 
 def _fn_gradient(grad_projected: Tensor, rows: Tensor) -> Tensor:

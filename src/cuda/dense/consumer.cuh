@@ -1,6 +1,7 @@
 // The tile kernel's warps that multiply, one for each strip.
 #pragma once
 
+#include "cuda/dense/earlier.cuh"
 #include "cuda/dense/exchange.cuh"
 
 namespace mxfour::cuda {
@@ -12,9 +13,13 @@ struct TileConsumer {
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kDepth = kShape.depth;
   static constexpr bool kIsFew = kOctets <= kFewOctets;
+  static constexpr bool kIsWide = kOctets == kWideOctets;
+  static constexpr bool kIsTurned = kFormat == DenseFormat::kTurned;
   static constexpr int kSent = exchanged_octets(kFormat, kOctets);
   using Stage = cuda::Stage<kFormat, kStrips, kOctets>;
   using Sums = Stage::Sums;
+  using Decoder = Stage::Decoder;
+  using Earlier = cuda::Earlier<kOctets>;
 
   const TileParameters& p;
   Ring ring;
@@ -42,7 +47,7 @@ struct TileConsumer {
   __device__ __forceinline__ void consume_few(const Share& share) {
     const Strip strip = strip_at(p.dense.items.at(share.first_item));
     const int first = p.dense.start_of(share.first_segment, kDepth);
-    Decoder<kFormat> decoder(strip, first);
+    Decoder decoder(strip, first);
     const Sink<kRows, kOctets> sink(p.dense, strip, bias_of(strip));
     const Exchange<kOctets> exchange(p, room, barriers, share.rank, warp, p.dense.segments);
     const int bytes_due = ptx::uniform(exchange.bytes_due(1));
@@ -67,13 +72,17 @@ struct TileConsumer {
     do {
       const Items::Place place = p.dense.items.at(item);
       const Strip strip = strip_at(place);
-      const float2 bias = bias_of(strip);
-      Sums earlier = {};
+      // A wide tile has no registers to hold it in meanwhile.
+      float2 bias = kIsTurned || kIsWide ? float2{} : bias_of(strip);
+      Earlier earlier(room + warp * Earlier::kWarpBytes);
       Sums sums;
       sum_segments(strip, share.first_segment, earlier, sums);
-      if (kFormat == DenseFormat::kF32 || p.way_out == WayOut::kExchange)
+      if (kIsWide) bias = bias_of(strip);
+      if constexpr (kIsTurned) {
+        store_rows(strip, sums, p.dense.problem.tokens);
+      } else if (kFormat == DenseFormat::kF32 || p.way_out == WayOut::kExchange) {
         return exchange_and_store(share, strip, bias, earlier, sums);
-      if (!is_plain(kFormat) || p.way_out == WayOut::kBoxes) {
+      } else if (!is_plain(kFormat) || p.way_out == WayOut::kBoxes) {
         store_box(strip, &p.outs[place.part], bias, sums);
       } else {
         store_floats(strip, bias, sums, p.dense.problem.tokens);
@@ -84,22 +93,21 @@ struct TileConsumer {
 
   /// Leaves the total in `sums`. In a cluster they get the last segment alone, and `earlier` the
   /// one before it.
-  __device__ __forceinline__ void sum_segments(const Strip& strip, int segment, Sums& earlier,
+  __device__ __forceinline__ void sum_segments(const Strip& strip, int segment, Earlier& earlier,
                                                Sums& sums) {
     const int end = segment + p.own_segments;
-    Decoder<kFormat> decoder(strip, p.dense.start_of(segment, kDepth));
+    Decoder decoder(strip, p.dense.start_of(segment, kDepth));
 #pragma unroll 1
     while (true) {
       sum_segment(decoder, p.dense.start_of(segment, kDepth), p.dense.start_of(segment + 1, kDepth),
                   sums);
-      if (kOctets == kWideOctets || ++segment == end) break;
-      add(earlier, sums);
+      if (++segment == end) break;
+      earlier.add(sums, segment == 1);
     }
-    if (kOctets < kWideOctets && p.splits == 1) add(sums, earlier);
+    if (p.splits == 1 && end > 1) earlier.add_to(sums);
   }
 
-  __device__ __forceinline__ void sum_segment(Decoder<kFormat>& decoder, int first, int last,
-                                              Sums& sums) {
+  __device__ __forceinline__ void sum_segment(Decoder& decoder, int first, int last, Sums& sums) {
 #pragma unroll
     for (int i = 0; i < kOctets * 4; ++i) sums[i / 4][i % 4] = 0;
     int held = -1;  // the stage that the tensor cores may still be reading
@@ -131,11 +139,6 @@ struct TileConsumer {
       release_held();
     }
     decoder.finish(sums);
-  }
-
-  static __device__ __forceinline__ void add(Sums& to, const Sums& more) {
-#pragma unroll
-    for (int i = 0; i < kOctets * 4; ++i) to[i / 4][i % 4] += more[i / 4][i % 4];
   }
 
   /// A warp group's outputs become a panel, which the copy engine writes during the next item.
@@ -184,12 +187,38 @@ struct TileConsumer {
     }
   }
 
+  /// A strip is tokens here. Neighbours trade pairs, so that four lanes fill a sector.
+  static __device__ __forceinline__ void store_rows(const Strip& strip, const Sums& sums,
+                                                    int outputs) {
+    const int c = ptx::lane_id() % 4;
+    const int token = strip.first_row + ptx::lane_id() / 4;
+#pragma unroll
+    for (int j = 0; j < kOctets; j += 2) {
+      const int first = strip.first_token + j * kOctet;
+      float bias[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        bias[i] = strip.part.bias_at(0, min(first + i / 2 * kOctet + 2 * c + i % 2, outputs - 1));
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        const uint32_t left = pack_bf16(sums[j][i] + bias[0], sums[j][i + 1] + bias[1]);
+        const uint32_t right = pack_bf16(sums[j + 1][i] + bias[2], sums[j + 1][i + 1] + bias[3]);
+        const uint32_t traded = __shfl_xor_sync(~0U, c % 2 == 0 ? right : left, 1);
+        const int output = first + c % 2 * kOctet + c / 2 * 4;
+        if (token + 4 * i < strip.part.weight.rows && output < outputs) {
+          *reinterpret_cast<uint2*>(strip.part.out.row<Bf16>(0, token + 4 * i) + output) =
+              c % 2 == 0 ? uint2{left, traded} : uint2{traded, right};
+        }
+      }
+    }
+  }
+
   /// The block's last act, since the inbox overwrites the ring.
   __device__ __forceinline__ void exchange_and_store(const Share& share, const Strip& strip,
-                                                     float2 bias, const Sums& earlier,
+                                                     float2 bias, const Earlier& earlier,
                                                      const Sums& sums) const {
     const bool is_split = p.splits > 1;
-    const bool has_two = kOctets < kWideOctets && is_split && p.own_segments == 2;
+    const bool has_two = !kIsWide && is_split && p.own_segments == 2;
     if (is_split) ptx::arrive_in_cluster();
     const Exchange<kSent> exchange(p, room, barriers, share.rank, warp,
                                    is_split ? p.dense.segments : 1);
@@ -201,7 +230,9 @@ struct TileConsumer {
       exchange.send(part, sent);
     };
     is_split ? ptx::wait_for_cluster() : ptx::sync_first<32 * kStrips>();
-    if (has_two) send(share.first_segment, earlier);
+    if constexpr (!kIsWide) {
+      if (has_two) send(share.first_segment, earlier.held);
+    }
     send(share.first_segment + (has_two ? 1 : 0), sums);
     exchange.close(exchange.bytes_due(p.own_segments));
 

@@ -41,12 +41,10 @@ struct PlainDecoder {
   __device__ __forceinline__ void finish(float (&)[kOctets][4]) {}
 };
 
-/// In each, decode() takes the strip's address in the first panel, and the size of a panel.
-template <DenseFormat kFormat>
-struct Decoder;
-
-template <>
-struct Decoder<DenseFormat::kTransposed> : PlainDecoder {
+/// In each, decode() takes the strip's address in the first panel, and the size of a panel. The
+/// formats without one of their own are read only by wgmma.
+template <DenseFormat kFormat, int kDepth = 128>
+struct Decoder : PlainDecoder {
   using PlainDecoder::PlainDecoder;
 };
 
@@ -95,8 +93,8 @@ struct Decoder<DenseFormat::kF32> : PlainDecoder {
 
 /// A scale's power of two multiplies the codes, exactly. Whatever remains of it, which is 1 for the
 /// usual E8M0, is the unit in which the sums are kept: they are rescaled when it changes.
-template <>
-struct Decoder<DenseFormat::kFp8> {
+template <int kDepth>
+struct Decoder<DenseFormat::kFp8, kDepth> {
   __device__ __forceinline__ Decoder(const Strip& strip, int first_chunk)
       : scales_(strip.part.weight.scales),
         group_(strip.group),
@@ -113,12 +111,14 @@ struct Decoder<DenseFormat::kFp8> {
   __device__ __forceinline__ void decode(uint32_t strip, int, int step, Operands& a) const {
     const int lane = ptx::lane_id();
     const uint32_t factor = __shfl_sync(~0U, factor_, lane_of(step));
-    const uint32_t own = swizzled(strip, lane / 4, lane % 4 / 2 * 4);
+    constexpr int kFolded = 128 / kDepth;  // rows in 128 bytes
+    const uint32_t own =
+        swizzled(strip, lane / 4 / kFolded, lane / 4 % kFolded * kDepth + lane % 4 / 2 * 4);
     const uint32_t two_signed_bytes = lane % 2 == 0 ? 0x9180 : 0xB3A2;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t unit = own ^ (step * 32 + i / 4 * 16);
-      const uint32_t word = ptx::load_shared(unit + i % 2 * 8 * 128 + i / 2 % 2 * 8);
+      const uint32_t word = ptx::load_shared(unit + i % 2 * 8 * kDepth + i / 2 % 2 * 8);
       // As BF16 this is the code's value times 2^-120, subnormals included.
       const uint32_t pair = ptx::permute(word, 0, two_signed_bytes) << 4 & 0x87F087F0;
       a[i / 4][i % 4] = ptx::multiply_bf16(pair, factor);
@@ -139,7 +139,9 @@ struct Decoder<DenseFormat::kFp8> {
   }
 
  private:
-  __device__ __forceinline__ int block_of(int chunk) const { return chunk * 128 >> scales_.shift; }
+  __device__ __forceinline__ int block_of(int chunk) const {
+    return chunk * kDepth >> scales_.shift;
+  }
   __device__ __forceinline__ int lane_of(int step) const {
     return block_ + (step * kStep >> scales_.shift);  // a shuffle takes it modulo 32
   }
@@ -246,9 +248,10 @@ struct Decoder<DenseFormat::kCompressed> : PlainDecoder {
 };
 
 /// Several steps from `first` on.
-template <DenseFormat kFormat, int kSteps>
-__device__ __forceinline__ void decode_steps(const Decoder<kFormat>& decoder, uint32_t strip,
-                                             int panel_bytes, int first, Operands (&a)[kSteps]) {
+template <DenseFormat kFormat, int kDepth, int kSteps>
+__device__ __forceinline__ void decode_steps(const Decoder<kFormat, kDepth>& decoder,
+                                             uint32_t strip, int panel_bytes, int first,
+                                             Operands (&a)[kSteps]) {
   if constexpr (kFormat == DenseFormat::kCompressed) {
     decoder.decode(strip, first, a);
   } else {

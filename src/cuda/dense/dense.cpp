@@ -15,7 +15,7 @@ DenseParameters DenseParameters::of(const DenseProblem& problem, const DenseLaun
           .has_vectors = has_vectors(problem.parts[0]) && has_vectors(problem.parts[1]),
           .prefetches = stream.overlaps() && launch.may_overlap,
           .runs_ahead = stream.runs_ahead(),
-          .problem = problem};
+          .problem = launch.format == DenseFormat::kTurned ? turned(problem) : problem};
 }
 
 void dense(const DenseProblem& problem, Device device, const Context& context) {

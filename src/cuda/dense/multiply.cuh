@@ -14,8 +14,9 @@ struct Stage {
   static constexpr int kSteps = kShape.depth / kStep;
   static constexpr int kWeightsAt = kShape.x_bytes();
   static constexpr int kStripBytes = kShape.strip_bytes() / (kShape.panels > 0 ? kShape.panels : 1);
-  static constexpr int kPanelBytes = kStrips * kShape.rows * 128;
+  static constexpr int kPanelBytes = kStrips * kShape.rows * kShape.row_bytes;
   static constexpr int kXPanelBytes = kShape.tokens * 128;
+  using Decoder = cuda::Decoder<kFormat, kShape.depth>;
   using Sums = float[kOctets][4];
 
   uint32_t address;
@@ -27,14 +28,14 @@ struct Stage {
 
   /// With mma.sync. There are two whole copies, since a branch between the steps would keep them
   /// from overlapping.
-  __device__ __forceinline__ void multiply(Decoder<kFormat>& decoder, Sums& sums) const {
+  __device__ __forceinline__ void multiply(Decoder& decoder, Sums& sums) const {
     decoder.rescales() ? multiply_steps<true>(decoder, sums) : multiply_steps<false>(decoder, sums);
   }
 
   /// With wgmma, by a warp group. The last products are still running on return. Those of the stage
   /// before are not, from the call of `when_earlier_are_done` on.
   template <class Callback>
-  __device__ __forceinline__ void start(Decoder<kFormat>& decoder, Sums& sums,
+  __device__ __forceinline__ void start(Decoder& decoder, Sums& sums,
                                         const Callback& when_earlier_are_done) const {
     if constexpr (is_plain(kFormat)) {  // which the tensor cores read as it lies
       const uint64_t a = ptx::describe_swizzled(weights(strip / 4 * 4));
@@ -64,7 +65,7 @@ struct Stage {
   }
 
   template <bool kRescales>
-  __device__ __forceinline__ void multiply_steps(Decoder<kFormat>& decoder, Sums& sums) const {
+  __device__ __forceinline__ void multiply_steps(Decoder& decoder, Sums& sums) const {
     const uint32_t own = swizzled(address, ptx::lane_id() % 8, ptx::lane_id() / 8 * 16);
     Operands a[kSteps];
     decode_steps(decoder, weights(strip), kPanelBytes, 0, a);
@@ -84,7 +85,7 @@ struct Stage {
 
   /// Each half of the chunk is decoded while the half before it runs.
   template <bool kRescales, class Callback>
-  __device__ __forceinline__ void start_steps(Decoder<kFormat>& decoder, Sums& sums,
+  __device__ __forceinline__ void start_steps(Decoder& decoder, Sums& sums,
                                               const Callback& when_earlier_are_done) const {
     constexpr int kHalf = kSteps / 2;
     const uint64_t b = ptx::describe_swizzled(address);

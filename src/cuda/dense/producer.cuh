@@ -9,12 +9,13 @@ template <DenseFormat kFormat, int kStrips, int kOctets>
 struct TileProducer {
   static constexpr Geometry kShape = geometry_of(kFormat, kOctets);
   static constexpr bool kTransposed = kFormat == DenseFormat::kTransposed;
+  static constexpr bool kTurned = kFormat == DenseFormat::kTurned;
   static constexpr int kPanels = kTransposed ? kStrips / 4 : kShape.panels;
   static constexpr int kXPanels = kShape.x_panels();
   static constexpr int kDepth = kShape.depth;
   static constexpr int kRows = kStrips * kShape.rows;
   static constexpr int kTokens = kShape.tokens;
-  static constexpr int kPanelBytes = (kTransposed ? kDepth : kRows) * 128;
+  static constexpr int kPanelBytes = (kTransposed ? kDepth : kRows) * kShape.row_bytes;
   static constexpr int kCellsBytes = kStrips * compressed::kPairBytes;
 
   static constexpr int kWeightBytes = kStrips * kShape.strip_bytes();
@@ -80,7 +81,8 @@ struct TileProducer {
             &p.weights[place.part], place.tile * kRows, place.batch * kTokens, place.group};
   }
 
-  static __device__ __forceinline__ void prefetch(const Sources& from, int chunk) {
+  __device__ __forceinline__ void prefetch(const Sources& from, int chunk) const {
+    if (kTurned) return ptx::prefetch_box(&p.x, {chunk * kDepth, from.token, 0});
     if (kPanels == 0 && ptx::is_elected())
       ptx::prefetch(from.cells + chunk * kCellsBytes, kCellsBytes);
     for (int i = 0; i < kPanels; ++i) ptx::prefetch_box(from.map, from.box(chunk, i));
@@ -92,7 +94,8 @@ struct TileProducer {
     if (kPanels == 0) copier.copy(to, from.cells + chunk * kCellsBytes, kCellsBytes, p.keep);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      copier.copy_box(to + i * kPanelBytes, from.map, from.box(chunk, i), kPanelBytes, p.keep);
+      copier.copy_box(to + i * kPanelBytes, from.map, from.box(chunk, i), kPanelBytes,
+                      kTurned ? ptx::Keep::kUsual : p.keep);
   }
 
   __device__ __forceinline__ void copy_activations(ptx::BulkCopier& copier, const Sources& from,
@@ -100,7 +103,8 @@ struct TileProducer {
 #pragma unroll
     for (int i = 0; i < kXPanels; ++i) {
       copier.copy_box(ring.address() + i * kTokens * 128, &p.x,
-                      {chunk * kDepth + i * 64, from.token, from.group}, kTokens * 128);
+                      {chunk * kDepth + i * 64, from.token, from.group}, kTokens * 128,
+                      kTurned ? p.keep : ptx::Keep::kUsual);
     }
   }
 };

@@ -36,7 +36,9 @@ struct TileParameters {
 
 /// The start of a block's shared memory. The rings follow, and then the boxes or the inbox.
 struct TileBarriers {
-  Ring::Barriers rings[kMaxTeams];
+  using OfRing = Ring::BarriersFor<kMaxTileStages>;
+
+  OfRing rings[kMaxTeams];
   uint64_t inbox[8];  // one for each strip
 };
 static_assert(sizeof(TileBarriers) <= kBarrierBytes);

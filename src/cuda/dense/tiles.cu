@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(team_threads(kStrips) * (kOctets <= kFewOctets
   const auto ring_at = [&](int index) {
     return base + kBarrierBytes + index * p.stages * kStageBytes;
   };
-  const Ring ring(base + team * sizeof(Ring::Barriers), ring_at(team), p.stages, kStageBytes);
-  ring.init<ptx::BulkCopier>(produces, kStrips);
+  const Ring ring(base + team * sizeof(TileBarriers::OfRing), ring_at(team), p.stages, kStageBytes);
+  ring.init<ptx::BulkCopier, kIsFew ? kMaxStages : kMaxTileStages>(produces, kStrips);
   if (kIsFew && p.splits > 1) ptx::arrive_in_cluster();
 
   if (warp >= consumers) {
@@ -85,8 +85,8 @@ HeadStart head_start(const Card& card, const DenseLaunch& launch, const DensePar
   const int tile_rows = launch.strips * geometry_of(launch.format, 1).rows;
   const int groups = dense.problem.groups;
   const bool is_one_matrix =
-      launch.format != DenseFormat::kTransposed && dense.items.tiles == dense.items.first_tiles &&
-      weight.values.row_stride <= UINT32_MAX &&
+      launch.format != DenseFormat::kTransposed && launch.format != DenseFormat::kTurned &&
+      dense.items.tiles == dense.items.first_tiles && weight.values.row_stride <= UINT32_MAX &&
       (groups == 1 || (weight.rows % tile_rows == 0 &&
                        weight.values.group_stride == weight.rows * weight.values.row_stride));
   // With more blocks than SMs, some are always waiting for memory while others set up.
@@ -103,9 +103,11 @@ HeadStart head_start(const Card& card, const DenseLaunch& launch, const DensePar
 }
 
 TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
-                             const DenseProblem& problem) {
+                             const DenseParameters& dense) {
   const Geometry shape = geometry_of(launch.format, launch.octets);
-  const DenseParameters dense = DenseParameters::of(problem, launch, stream);
+  const DenseProblem& problem = dense.problem;
+  const bool is_turned = launch.format == DenseFormat::kTurned;
+  const int readers = is_turned ? dense.items.tiles : dense.items.batches;  // of each weight
   TileParameters p{
       .head = head_start(stream.card(), launch, dense),
       .teams = launch.teams,
@@ -114,24 +116,25 @@ TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
       .splits = launch.splits,
       .slots = ceil_div(exchanged_octets(launch.format, launch.octets), launch.splits),
       .way_out = launch.way_out,
-      .keep = dense.items.batches <= Items::kFewBatches ? ptx::Keep::kBriefly : ptx::Keep::kUsual,
+      .keep = readers <= Items::kFewBatches ? ptx::Keep::kBriefly : ptx::Keep::kUsual,
       .dense = dense,
       .x = TensorMap::of(problem.x, {2, problem.columns, problem.tokens, problem.groups},
-                         shape.tokens),
+                         {.rows = shape.tokens, .reads_on = is_turned}),
       .weights = {},
       .outs = {}};
   for (int i = 0; i < 2 && problem.parts[i].weight.rows > 0; ++i) {
     const auto& [values, rows, scales, compressed] = problem.parts[i].weight;
     if (launch.format == DenseFormat::kTransposed) {
-      p.weights[i] = TensorMap::of(values, {2, rows, problem.columns, problem.groups}, shape.depth);
+      p.weights[i] =
+          TensorMap::of(values, {2, rows, problem.columns, problem.groups}, {shape.depth});
     } else if (shape.panels > 0) {
       p.weights[i] = TensorMap::of(
           values, {element_bytes(launch.format), problem.columns, rows, problem.groups},
-          launch.strips * shape.rows);
+          {launch.strips * shape.rows, shape.row_bytes});
     }
     if (launch.way_out == WayOut::kBoxes) {
       p.outs[i] = TensorMap::of(problem.parts[i].out, {2, rows, problem.tokens, problem.groups},
-                                shape.tokens);
+                                {shape.tokens});
     }
   }
   return p;
@@ -149,19 +152,20 @@ void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DensePr
                           .may_overlap = launch.may_overlap};
   const auto in_format = [&]<DenseFormat kFormat>() {
     return dispatch<4, 8>(launch.strips, [&]<int kStrips>() {
-      return dispatch<1, 2, 3, 4, 8, 12, 16, 20, 24, kWideOctets>(
+      return dispatch<1, 2, 3, 4, 8, 10, 12, 16, 20, 24, kWideOctets>(
           launch.octets, [&]<int kOctets>() {
             constexpr bool kExists = has_tile_kernel(kFormat, kStrips, kOctets);
             if constexpr (kExists) {
-              stream.launch(tile_kernel<kFormat, kStrips, kOctets>, grid,
-                            parameters_of(stream, launch, problem));
+              stream.launch(
+                  tile_kernel<kFormat, kStrips, kOctets>, grid,
+                  parameters_of(stream, launch, DenseParameters::of(problem, launch, stream)));
             }
             return kExists;
           });
     });
   };
   using enum DenseFormat;
-  if (!dispatch<kBf16, kF32, kFp8, kCompressed, kTransposed>(launch.format, in_format))
+  if (!dispatch<kBf16, kF32, kFp8, kCompressed, kTransposed, kTurned>(launch.format, in_format))
     fail("linear", "the planned kernel does not exist");
 }
 

@@ -59,7 +59,6 @@ __global__ void __launch_bounds__(kThreads) plain_kernel(const InputGradientProb
 constexpr int kMaxGridRows = 65535;
 constexpr int kTileMixes = 24;
 constexpr int kTileTokens = 16;
-constexpr int kTilesOfBlock = 64;  // which pay for its loading fn
 
 /// Mixes m and m + 1, or zeros from `count` on.
 __device__ __forceinline__ float2 load_pair(const float* mixes, int stride, int m, int count) {
@@ -248,9 +247,8 @@ void input_gradient(const InputGradientProblem& p, Device device, const Context&
   const Stream stream(device, context);
   const int tokens = p.streams.tokens;
   const int columns = p.streams.count * p.streams.hidden;
-  const int walks = p.fn_parts != nullptr
-                        ? p.parts
-                        : std::min(ceil_div(tokens, kTilesOfBlock * kTileTokens), kMaxGridRows);
+  const int walks =
+      p.fn_parts != nullptr ? p.parts : std::min<int>(walks_over(tokens), kMaxGridRows);
   with_width(
       p.streams.are_f32, p.streams.hidden, {p.x, p.fn, p.grad_collapsed, p.addend, p.grad_x},
       [&]<class T, int kWidth>() {

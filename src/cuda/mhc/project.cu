@@ -18,6 +18,7 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kSlice = 32 * kWarps;  // columns
 constexpr int kTokens = 8;
 constexpr int kMixes = 24;  // the most of one block
+constexpr int kTokensOfLongKernel = 1024;
 
 enum class Source { kLoose, kAligned, kExpansion };
 
@@ -25,7 +26,7 @@ __host__ __device__ int quarter_of(int columns) { return round_up(ceil_div(colum
 
 struct Parameters {
   ProjectProblem problem;
-  BlendOperands from;  // of an expansion
+  BlendOperands from{};  // of an expansion
   bool runs_ahead = false;
   int own_mixes = kMixes;
 };
@@ -87,40 +88,38 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   };
 
   // Start the first tiles on their way. A warp copies one token, which makes whole cache lines.
-  // Where its row has ended, a lane reads nothing, and the slot stays zero.
+  // What does not exist arrives as zeros, so that the loop below has no branch.
   const int lane = ptx::lane_id();
   const int copied = blockIdx.x * kSlice + lane * 8;
   const int stride = gridDim.y * kTokens;
   int next = blockIdx.y * kTokens + warp;
   const T* x = static_cast<const T*>(kExpands ? from.x : p.x) + int64_t{next} * columns + copied;
-  const auto fetch = [&](typename Shared::Stage& stage) {
-    if (next < p.streams.tokens) {
+  const auto fetch = [&](int slot) {
+    auto& stage = memory.stages[slot];
+    const bool exists = next < p.streams.tokens;
+    Row* own = &stage.rows[0][warp][Shared::place(warp, lane)];
 #pragma unroll
-      for (int q = 0; q < Shared::kRows; ++q) {
-        const int count = count_in(q % 4, copied);
-        const T* source = q < 4 ? x + q * quarter
-                                : static_cast<const T*>(from.y) + int64_t{next} * quarter + copied;
-        Row& to = stage.rows[q][warp][Shared::place(warp, lane)];
-        if constexpr (kSource == Source::kLoose) {
-          to = load_loose(source, count);
-        } else if (count > 0) {
+    for (int q = 0; q < Shared::kRows; ++q) {
+      const int count = exists ? count_in(q % 4, copied) : 0;
+      const T* source = q < 4 ? x + q * quarter
+                              : static_cast<const T*>(from.y) + int64_t{next} * quarter + copied;
+      if constexpr (kSource == Source::kLoose) {
+        stage.rows[q][warp][Shared::place(warp, lane)] = load_loose(source, count);
+      } else {
 #pragma unroll
-          for (int at = 0; at < sizeof(Row); at += 16)
-            ptx::copy_own<false>(ptx::shared_address(&to) + at, source + at / sizeof(T), 16);
-        }
+        for (int at = 0; at < sizeof(Row); at += 16)
+          ptx::copy_own<false>(ptx::shared_address(own) + q * sizeof stage.rows[0] + at,
+                               source + at / sizeof(T), count > 0 ? 16 : 0);
       }
-      if (kExpands && lane < 5) {
-        const float* weights = lane < 4 ? from.comb + (next * 4 + lane) * 4 : from.post + next * 4;
-        ptx::copy_own<false>(ptx::shared_address(&stage.weights[warp][lane]), weights, 16);
-      }
+    }
+    if (kExpands && exists && lane < 5) {
+      const float* weights = lane < 4 ? from.comb + (next * 4 + lane) * 4 : from.post + next * 4;
+      ptx::copy_own<false>(ptx::shared_address(&stage.weights[warp][lane]), weights, 16);
     }
     ptx::close_group();
     next += stride;
     x += int64_t{stride} * columns;
   };
-#pragma unroll 1
-  for (int i = 0; count_in(3, copied) <= 0 && i < Shared::kStages * Shared::kRows; ++i)
-    memory.stages[i / Shared::kRows].rows[i % Shared::kRows][warp][Shared::place(warp, lane)] = {};
 #pragma unroll
   for (int i = 0; i < 12; ++i) {
     if (const float* fn = fn_at(i / 4, i % 4); fn != nullptr && c == 0) ptx::prefetch_line(fn);
@@ -128,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   const auto begin = [&] {
     ptx::follow_previous_kernel();
 #pragma unroll 1
-    for (int i = 0; i < Shared::kStages - 1; ++i) fetch(memory.stages[i]);
+    for (int i = 0; i < Shared::kStages - 1; ++i) fetch(i);
   };
   if (!runs_ahead) begin();
 
@@ -153,18 +152,21 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
 
   // A warp adds up one token's parts, and a lane one mix's or the squares'.
   const bool adds = lane < kMixes ? first_mix + lane < end_mix : lane == kMixes && first_mix == 0;
-  float* totals =
-      p.sums + blockIdx.x * (p.mixes + 1) + (lane < kMixes ? first_mix + lane : p.mixes);
+  const int width = p.slices * (p.mixes + 1);
+  int added = blockIdx.y * kTokens + warp - stride;
+  float* total = p.sums + int64_t{added} * width + blockIdx.x * (p.mixes + 1) +
+                 (lane < kMixes ? first_mix + lane : p.mixes);
   const auto add_up = [&](int step) {
-    const int64_t token = static_cast<int>(blockIdx.y) * kTokens + step * stride + warp;
     float sum = 0;
 #pragma unroll
     for (const auto& part : memory.parts[step & 1]) sum += part[warp][min(lane, kMixes)];
-    if (adds && step >= 0 && token < p.streams.tokens)
-      totals[token * (p.slices * (p.mixes + 1))] = sum;
+    if (adds && added >= 0 && added < p.streams.tokens) *total = sum;
+    added += stride;
+    total += stride * width;
   };
 
-  // Past the last token a tile holds stale values, which stay within their own column of the sums.
+  // Past the last token a tile may hold stale values, which stay within their own column of the
+  // sums.
   int step = 0;
   for (int tile = blockIdx.y, slot = 0; tile < tiles; ++step, tile += gridDim.y) {
     ptx::wait_for_groups<Shared::kStages - 2>();
@@ -178,12 +180,13 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
       rows[q] = stage.rows[q][g][Shared::place(g, warp * 4 + c)];
       if (kExpands) weights[q] = Values<float, 4>::at(&stage.weights[g][q].x, 0);
     }
-    fetch(memory.stages[slot == 0 ? Shared::kStages - 1 : slot - 1]);
+    fetch(slot == 0 ? Shared::kStages - 1 : slot - 1);
     slot = slot + 1 == Shared::kStages ? 0 : slot + 1;
     add_up(step - 1);
 
     float sums[3][4] = {};
     float squares = 0;
+    float products[4] = {};  // of the tokens with each other
 #pragma unroll
     for (int q = 0; q < 4; ++q) {
       Row row = rows[q];
@@ -196,7 +199,15 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
           row.store(static_cast<T*>(const_cast<void*>(p.x)) + token * columns,
                     q * quarter + column);
       }
-      squares += row.dot(row, 0);
+      if constexpr (Row::kPaired) {
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          const uint32_t own[] = {row.items[i], 0, row.items[i + 1], 0};
+          ptx::mma(products, own, own[0], own[2]);
+        }
+      } else {
+        squares += row.dot(row, 0);
+      }
 #pragma unroll
       for (int k = 0; k < 6; ++k) {
         const auto& fragment = a[k % 3][q][k / 3];
@@ -214,8 +225,12 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
 #pragma unroll
     for (int i = 0; i < 6; ++i)
       part[2 * c + i % 2][i / 2 * 8 + g] = sums[i / 2][i % 2] + sums[i / 2][i % 2 + 2];
-    squares += __shfl_xor_sync(~0U, squares, 1);
-    part[g][kMixes] = squares + __shfl_xor_sync(~0U, squares, 2);
+    if constexpr (Row::kPaired) {
+      if (c == g / 2) part[g][kMixes] = g % 2 == 0 ? products[0] : products[1];
+    } else {
+      squares += __shfl_xor_sync(~0U, squares, 1);
+      part[g][kMixes] = squares + __shfl_xor_sync(~0U, squares, 2);
+    }
   }
   __syncthreads();
   add_up(step - 1);
@@ -232,7 +247,13 @@ void launch(Parameters parameters, const Stream& stream) {
                                 ceil_div(p.streams.tokens, kTokens));
   with_type(p.streams.are_f32, [&]<class T>(T) {
     stream.launch(project_kernel<T, kSource>,
-                  {p.slices, groups, layers, kThreads, sizeof(Memory<T, kSource>)}, parameters);
+                  {.x = p.slices,
+                   .y = groups,
+                   .z = layers,
+                   .threads = kThreads,
+                   .shared_bytes = sizeof(Memory<T, kSource>),
+                   .is_long = p.streams.tokens >= kTokensOfLongKernel},
+                  parameters);
   });
 }
 
@@ -245,7 +266,7 @@ bool is_aligned(const ProjectProblem& p) {
 int slices(int columns) { return ceil_div(quarter_of(columns), kSlice); }
 
 void project(const ProjectProblem& problem, Device device, const Context& context) {
-  (is_aligned(problem) ? launch<Source::kAligned> : launch<Source::kLoose>)({problem, {}},
+  (is_aligned(problem) ? launch<Source::kAligned> : launch<Source::kLoose>)({problem},
                                                                             {device, context});
 }
 

@@ -7,18 +7,22 @@ namespace mxfour::cuda {
 namespace {
 
 constexpr int kSplits[] = {1, 2, 3, 4, 8};
-constexpr int kMinChunks = 2;  // in a segment
+constexpr int kMaxUnturnedTokens = 128;  // one tile has them all, and reads each weight once
+constexpr int kMinChunks = 2;            // in a segment
 
 // What an H200 was measured to do, in bytes and microseconds. Only their ratios matter.
 constexpr double kBytesInFlight = 9e6;  // that keep memory busy; more delay the first of them
 constexpr double kMemoryRate = 3.9e6;
-constexpr double kCacheRate = 12.5e6;
-constexpr double kClusterRate = 20e3;  // from one block to another
+constexpr double kCacheRate = 14.5e6;
+constexpr double kBlockRate = 125e3;   // into one SM
+constexpr double kClusterRate = 16e3;  // from one block to another
 
 /// For 64 columns of an item.
 double step_time(const DenseLaunch& launch) {
   const double products = 0.0025 * launch.strips * launch.octets;
-  if (launch.format == DenseFormat::kF32) return 0.17 + 0.85 * products;
+  if (launch.format == DenseFormat::kF32)  // fitted
+    return launch.strips == 4 ? 0.17 + 0.85 * products : 1.8 * products - 0.16;
+  if (launch.octets == kWideOctets) return products;  // which hide any decoding
   return is_plain(launch.format) ? std::max(products, 0.13) : std::max(1.5 * products, 0.2);
 }
 
@@ -64,6 +68,7 @@ WayOut way_out_of(const DenseProblem& problem, const DenseLaunch& launch) {
   const auto takes_floats = [](const DensePart& part) {
     return part.weight.rows == 0 || (part.out_is_f32 && part.addend.data == nullptr);
   };
+  if (launch.format == DenseFormat::kTurned) return WayOut::kRows;
   if (launch.octets <= kFewOctets || launch.format == DenseFormat::kF32 || launch.splits > 1)
     return WayOut::kExchange;
   if (std::ranges::all_of(problem.parts, takes_boxes)) return WayOut::kBoxes;
@@ -146,8 +151,8 @@ double time_of(const Card& card, const DenseProblem& problem, const DenseLaunch&
   const int room = room_for(card, launch.splits);
   const auto waves = static_cast<double>(ceil_div(blocks, room));
   const double step_bytes = 64.0 * shape.stage_bytes(launch.strips) / shape.depth;
-  const double step =
-      std::max(step_time(launch), std::min<int64_t>(blocks, room) * step_bytes / kCacheRate);
+  const double rate = std::min(kBlockRate, kCacheRate / std::min<int64_t>(blocks, room));
+  const double step = std::max(step_time(launch), step_bytes / rate);
   const double steps = problem.columns / 64.0 / launch.splits;
   const double sent = 1.0 * launch.strips * exchanged_octets(launch.format, launch.octets) *
                       kPartBytes * launch.segments * (launch.splits - 1) / launch.splits /
@@ -155,6 +160,7 @@ double time_of(const Card& card, const DenseProblem& problem, const DenseLaunch&
   double ends = 0.3;
   if (int64_t{launch.clusters} * launch.splits == blocks)
     ends = launch.way_out == WayOut::kExchange ? 2.0 : 1.5;
+  if (launch.format == DenseFormat::kTurned && waves > 1) return INFINITY;
   if (launch.format == DenseFormat::kCompressed) {  // at length, decoding costs the card its clock
     if (waves > 1) return INFINITY;
     ends += 0.5;
@@ -170,10 +176,12 @@ DenseLaunch plan_many(const Card& card, const DenseProblem& problem, int segment
   const auto consider = [&](DenseFormat format, int strips, int octets, int splits) {
     const int own = segments == 0 ? splits : segments;
     const bool divides =
-        own == splits || (octets < kWideOctets && (splits == 1 || own == 2 * splits));
+        own == splits || splits == 1 || (octets < kWideOctets && own == 2 * splits);
     if (!has_tile_kernel(format, strips, octets) || !divides || splits > chunks_of(problem)) return;
     const DenseLaunch launch =
-        sized(card, problem, {format, strips, octets, own, splits}, kMaxStages);
+        sized(card, problem, {format, strips, octets, own, splits}, kMaxTileStages);
+    // A wide tile keeps the other half of the earlier sums in its boxes.
+    if (octets == kWideOctets && own != splits && launch.way_out != WayOut::kBoxes) return;
     if (const double time = time_of(card, problem, launch); time < least) {
       least = time;
       best = launch;
@@ -187,10 +195,25 @@ DenseLaunch plan_many(const Card& card, const DenseProblem& problem, int segment
       if (may_decode) consider(DenseFormat::kCompressed, strips, octets, splits);
     }
   }
+  if (problem.format == DenseFormat::kBf16 && problem.groups == 1 &&
+      problem.tokens > kMaxUnturnedTokens && problem.parts[1].weight.rows == 0 &&
+      takes_boxes(problem.parts[0])) {
+    for (const auto& [strips, octets] : {std::pair{4, 10}, {4, 12}, {8, 10}})
+      consider(DenseFormat::kTurned, strips, octets, 1);
+  }
   return best;
 }
 
 }  // namespace
+
+DenseProblem turned(const DenseProblem& problem) {
+  DenseProblem other = problem;
+  const DenseMatrix& weight = problem.parts[0].weight;
+  other.x = weight.values;
+  other.tokens = weight.rows;
+  other.parts[0].weight = {problem.x, problem.tokens, {}, nullptr};
+  return other;
+}
 
 bool is_aligned(const Grid3& grid, int bytes) {
   return (reinterpret_cast<intptr_t>(grid.data) | grid.row_stride | grid.group_stride) % bytes == 0;
@@ -198,6 +221,11 @@ bool is_aligned(const Grid3& grid, int bytes) {
 
 Items Items::of(const DenseProblem& problem, const DenseLaunch& launch) {
   const int rows = launch.strips * geometry_of(launch.format, launch.octets).rows;
+  if (launch.format == DenseFormat::kTurned) {
+    const int tiles = ceil_div(problem.tokens, rows);
+    return {tiles, tiles, ceil_div(problem.parts[0].weight.rows, int64_t{launch.octets} * kOctet),
+            1};
+  }
   const int first = ceil_div(problem.parts[0].weight.rows, rows);
   const int tiles = first + ceil_div(problem.parts[1].weight.rows, rows);
   return {first, tiles, ceil_div(problem.tokens, int64_t{launch.octets} * kOctet), problem.groups};

@@ -13,14 +13,16 @@ namespace mxfour::cuda {
 
 /// A strip is the outputs of one warp, and a chunk its step along K. In shared memory both operands
 /// are panels: rows of 128 bytes, whose 16-byte units are swizzled by the row's last three bits.
+/// Only 64 columns of FP8 make narrower rows, two of which then count as one.
 struct Geometry {
   int rows;  // in a strip
   int tokens;
-  int depth;   // columns in a chunk
-  int panels;  // of weights in a chunk; none if they are compressed
+  int depth;      // columns in a chunk
+  int panels;     // of weights in a chunk; none if they are compressed
+  int row_bytes;  // in those
 
   [[nodiscard]] MXFOUR_INLINE constexpr int strip_bytes() const {
-    return panels == 0 ? compressed::kPairBytes : rows * panels * 128;
+    return panels == 0 ? compressed::kPairBytes : rows * panels * row_bytes;
   }
   [[nodiscard]] MXFOUR_INLINE constexpr int x_panels() const { return depth / 64; }
   [[nodiscard]] MXFOUR_INLINE constexpr int x_bytes() const { return x_panels() * tokens * 128; }
@@ -40,8 +42,9 @@ constexpr int kSegmentUnit = 128;
 constexpr int kMaxSegments = 8;
 constexpr int kFewOctets = 4;
 constexpr int kCompressedOctets = 8;  // beyond, decoding costs more than the bytes that it saves
-constexpr int kWideOctets = 32;       // which leave no registers for a second segment's sums
+constexpr int kWideOctets = 32;       // which leave registers for only half of a second sum
 constexpr int kMaxTeams = 2;
+constexpr int kMaxTileStages = 14;  // with many tokens
 constexpr int kStripStages = 2;
 constexpr int kBarrierBytes = 1024;  // before the tile kernel's stages, which keeps those aligned
 constexpr int kPartBytes = 32 * 16;  // one segment's sums of one strip and octet
@@ -49,25 +52,29 @@ constexpr int kGridSide = 32768;
 
 /// Whether the tensor cores read it as it lies.
 MXFOUR_INLINE constexpr bool is_plain(DenseFormat format) {
-  return format == DenseFormat::kBf16 || format == DenseFormat::kTransposed;
+  return format == DenseFormat::kBf16 || format == DenseFormat::kTransposed ||
+         format == DenseFormat::kTurned;
 }
 
 /// FP32 has its high parts in rows 0 to 7 of the mma's operand, and its low parts in 8 to 15.
 MXFOUR_INLINE constexpr Geometry geometry_of(DenseFormat format, int octets) {
-  const int depth = is_plain(format) && octets > kFewOctets ? 64 : 128;
+  const int depth = (is_plain(format) && octets > kFewOctets) || octets == kWideOctets ? 64 : 128;
+  const int bytes = depth * element_bytes(format);
   return {format == DenseFormat::kF32 ? 8 : 16, octets * kOctet, depth,
-          format == DenseFormat::kCompressed ? 0 : depth * element_bytes(format) / 128};
+          format == DenseFormat::kCompressed ? 0 : ceil_div(bytes, 128), bytes < 128 ? bytes : 128};
 }
 
 /// The tile kernels that there are.
 constexpr bool has_tile_kernel(DenseFormat format, int strips, int octets) {
   if (format == DenseFormat::kCompressed && octets > kCompressedOctets) return false;
   if (format == DenseFormat::kTransposed && octets <= kFewOctets) return false;
+  if (format == DenseFormat::kTurned) return octets == 10 || (strips == 4 && octets == 12);
   if (strips == 4) return octets <= kFewOctets || octets == 8 || octets == 16;
   if (strips != 8) return false;
   if (format == DenseFormat::kF32) return octets == 16 || octets == 20;
-  if (octets == 12 || octets == kWideOctets) return format == DenseFormat::kBf16;
-  return octets == 16 || (is_plain(format) && (octets == 20 || octets == 24));
+  if (octets == 12) return format == DenseFormat::kBf16;
+  return octets == 16 || octets == kWideOctets ||
+         (is_plain(format) && (octets == 20 || octets == 24));
 }
 
 /// An octet of FP32 weights has only two sums a lane, so with many tokens they travel in pairs.
@@ -80,6 +87,7 @@ enum class WayOut {
   kExchange,  // through shared memory, where segments meet
   kBoxes,     // as BF16, by the copy engine
   kFloats,    // as FP32, straight from the registers
+  kRows,      // of a turned problem, as BF16, likewise
 };
 
 /// An item of work is some strips of outputs times some octets of tokens.
@@ -99,6 +107,10 @@ struct DenseLaunch {
 
 /// Whether every row of a tensor starts on such a boundary.
 bool is_aligned(const Grid3& grid, int bytes);
+
+/// What a launch of kTurned works on: the input takes the weight's place and the weight the
+/// input's. That gives the same bits, and tiles of any multiple of 16 outputs.
+DenseProblem turned(const DenseProblem& problem);
 
 /// Items of work, in an order that keeps a wave of them within few rows of either operand.
 struct Items {

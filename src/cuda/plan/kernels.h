@@ -13,7 +13,7 @@ constexpr int kOctet = 8;
 enum class Kernel {
   kSm90Narrow,  // runs of up to 16 rows, in items of one tile, which share out most evenly
   kSm90Few,     // the same in items of four tiles, which read the rows a quarter as often
-  kSm90Some,    // up to 64 rows; two blocks on an SM hide each other's ends
+  kSm90Some,    // up to 64 rows; fewer reads of them leave the card a faster clock
   kSm90Mid,     // up to 128 rows; four groups hide each other's decoding
   kSm90Many,    // up to 192 rows, for less decoding a row
   kSm80Narrow,
@@ -64,7 +64,7 @@ MXFOUR_INLINE constexpr KernelShape shape_of(Kernel kernel) {
   switch (kernel) {                //  bulk   wgmma  groups tiles octets residents stage
     case Kernel::kSm90Narrow: return {true,  false, 1,     1,    2,     4,        16896};
     case Kernel::kSm90Few:    return {true,  false, 4,     1,    2,     1,        53760};
-    case Kernel::kSm90Some:   return {true,  true,  2,     1,    8,     2,        37120};
+    case Kernel::kSm90Some:   return {true,  true,  4,     1,    8,     1,        56320};
     case Kernel::kSm90Mid:    return {true,  true,  4,     1,    16,    1,        56320};
     case Kernel::kSm90Many:   return {true,  true,  3,     1,    24,    1,        74752};
     case Kernel::kSm80Narrow: return {false, false, 1,     1,    2,     4,        12800};

@@ -10,6 +10,7 @@ constexpr int64_t kSm80FewFrom = 4;
 constexpr int64_t kSomeFrom = 10;
 constexpr int64_t kMidFrom = 54;
 constexpr int64_t kManyFrom = 96;
+constexpr int kSomeFromSlots = 192;  // whose items share out evenly, however few the rows
 
 // Beyond this, or with few experts, reading an expert once for each of its rows costs too much.
 constexpr int kMaxDirectTokens = 3;
@@ -21,16 +22,16 @@ constexpr int kEnoughStages = 3;
 Kernel choose_kernel(const Card& card, const Load& load, const ProductShape& product) {
   const int64_t rows = load.slots / load.experts;
   const bool fits_one_run = load.tokens <= kOctet * shape_of(Kernel::kSm90Few).octets;
-  if (!product.backward && (fits_one_run || rows < kSomeFrom)) {
+  const bool are_few = rows < kSomeFrom && (!card.sm90 || load.slots < kSomeFromSlots);
+  if (!product.backward && (fits_one_run || are_few)) {
     const bool needs_four_tiles = load.spans_128 && product.matrix.gated;
     if (card.sm90) return needs_four_tiles ? Kernel::kSm90Few : Kernel::kSm90Narrow;
     const bool is_narrow = !needs_four_tiles && (fits_one_run || rows < kSm80FewFrom);
     return is_narrow ? Kernel::kSm80Narrow : Kernel::kSm80Few;
   }
   if (!card.sm90) return Kernel::kSm80Many;
-  if (load.spans_128) return Kernel::kSm90Mid;
   if (!product.backward && rows < kMidFrom) return Kernel::kSm90Some;
-  return rows < kManyFrom ? Kernel::kSm90Mid : Kernel::kSm90Many;
+  return load.spans_128 || rows < kManyFrom ? Kernel::kSm90Mid : Kernel::kSm90Many;
 }
 
 }  // namespace

@@ -134,13 +134,14 @@ __device__ __forceinline__ void claim_registers() {
 /// `d`, exactly as for mma().
 template <int kOctets, int kCapacity>
 __device__ __forceinline__ void wgmma(float (&d)[kCapacity][4], uint32_t (&a)[4], uint64_t b) {
-  static_assert(kOctets <= kCapacity && kOctets <= 24);
+  static_assert(kOctets <= kCapacity && (kOctets <= 24 || kOctets == 32));
   MXFOUR_WGMMA(1, 8) MXFOUR_WGMMA(2, 16) MXFOUR_WGMMA(3, 24) MXFOUR_WGMMA(4, 32)
   MXFOUR_WGMMA(5, 40) MXFOUR_WGMMA(6, 48) MXFOUR_WGMMA(7, 56) MXFOUR_WGMMA(8, 64)
   MXFOUR_WGMMA(9, 72) MXFOUR_WGMMA(10, 80) MXFOUR_WGMMA(11, 88) MXFOUR_WGMMA(12, 96)
   MXFOUR_WGMMA(13, 104) MXFOUR_WGMMA(14, 112) MXFOUR_WGMMA(15, 120) MXFOUR_WGMMA(16, 128)
   MXFOUR_WGMMA(17, 136) MXFOUR_WGMMA(18, 144) MXFOUR_WGMMA(19, 152) MXFOUR_WGMMA(20, 160)
   MXFOUR_WGMMA(21, 168) MXFOUR_WGMMA(22, 176) MXFOUR_WGMMA(23, 184) MXFOUR_WGMMA(24, 192)
+  MXFOUR_WGMMA(32, 256)
 }
 
 #define MXFOUR_WGMMA_SHARED_AS(octets, n, transposed)                                 \
@@ -160,12 +161,12 @@ __device__ __forceinline__ void wgmma(float (&d)[kCapacity][4], uint32_t (&a)[4]
 /// The same with `a` in shared memory too, where its rows may run along M.
 template <int kOctets, bool kTransposedA = false>
 __device__ __forceinline__ void wgmma(float (&d)[kOctets][4], uint64_t a, uint64_t b) {
-  static_assert(kOctets <= 4 || (kOctets % 4 == 0 && kOctets <= 24) || kOctets == 32);
+  static_assert(kOctets <= 4 || kOctets == 10 || (kOctets % 4 == 0 && kOctets != 28));
   [[maybe_unused]] uint32_t unused[3];
   MXFOUR_WGMMA_SHARED(1, 8) MXFOUR_WGMMA_SHARED(2, 16) MXFOUR_WGMMA_SHARED(3, 24)
   MXFOUR_WGMMA_SHARED(4, 32) MXFOUR_WGMMA_SHARED(8, 64) MXFOUR_WGMMA_SHARED(12, 96)
   MXFOUR_WGMMA_SHARED(16, 128) MXFOUR_WGMMA_SHARED(20, 160) MXFOUR_WGMMA_SHARED(24, 192)
-  MXFOUR_WGMMA_SHARED(32, 256)
+  MXFOUR_WGMMA_SHARED(10, 80) MXFOUR_WGMMA_SHARED(32, 256)
 }
 
 #define MXFOUR_WGMMA_AFRESH(octets, n)                                                \
