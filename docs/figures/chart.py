@@ -1,7 +1,6 @@
-"""Draws the README's chart: `python chart.py experts.json peers.json experts.svg`.
+"""Draws the README's chart: `python chart.py experts.json experts.svg`.
 
-The first two come from `mxfour bench moe --json`, the second with triton_kernels installed. They
-may be one file.
+The first comes from `mxfour bench moe --json`, with triton_kernels installed.
 """
 
 import json
@@ -15,18 +14,15 @@ PEER = "triton_kernels"
 MODELS = {"gpt-oss-20b": "#0072b2", "gpt-oss-120b": "#56b4e9", "deepseek-v4-flash": "#e69f00"}
 
 
-def draw(results: Path, peers: Path, chart: Path) -> None:
+def draw(results: Path, chart: Path) -> None:
     found = json.loads(results.read_text())
-    theirs = {
-        (row["shape"], row["tokens"]): row["timings"][PEER]["microseconds"]
-        for row in json.loads(peers.read_text())["rows"]
-    }
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     axes = figure.add_subplot(xlabel="tokens", ylabel=f"{PEER}' time / mxfour's")
     for index, (model, colour) in enumerate(MODELS.items()):
         rows = [row for row in found["rows"] if row["shape"] == model]
         gains = [
-            theirs[model, row["tokens"]] / row["timings"]["mxfour"]["microseconds"] for row in rows
+            row["timings"][PEER]["microseconds"] / row["timings"]["mxfour"]["microseconds"]
+            for row in rows
         ]
         places = [place + 0.28 * (index - 1) for place in range(len(rows))]
         bars = axes.bar(places, gains, 0.28, color=colour, label=model)

@@ -32,6 +32,7 @@ run drafts-sm80 draft --shapes deepseek-v4.1-drafter --kernels sm80
 run serving serve
 run dense dense
 run training train --shapes gpt-oss-20b --max-memory 15 23
+run training-experts train --shapes gpt-oss-20b --no-peers --expert-ranks 8 --max-memory 17
 run training-120b train --shapes gpt-oss-120b --no-peers --expert-ranks 0 --max-memory 63 100
 run training-long train --shapes gpt-oss-20b --no-peers --expert-ranks 0 --tokens 32768 131072 --max-memory 24
 run trainers trainers

@@ -123,13 +123,11 @@ def test_no_page_is_left_out():
 
 def test_the_chart_shows_the_benchmarks_rows(tmp_path):
     figures = ROOT / "docs/figures"
-    files = figures / "experts.json", figures / "peers.json"
-    runpy.run_path(figures / "chart.py")["draw"](*files, tmp_path / "drawn.svg")
-    ours, theirs = (json.loads(file.read_text())["rows"] for file in files)
+    runpy.run_path(figures / "chart.py")["draw"](figures / "experts.json", tmp_path / "drawn.svg")
     gains = [
-        peer["timings"]["triton_kernels"]["microseconds"] / own["timings"]["mxfour"]["microseconds"]
-        for own, peer in zip(ours, theirs, strict=True)
-        if "drafter" not in own["shape"]
+        row["timings"]["triton_kernels"]["microseconds"] / row["timings"]["mxfour"]["microseconds"]
+        for row in json.loads((figures / "experts.json").read_text())["rows"]
+        if "drafter" not in row["shape"]
     ]
     for chart in (figures / "experts.svg", tmp_path / "drawn.svg"):
         labels = " ".join(text.text for text in ElementTree.parse(chart).iterfind(".//{*}text"))
