@@ -103,9 +103,10 @@ HeadStart head_start(const Card& card, const DenseLaunch& launch, const DensePar
 }
 
 TileParameters parameters_of(const Stream& stream, const DenseLaunch& launch,
-                             const DenseParameters& dense) {
+                             const DenseProblem& given) {
   const Geometry shape = geometry_of(launch.format, launch.octets);
-  const DenseProblem& problem = dense.problem;
+  const DenseParameters dense = DenseParameters::of(given, launch, stream);
+  const DenseProblem& problem = dense.problem;  // perhaps turned
   const bool is_turned = launch.format == DenseFormat::kTurned;
   const int readers = is_turned ? dense.items.tiles : dense.items.batches;  // of each weight
   TileParameters p{
@@ -156,9 +157,8 @@ void launch_tiles(const Stream& stream, const DenseLaunch& launch, const DensePr
           launch.octets, [&]<int kOctets>() {
             constexpr bool kExists = has_tile_kernel(kFormat, kStrips, kOctets);
             if constexpr (kExists) {
-              stream.launch(
-                  tile_kernel<kFormat, kStrips, kOctets>, grid,
-                  parameters_of(stream, launch, DenseParameters::of(problem, launch, stream)));
+              stream.launch(tile_kernel<kFormat, kStrips, kOctets>, grid,
+                            parameters_of(stream, launch, problem));
             }
             return kExists;
           });

@@ -26,7 +26,7 @@ __host__ __device__ int quarter_of(int columns) { return round_up(ceil_div(colum
 
 struct Parameters {
   ProjectProblem problem;
-  BlendOperands from{};  // of an expansion
+  BlendOperands from;  // of an expansion
   bool runs_ahead = false;
   int own_mixes = kMixes;
 };
@@ -94,8 +94,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   const int stride = gridDim.y * kTokens;
   int next = blockIdx.y * kTokens + warp;
   const T* x = static_cast<const T*>(kExpands ? from.x : p.x) + int64_t{next} * columns + copied;
-  const auto fetch = [&](int slot) {
-    auto& stage = memory.stages[slot];
+  const auto fetch = [&](typename Shared::Stage& stage) {
     const bool exists = next < p.streams.tokens;
     Row* own = &stage.rows[0][warp][Shared::place(warp, lane)];
 #pragma unroll
@@ -127,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
   const auto begin = [&] {
     ptx::follow_previous_kernel();
 #pragma unroll 1
-    for (int i = 0; i < Shared::kStages - 1; ++i) fetch(i);
+    for (int i = 0; i < Shared::kStages - 1; ++i) fetch(memory.stages[i]);
   };
   if (!runs_ahead) begin();
 
@@ -180,7 +179,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const Parameters p
       rows[q] = stage.rows[q][g][Shared::place(g, warp * 4 + c)];
       if (kExpands) weights[q] = Values<float, 4>::at(&stage.weights[g][q].x, 0);
     }
-    fetch(slot == 0 ? Shared::kStages - 1 : slot - 1);
+    fetch(memory.stages[slot == 0 ? Shared::kStages - 1 : slot - 1]);
     slot = slot + 1 == Shared::kStages ? 0 : slot + 1;
     add_up(step - 1);
 
@@ -266,7 +265,7 @@ bool is_aligned(const ProjectProblem& p) {
 int slices(int columns) { return ceil_div(quarter_of(columns), kSlice); }
 
 void project(const ProjectProblem& problem, Device device, const Context& context) {
-  (is_aligned(problem) ? launch<Source::kAligned> : launch<Source::kLoose>)({problem},
+  (is_aligned(problem) ? launch<Source::kAligned> : launch<Source::kLoose>)({problem, {}},
                                                                             {device, context});
 }
 
