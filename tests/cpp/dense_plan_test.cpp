@@ -93,8 +93,13 @@ TEST(DensePlan, TheGpuTestsShapesReachTheTurnedAndTheWideTiles) {
     return plan_dense(kCards[0], problem);
   };
   using enum DenseFormat;
-  for (const DenseLaunch& launch : {plan(kBf16, 5112, 2840, 250), plan(kBf16, 2872, 4072, 250)})
+  std::set<std::pair<int, int>> tiles;
+  for (const DenseLaunch& launch :
+       {plan(kBf16, 5112, 2840, 250), plan(kBf16, 2872, 4072, 250), plan(kBf16, 2296, 8152, 250)}) {
     EXPECT_EQ(launch.format, kTurned);
+    tiles.emplace(launch.strips, launch.octets);
+  }
+  EXPECT_EQ(tiles.size(), 3);
   for (const DenseFormat format : {kBf16, kFp8, kTransposed}) {
     const DenseLaunch launch = plan(format, 4088, 4040, 4090);
     EXPECT_TRUE(launch.octets == kWideOctets && launch.segments > 2);

@@ -179,9 +179,11 @@ def test_the_same_bits_from_every_kernel(kernels, kind, shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8 32", "fp8 f32", "fp8 32 f32"])
-@pytest.mark.parametrize("shape", [(5112, 2840), (2872, 4072), (8184, 1000), (4088, 4040)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5112, 2840), (2872, 4072), (2296, 8152), (8184, 1000), (4088, 4040)], ids=str
+)
 def test_bf16_results_are_the_fp32_ones_rounded(kind, shape):
-    """Only they come from the turned and the wide tiles. dense_plan_test.cpp has these shapes."""
+    """Only they come from the turned and the wide tiles. dense_plan_test.cpp says which do."""
     weight = make_weight(kind, shape, "cuda")
     layer = DenseLinear(weight, random_normal(shape[:1], seeded(1, "cuda")))
     for tokens in (250, 1020, 4090):
